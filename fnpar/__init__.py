@@ -1,0 +1,73 @@
+"""Functional distributed training for JAX.
+
+Names load on first use, so that importing the package, and with it the launcher, needs no JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fnpar import collectives, data, models, rules, strategies
+    from fnpar._errors import UsageError
+    from fnpar._trees import PerReplica
+    from fnpar.cluster.preemption import should_stop
+    from fnpar.cluster.startup import init
+    from fnpar.strategies._optax import distributed_optimizer, state_specs
+    from fnpar.training.batches import global_batch
+    from fnpar.training.checkpoints import Checkpointer
+    from fnpar.training.evaluation import evaluate
+    from fnpar.training.layout import REPLICA_AXES
+    from fnpar.training.loop import fit
+    from fnpar.training.state import TrainState
+    from fnpar.training.step import parallelize
+
+__version__ = "0.1.0.dev0"
+
+__all__ = [
+    "REPLICA_AXES",
+    "Checkpointer",
+    "PerReplica",
+    "TrainState",
+    "UsageError",
+    "collectives",
+    "data",
+    "distributed_optimizer",
+    "evaluate",
+    "fit",
+    "global_batch",
+    "init",
+    "models",
+    "parallelize",
+    "rules",
+    "should_stop",
+    "state_specs",
+    "strategies",
+]
+
+_HOMES = {
+    "REPLICA_AXES": "training.layout",
+    "Checkpointer": "training.checkpoints",
+    "PerReplica": "_trees",
+    "TrainState": "training.state",
+    "UsageError": "_errors",
+    "distributed_optimizer": "strategies._optax",
+    "evaluate": "training.evaluation",
+    "fit": "training.loop",
+    "global_batch": "training.batches",
+    "init": "cluster.startup",
+    "parallelize": "training.step",
+    "should_stop": "cluster.preemption",
+    "state_specs": "strategies._optax",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"fnpar.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"fnpar.{name}")
+    raise AttributeError(f"module 'fnpar' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Internal: the train state, the parallel step, the loop and checkpoints."""
