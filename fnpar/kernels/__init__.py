@@ -1,0 +1,17 @@
+"""Adasum's arithmetic on one device: XLA custom calls and their portable twins."""
+
+from fnpar.kernels.blocks import Block
+from fnpar.kernels.choice import KernelChoice, resolve, unavailable_reason
+from fnpar.kernels.operations import adasum, gram, pair, solve, weighted_sum
+
+__all__ = [
+    "Block",
+    "KernelChoice",
+    "adasum",
+    "gram",
+    "pair",
+    "resolve",
+    "solve",
+    "unavailable_reason",
+    "weighted_sum",
+]

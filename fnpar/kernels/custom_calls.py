@@ -1,0 +1,110 @@
+"""The kernels as XLA custom calls, with the signatures of `portable` after the platform.
+
+The handlers take the pieces of all blocks as operands, block by block, and a `layout` attribute
+that lists for each block its format, its number of leaves and their sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnpar.kernels import library
+from fnpar.kernels.blocks import DTYPES, Block, count_leaves, partial_words, weight_words
+
+
+def gram(platform: str, blocks: Sequence[Block]) -> jax.Array:
+    rows = blocks[0].rows
+    result = jax.ShapeDtypeStruct((count_leaves(blocks), partial_words(rows)), np.uint32)
+    return _call_on_blocks(platform, "gram", blocks, [result], group=rows)[0]
+
+
+def solve(platform: str, partials: jax.Array, *, rows: int, wide: bool) -> jax.Array:
+    del wide  # The handlers always work in float64.
+    leaves = partials.shape[1]
+    result = jax.ShapeDtypeStruct((leaves, weight_words(rows)), np.uint32)
+    scratch = _scratch(platform, [], leaves, rows, rows)
+    call = jax.ffi.ffi_call("fnpar_solve", [result, *scratch], vmap_method="sequential")
+    return call(partials)[0]
+
+
+def weighted_sum(
+    platform: str, weights: jax.Array, blocks: Sequence[Block], *, overwrite: bool
+) -> list[jax.Array]:
+    call = jax.ffi.ffi_call(
+        "fnpar_weighted_sum",
+        [_result(block, 1) for block in blocks],
+        vmap_method="sequential",
+        input_output_aliases=_onto_last_pieces(blocks, first_operand=1) if overwrite else None,
+    )
+    return _only_rows(call(weights, *_pieces(blocks), layout=_layout(blocks)))
+
+
+def adasum(platform: str, blocks: Sequence[Block], *, group: int) -> list[jax.Array]:
+    groups = -(-blocks[0].rows // group)
+    results = [_result(block, groups) for block in blocks]
+    return _call_on_blocks(platform, "adasum", blocks, results, group=group)
+
+
+def pair(platform: str, blocks: Sequence[Block], swapped: jax.Array) -> list[jax.Array]:
+    del swapped  # The handlers' arithmetic is symmetric to the bit.
+    results = [_result(block, 1) for block in blocks]
+    aliases = _onto_last_pieces(blocks, first_operand=0)
+    return _only_rows(
+        _call_on_blocks(platform, "adasum", blocks, results, group=2, input_output_aliases=aliases)
+    )
+
+
+def _call_on_blocks(
+    platform: str,
+    name: str,
+    blocks: Sequence[Block],
+    results: list[jax.ShapeDtypeStruct],
+    *,
+    group: int,
+    **options: Any,
+) -> list[jax.Array]:
+    sizes = [size for block in blocks for size in block.sizes]
+    scratch = _scratch(platform, sizes, len(sizes), blocks[0].rows, group)
+    call = jax.ffi.ffi_call(f"fnpar_{name}", results + scratch, vmap_method="sequential", **options)
+    outputs = call(*_pieces(blocks), layout=_layout(blocks), group=np.int64(group))
+    return list(outputs[: len(results)])
+
+
+def _scratch(
+    platform: str, sizes: Sequence[int], leaves: int, rows: int, group: int
+) -> list[jax.ShapeDtypeStruct]:
+    """A CUDA handler may not allocate, so XLA provides its working memory as a last result."""
+    if platform != "cuda":
+        return []
+    size = library.cuda_scratch_bytes(sizes, leaves, rows, group)
+    return [jax.ShapeDtypeStruct((size,), np.uint8)]
+
+
+def _pieces(blocks: Sequence[Block]) -> list[jax.Array]:
+    return [piece for block in blocks for piece in block.pieces]
+
+
+def _layout(blocks: Sequence[Block]) -> np.ndarray:
+    entries = ((DTYPES.index(b.dtype), len(b.sizes), *b.sizes) for b in blocks)
+    return np.array([number for entry in entries for number in entry], np.int64)
+
+
+def _result(block: Block, rows: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((rows, block.columns), block.pieces[0].dtype)
+
+
+def _only_rows(results: Sequence[jax.Array]) -> list[jax.Array]:
+    return [jax.lax.squeeze(result, [0]) for result in results]
+
+
+def _onto_last_pieces(blocks: Sequence[Block], *, first_operand: int) -> dict[int, int]:
+    count = len(blocks[0].pieces)
+    return {
+        first_operand + (index + 1) * count - 1: index
+        for index, block in enumerate(blocks)
+        if block.pieces[-1].shape[0] == 1 and block.pieces[-1].dtype == block.pieces[0].dtype
+    }

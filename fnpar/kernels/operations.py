@@ -1,0 +1,126 @@
+"""The five operations: checks, the choice of a kernel at lowering, and varying axes.
+
+All work eagerly and under `jit`, `vmap` and `shard_map`, where the results vary over every axis
+that an operand varies over. Partials and weights are opaque, and only mean something to the kernel
+that made them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnpar.kernels import custom_calls, portable
+from fnpar.kernels.blocks import Block, checked, count_leaves, partial_words, weight_words
+from fnpar.kernels.choice import KernelChoice, native_platforms
+
+
+def gram(blocks: Sequence[Block], *, kernel: KernelChoice) -> jax.Array:
+    """Each leaf's matrix of dot products between the rows, as `uint32[leaves, W]`."""
+    if not blocks:
+        raise ValueError("gram needs at least one block, to know the number of rows.")
+    return _run("gram", kernel, checked(blocks))
+
+
+def solve(partials: jax.Array, *, rows: int, wide: bool, kernel: KernelChoice) -> jax.Array:
+    """Adds partial Gram matrices and solves the Adasum tree for the rows' weights.
+
+    Args:
+        partials: `uint32[K, leaves, W]`, the results of `gram` on K slices of the same leaves.
+            Leaves are independent of each other, and one of all-zero words is a leaf of zeros.
+        rows: The number of rows that `gram` saw.
+        wide: Whether some block that `gram` saw was float64.
+        kernel: The choice that `gram` was given.
+
+    Returns:
+        `uint32[leaves, V]`, for `weighted_sum`.
+    """
+    shape, words = partials.shape, partial_words(rows)
+    if len(shape) != 3 or not shape[0] or shape[2] != words or partials.dtype != jnp.uint32:
+        raise ValueError(
+            f"The partials have type {partials.dtype}{list(shape)}; for {rows} rows they must be "
+            f"uint32[K, leaves, {words}], with K at least 1."
+        )
+    return _run("solve", kernel, partials, rows=rows, wide=bool(wide))
+
+
+def weighted_sum(
+    weights: jax.Array, blocks: Sequence[Block], *, overwrite: bool = False, kernel: KernelChoice
+) -> list[jax.Array]:
+    """Each block's rows added with each leaf's weights, as `[m]`.
+
+    With `overwrite`, a result takes the memory of its block's last piece, if that is a single row
+    of the result's dtype.
+    """
+    if not (blocks := checked(blocks)):
+        return []
+    shape = (count_leaves(blocks), weight_words(blocks[0].rows))
+    if weights.shape != shape or weights.dtype != jnp.uint32:
+        raise ValueError(
+            f"The weights have type {weights.dtype}{list(weights.shape)}; these blocks call for "
+            f"uint32{list(shape)}."
+        )
+    return _run("weighted_sum", kernel, weights, blocks, overwrite=overwrite)
+
+
+def adasum(
+    blocks: Sequence[Block], *, group: int | None = None, kernel: KernelChoice
+) -> list[jax.Array]:
+    """Adasum of each run of `group` rows (by default all `n`), as `[ceil(n / group), m]`."""
+    if group is not None and group < 1:
+        raise ValueError(f"A group of {group} rows is empty; use 1 or more.")
+    if not (blocks := checked(blocks)):
+        return []
+    rows = blocks[0].rows
+    return _run("adasum", kernel, blocks, group=min(group or rows, rows))
+
+
+def pair(blocks: Sequence[Block], swapped: jax.Array, *, kernel: KernelChoice) -> list[jax.Array]:
+    """Adasum of the pieces `(mine, theirs)` as `[m]`, in the memory of `theirs` if dtypes agree.
+
+    Two partners get the same bits when `swapped` is true on exactly one of them.
+    """
+    if not (blocks := checked(blocks)):
+        return []
+    if any([piece.shape[0] for piece in block.pieces] != [1, 1] for block in blocks):
+        raise ValueError("pair needs blocks of two pieces with one row each.")
+    return _run("pair", kernel, blocks, swapped)
+
+
+def _run(name: str, kernel: KernelChoice, *operands: Any, **options: Any) -> Any:
+    platforms = native_platforms(kernel)
+    return _dispatch(name, platforms, kernel != "native", tuple(options.items()), operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _dispatch(
+    name: str,
+    platforms: tuple[str, ...],
+    fall_back: bool,
+    options: tuple[tuple[str, Any], ...],
+    operands: tuple[Any, ...],
+) -> Any:
+    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(operands)))
+
+    def vary(array: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - _varying_axes(array), key=str))
+        return lax.pcast(array, missing, to="varying") if missing else array
+
+    def branch(function: Any, *first: str) -> Any:
+        return lambda: jax.tree.map(vary, function(*first, *operands, **dict(options)))
+
+    operands = jax.tree.map(vary, operands)
+    default = branch(getattr(portable, name)) if fall_back else None
+    if default and not platforms:
+        return default()
+    native = {platform: branch(getattr(custom_calls, name), platform) for platform in platforms}
+    return lax.platform_dependent(default=default, **native)
+
+
+def _varying_axes(array: jax.Array) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying
