@@ -1,0 +1,1 @@
+"""Jobs of several processes: start-up, agreement, stops, stalls and the launcher."""

@@ -1,0 +1,109 @@
+"""Leaving a job without hanging.
+
+At exit JAX waits for every other rank, for minutes, even when this one has failed and the others
+are waiting for it in a collective. So a rank that fails skips that wait. A rank that succeeds
+waits for as long as the others need, under the watchdog.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn
+
+from fnpar._errors import UsageError
+from fnpar.cluster import notes
+from fnpar.cluster.job import Job, say
+
+_CLEANUP_SECONDS = 2.0
+
+
+def abort(job: Job, cause: str, *, blamed: list[int]) -> NoReturn:
+    """Ends this process from any thread, whatever the main one is doing."""
+    notes.declare_failure(cause, blamed=blamed)
+    _end_soon(1)
+    say(cause)
+    _end(job, 1)
+
+
+def install(job: Job, *, finish: Callable[[], None], stop_code: Callable[[], int | None]) -> None:
+    """Takes over how this process ends.
+
+    Args:
+        job: The job to leave.
+        finish: Waits for the other ranks. Called after success.
+        stop_code: The exit code of a stop that all ranks have agreed on, which is a success too.
+    """
+    failures: list[int] = []
+    owner, previous_hook = os.getpid(), sys.excepthook
+
+    def on_code(code: int) -> None:
+        if code not in (0, stop_code()) and os.getpid() == owner:
+            failures.append(code)
+            _end_soon(code)  # Python joins threads before it calls `at_exit`.
+
+    def on_exception(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        notes.declare_failure(f"{kind.__name__}: {error}")
+        previous_hook(kind, error, traceback)
+        if isinstance(error, KeyboardInterrupt):
+            on_code(128 + signal.SIGINT)
+        else:
+            on_code(2 if isinstance(error, UsageError) else 1)
+
+    def at_exit() -> None:
+        if os.getpid() != owner:
+            return
+        if failures:
+            _end(job, failures[0])
+        finish()
+        job.close()
+
+    sys.excepthook = on_exception
+    _watch_system_exit(on_code)
+    atexit.register(at_exit)  # After JAX's own, so it runs before it.
+
+
+def _watch_system_exit(on_code: Callable[[int], None]) -> None:
+    """Reports the code of the `SystemExit` that ends the program.
+
+    Python shows it to no hook, and wrapping `sys.exit` would miss `raise SystemExit` as well as
+    `sys.exit(main())`, which looks the function up before `main` can wrap it. What remains is the
+    moment at which the interpreter itself, with no Python frame below it, reads `error.code`.
+    """
+    slot = vars(SystemExit)["code"]
+
+    def read(error: SystemExit) -> Any:
+        code = slot.__get__(error)
+        if sys._getframe().f_back is None:
+            on_code(0 if code is None else code % 256 if isinstance(code, int) else 1)
+        return code
+
+    (attributes,) = gc.get_referents(vars(SystemExit))
+    attributes["code"] = property(read, slot.__set__, slot.__delete__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+
+
+def _end_soon(code: int) -> None:
+    timer = threading.Timer(_CLEANUP_SECONDS, os._exit, (code,))
+    timer.daemon = True
+    timer.start()
+
+
+def _end(job: Job, code: int) -> NoReturn:
+    for flush in (sys.stdout.flush, sys.stderr.flush, logging.shutdown):
+        with contextlib.suppress(Exception):
+            flush()
+    if job.rank == 0:
+        # When the coordinator goes, JAX aborts the others. Let them give their own reasons first.
+        time.sleep(min(3 * job.interval, 1.0))
+    os._exit(code)

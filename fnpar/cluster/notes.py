@@ -1,0 +1,45 @@
+"""What a rank tells its launcher beyond an exit code: JSON lines in a file that the launcher names."""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+VARIABLE = "FNPAR_NOTES"
+_VERSION = 1
+
+
+def declare_replicas(replicas: int, *, devices: int) -> None:
+    """Lets `fnpar launch --min-processes` pick a size that the replicas split over.
+
+    Args:
+        replicas: The number of logical replicas.
+        devices: The size of the mesh's "data" axis, over all processes.
+    """
+    _write(replicas=replicas, devices=devices)
+
+
+def declare_failure(cause: str, *, blamed: list[int] | None = None) -> None:
+    """Records why this rank is about to exit and, if others are at fault, which."""
+    _write(cause=cause, blamed=blamed, time=time.time())
+
+
+def _write(**note: Any) -> None:
+    if path := os.environ.get(VARIABLE):
+        with contextlib.suppress(OSError), open(path, "a") as file:  # Notes are only advice.
+            file.write(json.dumps({"version": _VERSION, **note}) + "\n")
+
+
+def take(path: Path) -> dict[str, Any]:
+    """Reads and removes a rank's notes. Where two have the same key, the earlier one counts."""
+    merged: dict[str, Any] = {}
+    with contextlib.suppress(OSError):
+        for line in path.read_text().splitlines():
+            with contextlib.suppress(ValueError):  # Torn by a kill.
+                note = json.loads(line)
+                if note["version"] == _VERSION:
+                    merged = note | merged
+        path.unlink()
+    return merged

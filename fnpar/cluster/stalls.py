@@ -1,0 +1,136 @@
+"""Deciding from the ranks' reports whether a job has stalled, and who is to blame."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+# Ranks read their data and build their models at different speeds.
+PATIENCE_BEFORE_FIRST_STEP = 10
+REMEDY = "If this wait is normal, raise stall_timeout in fnpar.init(), or FNPAR_STALL_TIMEOUT."
+
+
+class Pulse(NamedTuple):
+    """One rank's report.
+
+    Attributes:
+        count: Grows with every report, for as long as the process runs and can be reached.
+        steps: Training steps dispatched.
+        calls: Other calls that every rank makes in the same order.
+        waiting: Whether it is in a call that needs the other ranks.
+        excused: Whether it is compiling, saving or evaluating.
+        finished: Whether its program has ended.
+        place: The line that its main thread is at.
+    """
+
+    count: int = 0
+    steps: int = 0
+    calls: int = 0
+    waiting: bool = False
+    excused: bool = False
+    finished: bool = False
+    place: str = "an unknown place"
+
+    @property
+    def position(self) -> tuple[int, int, bool]:
+        return self.steps, self.calls, self.waiting
+
+
+class Verdict(NamedTuple):
+    """Why the job cannot go on, and the ranks at fault if they are known."""
+
+    cause: str
+    blamed: list[int]
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Words such as "rank 3" or "ranks 0, 2", cut short for a large job."""
+    names = [str(rank) for rank in ranks]
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return f"rank{'s' if len(names) > 1 else ''} {', '.join(names[:8])}{more}"
+
+
+def silence(ranks: list[int], timeout: float) -> Verdict:
+    return Verdict(
+        f"No sign of life from {name_ranks(ranks)} for {timeout:g} s: "
+        "the process is stopped or dead, or the link to it is cut.",
+        ranks,
+    )
+
+
+@dataclasses.dataclass
+class Judge:
+    """Follows the ranks' reports over time."""
+
+    size: int
+    timeout: float
+    _heard: dict[int, tuple[int, float]] = dataclasses.field(default_factory=dict)
+    _positions: list[tuple[int, int, bool]] = dataclasses.field(default_factory=list)
+    _moved: float = 0.0
+
+    def review(self, now: float, reports: dict[int, Pulse]) -> Verdict | None:
+        """Takes each rank's latest report, and returns a verdict if the job is lost."""
+        pulses = [reports.get(rank, Pulse()) for rank in range(self.size)]
+        for rank, pulse in enumerate(pulses):
+            if rank not in self._heard or self._heard[rank][0] != pulse.count:
+                self._heard[rank] = pulse.count, now
+        quiet = {rank: now - heard for rank, (_, heard) in self._heard.items()}
+        if silent := [rank for rank in quiet if quiet[rank] >= self.timeout]:
+            return silence(silent, self.timeout)
+        if verdict := _finished_early(pulses):
+            return verdict
+
+        positions = [pulse.position for pulse in pulses]
+        if positions != self._positions or _is_excused(pulses):
+            self._positions, self._moved = positions, now
+        started = any(pulse.steps for pulse in pulses)
+        limit = self.timeout * (1 if started else PATIENCE_BEFORE_FIRST_STEP)
+        if now - self._moved < limit:
+            return None
+        # A rank's last report before it froze says nothing of where it is now.
+        if max(quiet.values()) >= self.timeout / 2:
+            return None
+        return _stuck(pulses, limit)
+
+
+def _is_excused(pulses: list[Pulse]) -> bool:
+    # A rank that has run ahead into a save is waiting there, perhaps for one that is stuck.
+    fewest = min(pulse.steps for pulse in pulses)
+    return any(pulse.excused and pulse.steps == fewest for pulse in pulses)
+
+
+def _finished_early(pulses: list[Pulse]) -> Verdict | None:
+    most = max(pulse.steps for pulse in pulses)
+    early = [rank for rank, pulse in enumerate(pulses) if pulse.finished and pulse.steps < most]
+    if not early:
+        return None
+    ahead = [rank for rank, pulse in enumerate(pulses) if pulse.steps == most]
+    return Verdict(
+        f"Unequal step counts: {name_ranks(early)} finished after {pulses[early[0]].steps} steps, "
+        f"but {name_ranks(ahead)} went on to step {most}. Every rank must take the same steps.",
+        early,
+    )
+
+
+def _stuck(pulses: list[Pulse], limit: float) -> Verdict | None:
+    last = min(pulse.position for pulse in pulses)
+    behind = [rank for rank, pulse in enumerate(pulses) if pulse.position == last]
+    first = pulses[behind[0]]
+    if len(behind) < len(pulses):
+        if first.finished:
+            return Verdict(
+                f"Unequal step counts: {name_ranks(behind)} finished after {first.steps} steps, "
+                f"and the others have waited for {limit:g} s. Every rank must take the same steps.",
+                behind,
+            )
+        return Verdict(
+            f"Stall: {name_ranks(behind)} made no progress for {limit:g} s after {first.steps} "
+            f"steps, at {first.place}, and the others cannot go on. {REMEDY}",
+            behind,
+        )
+    if first.waiting:
+        return Verdict(
+            f"Stall: every rank has waited for {limit:g} s after {first.steps} steps. A device "
+            f"or a link between ranks has failed, or one step takes that long. {REMEDY}",
+            [],
+        )
+    return None  # All are level, and none needs another: they are busy with something else.

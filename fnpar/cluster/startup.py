@@ -1,0 +1,213 @@
+"""`fnpar.init`: joining the job that this process was started in."""
+
+import importlib.metadata
+import math
+import os
+import platform
+import socket
+import time
+
+import fnpar
+from fnpar._errors import UsageError
+from fnpar.cluster import agreement, allocator, exits, job, placement, preemption, watchdog
+from fnpar.cluster.addresses import Address, is_loopback
+
+_PACKAGES = ("jax", "jaxlib", "numpy", "optax", "flax", "orbax-checkpoint")
+_STALL_TIMEOUT = 60.0
+_JOIN_TIMEOUT = 300.0
+
+_done = False
+
+
+def init(
+    *,
+    cpu_devices: int | None = None,
+    tune_allocator: bool = True,
+    stall_timeout: float | None = None,
+) -> None:
+    """Joins the job that started this process. Call it first, before JAX computes anything.
+
+    It recognizes `fnpar launch`, Open MPI's `mpirun`, Slurm's `srun`, a Kubernetes indexed Job and
+    Cloud TPU by their environment variables. In a lone process nothing distributed happens, and
+    no socket is opened. Later calls do nothing.
+
+    With several processes it also checks that all have the same software, starts a watchdog, and
+    makes a rank that fails exit at once where JAX would wait for the others.
+
+    Args:
+        cpu_devices: CPU devices in this process. Ignored on an accelerator, where JAX has been
+            given a number already, and once JAX has started.
+        tune_allocator: On a CPU, make `malloc` keep freed memory, which spares large exchanges
+            their page faults. `FNPAR_TUNE_ALLOCATOR=0` turns it off too.
+        stall_timeout: Seconds that ranks wait for one that is silent or stuck, before all exit
+            with an error. Default: `FNPAR_STALL_TIMEOUT`, or 60. `math.inf` waits for ever.
+
+    Raises:
+        UsageError: If an argument or variable is invalid, if there are several processes and JAX
+            has already started, or if the ranks' versions differ.
+    """
+    global _done
+    if cpu_devices is not None and (type(cpu_devices) is not int or cpu_devices < 1):
+        raise UsageError(f"cpu_devices is {cpu_devices!r}, but must be a whole number, 1 or more.")
+    stall_timeout = seconds("stall_timeout", stall_timeout, default=_STALL_TIMEOUT)
+    if _done:
+        return
+    tune = tune_allocator and os.environ.get("FNPAR_TUNE_ALLOCATOR") != "0"
+    # Best before JAX starts its threads, each of which would take an arena of its own.
+    early = tune and _only_cpu_is_possible()
+    if early:
+        allocator.tune_allocator()
+
+    import jax
+
+    if cpu_devices is not None:
+        _set_cpu_devices(cpu_devices)
+    if not jax.distributed.is_initialized() and (place := placement.detect(os.environ)):
+        _join(place, stall_timeout)
+    if tune and not early and jax.default_backend() == "cpu":
+        allocator.tune_allocator()
+    if jax.distributed.is_initialized():
+        if jax.default_backend() == "cpu":
+            _turn_off_compilation_cache()
+        agreement.require_same(_versions())
+    _done = True
+
+
+def seconds(name: str, value: float | None, *, default: float) -> float:
+    """A time-out from an argument, or else from the variable FNPAR_<NAME>."""
+    given: object = value
+    if value is None:
+        name = f"FNPAR_{name.upper()}"
+        given = os.environ.get(name) or default
+    try:
+        if (result := float(given)) >= 1:  # type: ignore[arg-type]
+            return result
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f"{name} is {given!r}, but must be a number of seconds, 1 or more, or inf.")
+
+
+def _only_cpu_is_possible() -> bool:
+    if platforms := os.environ.get("JAX_PLATFORMS"):
+        return platforms == "cpu"
+    from importlib.util import find_spec
+
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    return not (plugins or find_spec("jax_plugins") or find_spec("libtpu"))
+
+
+def _set_cpu_devices(count: int) -> None:
+    import jax
+
+    flagged = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not flagged and jax.config.values["jax_num_cpu_devices"] < 0:
+        try:
+            jax.config.update("jax_num_cpu_devices", count)
+        except RuntimeError:
+            return  # JAX has started.
+
+
+def _join(place: placement.Placement, stall_timeout: float) -> None:
+    import jax
+
+    from fnpar import _compat
+
+    join_timeout = min(seconds("join_timeout", None, default=_JOIN_TIMEOUT), 1e6)
+    # JAX's service would swallow SIGTERM in a program that never asks whether to stop.
+    jax.config.update("jax_enable_preemption_service", False)
+    if place.rank == 0:
+        _require_free(place.coordinator)
+    else:
+        _wait_for(place.coordinator, join_timeout)
+    try:
+        client = _compat.initialize_distributed(
+            coordinator_address=str(place.coordinator),
+            coordinator_bind_address=str(place.coordinator.for_listening()),
+            num_processes=place.size,
+            process_id=place.rank,
+            local_device_ids=place.gpu,
+            cluster_detection_method="deactivate",
+            initialization_timeout=math.ceil(join_timeout),
+            # Only a last resort: the watchdog comes first, and says more.
+            heartbeat_timeout_seconds=math.ceil(min(2 * stall_timeout + 10, 1e6)),
+        )
+    except RuntimeError as error:
+        if "must be called before" not in str(error):
+            raise
+        raise UsageError(
+            f"This is one of {place.size} processes, but JAX has already started without the "
+            "others. Call fnpar.init() before jax.devices() and before making any array."
+        ) from None
+    current = job.current = job.Job(client, place.rank, place.size)
+
+    def finish() -> None:
+        watchdog.finish()
+        if jax.distributed.is_initialized():
+            current.gather("finish", None)
+
+    exits.install(current, finish=finish, stop_code=preemption.stop_code)
+    watchdog.start(current, stall_timeout)
+    preemption.start(current)
+    with watchdog.meeting():
+        _compat.start_backends(gloo_host=_own_host(current, place.coordinator))
+
+
+def _require_free(coordinator: Address) -> None:
+    """gRPC would share a port with another job's coordinator, and crash on any other failure."""
+    listening = coordinator.for_listening()
+    try:
+        socket.create_server(listening, family=listening.family).close()
+    except OSError as error:
+        raise RuntimeError(
+            f"Rank 0 cannot listen on {coordinator}: {error.strerror}. "
+            "Set FNPAR_COORDINATOR to a free port on rank 0's host."
+        ) from None
+
+
+def _wait_for(coordinator: Address, timeout: float) -> None:
+    """Left to itself, gRPC backs off for ever longer, and in the end aborts the process."""
+    deadline = time.monotonic() + timeout
+    pause = 0.02 if is_loopback(coordinator.host) else 0.2
+    while True:
+        try:
+            socket.create_connection(coordinator, timeout=5).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise RuntimeError(
+                    f"Rank 0 did not answer at {coordinator} within {timeout:g} s ({error}). "
+                    "Check that it runs and that the port is open, or raise FNPAR_JOIN_TIMEOUT."
+                ) from None
+        time.sleep(pause)
+
+
+def _own_host(current: job.Job, coordinator: Address) -> str:
+    """This rank's address on the coordinator's network, for CPU collectives to listen on."""
+    # On its own host the coordinator's name may mean loopback, so trust what the others see.
+    host = current.gather(
+        "coordinator", coordinator.resolved().host, lambda hosts: min(hosts, key=is_loopback)
+    )
+    return Address(host, coordinator.port).local_end()
+
+
+def _turn_off_compilation_cache() -> None:
+    """Only rank 0 writes to it, and CPU collectives hang when one rank alone finds an entry."""
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] and jax.process_index() == 0:
+        job.say("The compilation cache is off: it is not safe with several CPU processes.")
+    jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _versions() -> dict[str, str]:
+    import jax
+
+    facts = {"Python": ".".join(platform.python_version_tuple()[:2]), "fnpar": fnpar.__version__}
+    for package in _PACKAGES:
+        try:
+            facts[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            facts[package] = "(not installed)"
+    for option in ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"):
+        facts[option] = str(jax.config.values[option])
+    return facts | {"the back end": jax.default_backend()}
