@@ -1,0 +1,126 @@
+"""Finding the newest sound step, and reading it into a template."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree
+from fnpar.training.checkpoints import arrays, checksums, contents
+from fnpar.training.checkpoints.contents import Item
+from fnpar.training.checkpoints.manifest import Damage, Manifest
+from fnpar.training.checkpoints.store import Store
+from fnpar.training.together import on_first_process, together
+
+Template = Callable[[Manifest], dict[str, Item]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    manifest: Manifest
+    values: dict[str, list[Any]]
+    damaged: dict[int, str]  # The newer steps that were passed over, and why.
+
+
+def load(store: Store, step: int | None, template: Template) -> Loaded | None:
+    """Reads `step`, or the newest sound step. None means that nothing was ever saved here.
+
+    `template` gives the items to read, or raises if the step does not suit it. All processes call
+    this together, and get the same step or the same error.
+    """
+    damaged: dict[int, str] = {}
+    while (chosen := on_first_process(lambda: _next(store, step, damaged))) is not None:
+        attempt = _Attempt(store, chosen, template)
+        problem = together(attempt.read, attempt.judge)
+        if problem is None:
+            # Not before all have agreed: these are computations that they must run in step.
+            values = {
+                name: list(map(arrays.retyped, attempt.values[name], item.values))
+                for name, item in attempt.items.items()
+            }
+            return Loaded(attempt.manifest, values, damaged)
+        if problem:
+            damaged[chosen] = problem
+    return None
+
+
+def with_replicas(state: PyTree, counts: dict[str, int], resize: Callable[[Any, int], Any]) -> Any:
+    """Applies `resize` to each `TrainState` whose count of replicas is not the one in `counts`."""
+
+    def change(path: tuple[Any, ...], member: Any) -> Any:
+        replicas = counts[jax.tree_util.keystr(path)]
+        return member if member.replicas == replicas else resize(member, replicas)
+
+    return jax.tree.map_with_path(change, state, is_leaf=contents.is_state)
+
+
+class _Attempt:
+    def __init__(self, store: Store, step: int, template: Template) -> None:
+        self._store, self._step, self._template = store, step, template
+
+    def read(self) -> dict[str, Any]:
+        """Checks this process's share of the files, reads its shards, and tells what went wrong."""
+        folder = self._store.folder(self._step)
+        try:
+            self.manifest = Manifest.read(folder)
+            self.items = self._template(self.manifest)
+            names = contents.match(self.manifest, self.items, where=folder)
+            within = "" if "state" in self.items else "params"
+            files = {n: file for n, file in self.manifest.files.items() if n.startswith(within)}
+            checksums.check_listing(folder, files, within)
+            checksums.check_contents(folder, files, jax.process_index(), jax.process_count())
+            self.values = {
+                name: arrays.read(folder / name, names[name], item.values)
+                for name, item in self.items.items()
+            }
+        except Damage as damage:
+            return {"damage": str(damage)}
+        except OSError as error:
+            return {"errno": error.errno or errno.EIO, "reason": error.strerror or str(error)}
+        return {}
+
+    def judge(self, problems: list[dict[str, Any]]) -> str | None:
+        """None if all is well, "" if the step is gone, or else its damage."""
+        if not any(problems):
+            return None
+        if self._step not in self._store.candidates():
+            return ""  # A live run has just deleted it, and has a newer one.
+        for problem in problems:
+            if "damage" in problem:  # Which explains any errors that other processes met.
+                return problem["damage"]
+        problem = next(filter(None, problems))
+        raise OSError(
+            problem["errno"],
+            f"Could not read {self._store.folder(self._step)}: {problem['reason']}. That is no "
+            "sign of damage, so nothing was changed; try again.",
+        )
+
+
+def _next(store: Store, step: int | None, damaged: dict[int, str]) -> int | None:
+    """The step to try next."""
+    candidates = [candidate for candidate in store.candidates() if candidate not in damaged]
+    if step is None and candidates:
+        return candidates[-1]
+    if step in candidates:
+        return step
+    if step is not None:
+        problem = f"is damaged: {damaged[step]}" if damaged else "does not exist"
+        others = ", ".join(str(other) for other in store.steps() if other != step)
+        raise UsageError(
+            f"The checkpoint {store.folder(step)} {problem}. "
+            + (f"Choose one of the steps {others}." if others else "The folder has no other step.")
+        )
+    lines = [f"step {number}: {problem}" for number, problem in damaged.items()]
+    lines += [f"{name}: set aside earlier" for name in store.damaged()]
+    if not lines:
+        return None
+    raise UsageError(
+        f"No checkpoint in {store.directory} is sound:"
+        + "".join(f"\n  {line}" for line in lines)
+        + "\nPut back a copy of one, or, to start afresh, use another folder or empty this one."
+    )
