@@ -1,0 +1,76 @@
+"""What a data factory returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from fnpar._errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dataset:
+    """Examples to train on and examples to test on.
+
+    Attributes:
+        train: `{"inputs": array, "labels": array}`, with one example in each row. `fnpar.fit`
+            takes it as it is.
+        test: The same, held out for evaluation.
+        classes: How many classes there are, numbered from 0; None if the labels are real-valued
+            targets.
+    """
+
+    train: Mapping[str, np.ndarray]
+    test: Mapping[str, np.ndarray]
+    classes: int | None
+
+    def __post_init__(self) -> None:
+        for name, split in (("train", self.train), ("test", self.test)):
+            _check_arrays(name, split)
+            if self.classes is not None:
+                _check_classes(name, split["labels"], self.classes)
+        for key in ("inputs", "labels"):
+            train, test = self.train[key].shape[1:], self.test[key].shape[1:]
+            if train != test:
+                raise UsageError(
+                    f"An example's {key} have shape {train} in the train split and {test} in the "
+                    "test split; they must be equal."
+                )
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one example's inputs."""
+        return self.train["inputs"].shape[1:]
+
+
+def _check_arrays(name: str, split: Mapping[str, np.ndarray]) -> None:
+    if not isinstance(split, Mapping) or not all(
+        getattr(split.get(key), "shape", ()) for key in ("inputs", "labels")
+    ):
+        raise UsageError(
+            f"The {name} split must be a dict with the arrays 'inputs' and 'labels', each with one "
+            "example in a row."
+        )
+    inputs, labels = len(split["inputs"]), len(split["labels"])
+    if inputs != labels or not inputs:
+        raise UsageError(
+            f"The {name} split has {inputs} inputs and {labels} labels; it needs the same number "
+            "of each, and at least one."
+        )
+
+
+def _check_classes(name: str, labels: np.ndarray, classes: int) -> None:
+    # JAX wraps or fills an index that is out of range, so a stray label would train silently.
+    if not np.issubdtype(labels.dtype, np.integer):
+        raise UsageError(
+            f"The {name} labels are {labels.dtype}, but class numbers are integers; convert them, "
+            "or pass classes=None for real-valued targets."
+        )
+    if labels.min() < 0 or labels.max() >= classes:
+        where = tuple(np.argwhere((labels < 0) | (labels >= classes))[0])
+        raise UsageError(
+            f"Example {where[0]} of the {name} split has the label {labels[where]}, but "
+            f"{classes} classes are numbered 0 to {classes - 1}."
+        )

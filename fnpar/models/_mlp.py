@@ -1,0 +1,44 @@
+"""The multilayer perceptron."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+from flax import nnx
+
+from fnpar._errors import UsageError
+
+
+class MLP(nnx.Module):
+    """Dense layers from each width to the next, with ReLU between them."""
+
+    def __init__(self, widths: Sequence[int], *, rngs: nnx.Rngs) -> None:
+        self.layers = nnx.List(
+            [nnx.Linear(*pair, rngs=rngs) for pair in itertools.pairwise(widths)]
+        )
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        first, *others = self.layers
+        values = first(inputs.reshape(len(inputs), -1))
+        for layer in others:
+            values = layer(jax.nn.relu(values))
+        return values
+
+
+def mlp(
+    *, input_shape: Sequence[int], classes: int, rngs: nnx.Rngs, hidden: Sequence[int] = (128, 64)
+) -> nnx.Module:
+    """A ReLU network from a batch of examples, each flattened, to `classes` logits.
+
+    Args:
+        input_shape: The shape of one example.
+        classes: The number of outputs.
+        rngs: The source of the initial weights.
+        hidden: The width of each hidden layer. With none, the model is linear.
+    """
+    if any(width < 1 for width in hidden):
+        raise UsageError(f"hidden is {list(hidden)}, but every layer needs a width of 1 or more.")
+    return MLP([math.prod(input_shape), *hidden, classes], rngs=rngs)
