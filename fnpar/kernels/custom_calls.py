@@ -18,74 +18,70 @@ from fnpar.kernels.blocks import DTYPES, Block, count_leaves, partial_words, wei
 
 def gram(platform: str, blocks: Sequence[Block]) -> jax.Array:
     rows = blocks[0].rows
-    result = jax.ShapeDtypeStruct((count_leaves(blocks), partial_words(rows)), np.uint32)
-    return _call_on_blocks(platform, "gram", blocks, [result], group=rows)[0]
+    results = [jax.ShapeDtypeStruct((count_leaves(blocks), partial_words(rows)), np.uint32)]
+    return _call_on_blocks(platform, "gram", [], blocks, results)[0]
 
 
 def solve(platform: str, partials: jax.Array, *, rows: int, wide: bool) -> jax.Array:
     del wide  # The handlers always work in float64.
     leaves = partials.shape[1]
-    result = jax.ShapeDtypeStruct((leaves, weight_words(rows)), np.uint32)
-    scratch = _scratch(platform, [], leaves, rows, rows)
-    call = jax.ffi.ffi_call("fnpar_solve", [result, *scratch], vmap_method="sequential")
-    return call(partials)[0]
+    results = [jax.ShapeDtypeStruct((leaves, weight_words(rows)), np.uint32)]
+    results += _scratch(platform, [0] * leaves, 0, rows, rows)
+    call = jax.ffi.ffi_call(library.target(platform, "solve"), results, vmap_method="sequential")
+    return call(partials, rows=np.int64(rows))[0]
 
 
 def weighted_sum(
     platform: str, weights: jax.Array, blocks: Sequence[Block], *, overwrite: bool
 ) -> list[jax.Array]:
-    call = jax.ffi.ffi_call(
-        "fnpar_weighted_sum",
-        [_result(block, 1) for block in blocks],
-        vmap_method="sequential",
-        input_output_aliases=_onto_last_pieces(blocks, first_operand=1) if overwrite else None,
+    results = [_result(block, 1) for block in blocks]
+    return _only_rows(
+        _call_on_blocks(platform, "weighted_sum", [weights], blocks, results, overwrite=overwrite)
     )
-    return _only_rows(call(weights, *_pieces(blocks), layout=_layout(blocks)))
 
 
 def adasum(platform: str, blocks: Sequence[Block], *, group: int) -> list[jax.Array]:
-    groups = -(-blocks[0].rows // group)
-    results = [_result(block, groups) for block in blocks]
-    return _call_on_blocks(platform, "adasum", blocks, results, group=group)
+    results = [_result(block, -(-block.rows // group)) for block in blocks]
+    return _call_on_blocks(platform, "adasum", [], blocks, results, group=np.int64(group))
 
 
 def pair(platform: str, blocks: Sequence[Block], swapped: jax.Array) -> list[jax.Array]:
     del swapped  # The handlers' arithmetic is symmetric to the bit.
     results = [_result(block, 1) for block in blocks]
-    aliases = _onto_last_pieces(blocks, first_operand=0)
     return _only_rows(
-        _call_on_blocks(platform, "adasum", blocks, results, group=2, input_output_aliases=aliases)
+        _call_on_blocks(platform, "adasum", [], blocks, results, overwrite=True, group=np.int64(2))
     )
 
 
 def _call_on_blocks(
     platform: str,
     name: str,
+    leading: list[jax.Array],
     blocks: Sequence[Block],
     results: list[jax.ShapeDtypeStruct],
     *,
-    group: int,
-    **options: Any,
+    overwrite: bool = False,
+    **attributes: Any,
 ) -> list[jax.Array]:
-    sizes = [size for block in blocks for size in block.sizes]
-    scratch = _scratch(platform, sizes, len(sizes), blocks[0].rows, group)
-    call = jax.ffi.ffi_call(f"fnpar_{name}", results + scratch, vmap_method="sequential", **options)
-    outputs = call(*_pieces(blocks), layout=_layout(blocks), group=np.int64(group))
-    return list(outputs[: len(results)])
+    rows, sizes = blocks[0].rows, [size for block in blocks for size in block.sizes]
+    call = jax.ffi.ffi_call(
+        library.target(platform, name),
+        results + _scratch(platform, sizes, len(blocks), rows, attributes.get("group", rows)),
+        vmap_method="sequential",
+        input_output_aliases=_onto_last_pieces(blocks, len(leading)) if overwrite else None,
+    )
+    pieces = [piece for block in blocks for piece in block.pieces]
+    return list(call(*leading, *pieces, layout=_layout(blocks), **attributes))[: len(results)]
 
 
 def _scratch(
-    platform: str, sizes: Sequence[int], leaves: int, rows: int, group: int
+    platform: str, sizes: Sequence[int], blocks: int, rows: int, group: int
 ) -> list[jax.ShapeDtypeStruct]:
     """A CUDA handler may not allocate, so XLA provides its working memory as a last result."""
     if platform != "cuda":
         return []
-    size = library.cuda_scratch_bytes(sizes, leaves, rows, group)
+    size = library.cuda_scratch_bytes(sizes, blocks, rows, group)
     return [jax.ShapeDtypeStruct((size,), np.uint8)]
-
-
-def _pieces(blocks: Sequence[Block]) -> list[jax.Array]:
-    return [piece for block in blocks for piece in block.pieces]
 
 
 def _layout(blocks: Sequence[Block]) -> np.ndarray:
@@ -101,7 +97,7 @@ def _only_rows(results: Sequence[jax.Array]) -> list[jax.Array]:
     return [jax.lax.squeeze(result, [0]) for result in results]
 
 
-def _onto_last_pieces(blocks: Sequence[Block], *, first_operand: int) -> dict[int, int]:
+def _onto_last_pieces(blocks: Sequence[Block], first_operand: int) -> dict[int, int]:
     count = len(blocks[0].pieces)
     return {
         first_operand + (index + 1) * count - 1: index

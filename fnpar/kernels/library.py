@@ -14,7 +14,7 @@ import fnpar
 
 # `kInterface` in native/call.h. It rises whenever the handlers' arguments change.
 _INTERFACE = 1
-_TARGETS = ("fnpar_gram", "fnpar_solve", "fnpar_weighted_sum", "fnpar_adasum")
+_HANDLERS = ("gram", "solve", "weighted_sum", "adasum")
 _REMEDIES = {
     "cpu": "install a C++17 compiler, then reinstall fnpar",
     "cuda": "put the CUDA toolkit's nvcc on the PATH, then reinstall fnpar",
@@ -38,10 +38,19 @@ def load(platform: str) -> ctypes.CDLL | Unavailable:
         library = _open(platform)
     except Unavailable as cause:
         return cause
-    for target in _TARGETS:
-        handler = jax.ffi.pycapsule(getattr(library, target))
-        jax.ffi.register_ffi_target(target, handler, {"cpu": "cpu", "cuda": "CUDA"}[platform])
+    register(library, platform, back_end={"cpu": "cpu", "cuda": "CUDA"}[platform])
     return library
+
+
+def register(library: ctypes.CDLL, platform: str, *, back_end: str) -> None:
+    for name in _HANDLERS:
+        handler = jax.ffi.pycapsule(getattr(library, f"fnpar_{name}"))
+        jax.ffi.register_ffi_target(target(platform, name), handler, back_end)
+
+
+def target(platform: str, name: str) -> str:
+    """The name of a custom call. CUDA's have their own, as they take one more result."""
+    return f"fnpar_cuda_{name}" if platform == "cuda" else f"fnpar_{name}"
 
 
 def vector_paths() -> list[str]:
@@ -60,10 +69,10 @@ def configure(*, vector_path: str | None = None, threads: int = 0) -> None:
         raise ValueError(f"No vector path {vector_path!r} here; use one of {vector_paths()}.")
 
 
-def cuda_scratch_bytes(sizes: Sequence[int], leaves: int, rows: int, group: int) -> int:
+def cuda_scratch_bytes(sizes: Sequence[int], blocks: int, rows: int, group: int) -> int:
     function = _required("cuda").fnpar_scratch_bytes
     function.restype = ctypes.c_int64
-    numbers = map(ctypes.c_int64, (len(sizes), leaves, rows, group))
+    numbers = map(ctypes.c_int64, (len(sizes), blocks, rows, group))
     return function((ctypes.c_int64 * len(sizes))(*sizes), *numbers)
 
 

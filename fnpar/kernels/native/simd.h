@@ -1,0 +1,29 @@
+// The inner loops of the CPU kernel, compiled once for each instruction set.
+#pragma once
+
+#include "formats.h"
+
+namespace fnpar {
+
+// Column c of a dot product goes to lane c % Lanes(n), whatever the width of the registers, so
+// every instruction set adds the same numbers in the same order. A few rows get more lanes because
+// their few sums would otherwise wait on each other.
+FNPAR_INLINE constexpr int Lanes(int n) { return n <= 2 ? 16 : 8; }
+constexpr int kMostLanes = 16;
+
+// Adds the products of `count` columns, a multiple of Lanes(n), to `sums[Entries(n)][Lanes(n)]`.
+using GramLoop = void (*)(const char* const* rows, int n, int64_t count, double* sums);
+
+// `result` may be one of the rows. The weights have been through `WeightFor`.
+using SumLoop = void (*)(const char* const* rows, int n, int64_t count, const double* weights,
+                         char* result);
+
+struct VectorPath {
+  const char* name;
+  GramLoop gram[kFormats];
+  SumLoop sum[kFormats];
+};
+
+extern const VectorPath kBaseline, kAvx2, kAvx512, kNeon;
+
+}  // namespace fnpar
