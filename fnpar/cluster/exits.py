@@ -7,8 +7,6 @@ waits for as long as the others need, under the watchdog.
 
 import atexit
 import contextlib
-import ctypes
-import gc
 import logging
 import os
 import signal
@@ -17,10 +15,10 @@ import threading
 import time
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from fnpar._errors import UsageError
-from fnpar.cluster import notes
+from fnpar.cluster import notes, system_exit
 from fnpar.cluster.job import Job, say
 
 _CLEANUP_SECONDS = 2.0
@@ -69,28 +67,8 @@ def install(job: Job, *, finish: Callable[[], None], stop_code: Callable[[], int
         job.close()
 
     sys.excepthook = on_exception
-    _watch_system_exit(on_code)
+    system_exit.watch(on_code)
     atexit.register(at_exit)  # After JAX's own, so it runs before it.
-
-
-def _watch_system_exit(on_code: Callable[[int], None]) -> None:
-    """Reports the code of the `SystemExit` that ends the program.
-
-    Python shows it to no hook, and wrapping `sys.exit` would miss `raise SystemExit` as well as
-    `sys.exit(main())`, which looks the function up before `main` can wrap it. What remains is the
-    moment at which the interpreter itself, with no Python frame below it, reads `error.code`.
-    """
-    slot = vars(SystemExit)["code"]
-
-    def read(error: SystemExit) -> Any:
-        code = slot.__get__(error)
-        if sys._getframe().f_back is None:
-            on_code(0 if code is None else code % 256 if isinstance(code, int) else 1)
-        return code
-
-    (attributes,) = gc.get_referents(vars(SystemExit))
-    attributes["code"] = property(read, slot.__set__, slot.__delete__)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
 
 
 def _end_soon(code: int) -> None:

@@ -1,4 +1,4 @@
-"""What a rank tells its launcher beyond an exit code: JSON lines in a file that the launcher names."""
+"""What a rank tells its launcher beyond an exit code: JSON lines in a file of its choice."""
 
 import contextlib
 import json

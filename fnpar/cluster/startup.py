@@ -9,12 +9,19 @@ import time
 
 import fnpar
 from fnpar._errors import UsageError
-from fnpar.cluster import agreement, allocator, exits, job, placement, preemption, watchdog
+from fnpar.cluster import (
+    agreement,
+    allocator,
+    exits,
+    job,
+    placement,
+    preemption,
+    timeouts,
+    watchdog,
+)
 from fnpar.cluster.addresses import Address, is_loopback
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "optax", "flax", "orbax-checkpoint")
-_STALL_TIMEOUT = 60.0
-_JOIN_TIMEOUT = 300.0
 
 _done = False
 
@@ -49,7 +56,7 @@ def init(
     global _done
     if cpu_devices is not None and (type(cpu_devices) is not int or cpu_devices < 1):
         raise UsageError(f"cpu_devices is {cpu_devices!r}, but must be a whole number, 1 or more.")
-    stall_timeout = seconds("stall_timeout", stall_timeout, default=_STALL_TIMEOUT)
+    stall_timeout = timeouts.stall(stall_timeout)
     if _done:
         return
     tune = tune_allocator and os.environ.get("FNPAR_TUNE_ALLOCATOR") != "0"
@@ -71,20 +78,6 @@ def init(
             _turn_off_compilation_cache()
         agreement.require_same(_versions())
     _done = True
-
-
-def seconds(name: str, value: float | None, *, default: float) -> float:
-    """A time-out from an argument, or else from the variable FNPAR_<NAME>."""
-    given: object = value
-    if value is None:
-        name = f"FNPAR_{name.upper()}"
-        given = os.environ.get(name) or default
-    try:
-        if (result := float(given)) >= 1:  # type: ignore[arg-type]
-            return result
-    except (TypeError, ValueError):
-        pass
-    raise UsageError(f"{name} is {given!r}, but must be a number of seconds, 1 or more, or inf.")
 
 
 def _only_cpu_is_possible() -> bool:
@@ -112,7 +105,7 @@ def _join(place: placement.Placement, stall_timeout: float) -> None:
 
     from fnpar import _compat
 
-    join_timeout = min(seconds("join_timeout", None, default=_JOIN_TIMEOUT), 1e6)
+    join_timeout = timeouts.join()
     # JAX's service would swallow SIGTERM in a program that never asks whether to stop.
     jax.config.update("jax_enable_preemption_service", False)
     if place.rank == 0:
@@ -129,7 +122,7 @@ def _join(place: placement.Placement, stall_timeout: float) -> None:
             cluster_detection_method="deactivate",
             initialization_timeout=math.ceil(join_timeout),
             # Only a last resort: the watchdog comes first, and says more.
-            heartbeat_timeout_seconds=math.ceil(min(2 * stall_timeout + 10, 1e6)),
+            heartbeat_timeout_seconds=math.ceil(2 * stall_timeout + 10),
         )
     except RuntimeError as error:
         if "must be called before" not in str(error):

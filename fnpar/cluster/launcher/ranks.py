@@ -1,0 +1,143 @@
+"""One rank's process: starting it, relaying its output, and leaving nothing of it behind."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from fnpar._errors import UsageError
+from fnpar.cluster import notes
+from fnpar.cluster.launcher.messages import Exit
+
+# Stays behind in a new process group, and kills that group when its input closes. The launcher
+# holds the other end, so that happens however the launcher ends, even by SIGKILL.
+_GUARD = "trap '' HUP INT QUIT TERM USR1 USR2; exec 3<&0; { read -r _ <&3; kill -s KILL 0; } &"
+
+_LINE_END = re.compile(rb"\r\n|[\r\n]")
+_CHUNK = 1 << 16
+_terminal = threading.Lock()
+
+
+class Rank:
+    """A command running in a process group of its own, with all that it starts."""
+
+    def __init__(
+        self, number: int, command: Sequence[str], env: Mapping[str, str], *, log_dir: Path
+    ) -> None:
+        self.number = number
+        self.notes: dict[str, Any] = {}
+        self._notes_path = log_dir / f".rank-{number}.{os.getpid()}.notes"
+        self._log_path = log_dir / f"rank-{number}.log"
+        self._last_error = ""
+        self._ended_at: float | None = None
+        self._signalled = self._killed = False
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={},
+            process_group=0,
+        )
+        self._guard.wait()
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={**env, notes.VARIABLE: str(self._notes_path)},
+                process_group=self._guard.pid,
+            )
+        except OSError as error:
+            self._release_guard()
+            raise UsageError(f"Cannot run {command[0]!r}: {error.strerror}.") from None
+        self._relays = [
+            threading.Thread(target=self._relay, args=pair, daemon=True)
+            for pair in ((self._process.stdout, 1), (self._process.stderr, 2))
+        ]
+        for relay in self._relays:
+            relay.start()
+
+    def is_running(self) -> bool:
+        if self._process.poll() is None:
+            return True
+        if self._ended_at is None:
+            self._ended_at = time.time()
+            self.notes = notes.take(self._notes_path)
+        if self._killed or not any(relay.is_alive() for relay in self._relays):
+            return False
+        # Output is still on its way. After a signal that may be from a program that is saving,
+        # under a shell that has died; otherwise, before long, only from something left behind.
+        return self._signalled or time.time() - self._ended_at < 0.5
+
+    def failure(self) -> Exit | None:
+        """How it ended, if badly and by itself."""
+        if self._killed or self.is_running() or not self._process.returncode:
+            return None
+        return Exit(
+            self.number,
+            self._process.returncode,
+            age=time.time() - self.notes.get("time", self._ended_at),
+            cause=" ".join(self.notes.get("cause", self._last_error).split())[:1000],
+            blamed=self.notes.get("blamed"),
+        )
+
+    def send(self, number: int) -> None:
+        """Signals the whole group, as a terminal or a scheduler would."""
+        self._signalled = self._signalled or number not in (signal.SIGUSR1, signal.SIGUSR2)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, number)
+
+    def kill(self) -> None:
+        if not self._killed:
+            self._killed = True
+            self.send(signal.SIGKILL)
+            self._process.kill()  # In case it has left the group.
+            self._release_guard()
+
+    def drain(self, timeout: float) -> None:
+        """Waits for a killed rank to go, and for the last of its output."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+        for relay in self._relays:
+            relay.join(timeout)
+        self.is_running()
+
+    def _release_guard(self) -> None:
+        if self._guard.stdin:
+            self._guard.stdin.close()
+
+    def _relay(self, source: IO[bytes], target: int) -> None:
+        """Copies a stream to the log as it is, and to ours in whole, prefixed lines."""
+        pending = b""
+        with source:
+            while chunk := os.read(source.fileno(), _CHUNK):
+                append_to_log(self._log_path, chunk)
+                *lines, pending = _LINE_END.split(pending + chunk)
+                if len(pending) > 16 * _CHUNK:
+                    lines, pending = [*lines, pending], b""
+                self._show(lines, target)
+        self._show([pending] if pending else [], target)
+
+    def _show(self, lines: list[bytes], target: int) -> None:
+        for line in lines:
+            # Not the indented lines and banners of a stack trace, which follow what went wrong.
+            if target == 2 and line[:1].strip() and not line.startswith(b"***"):
+                self._last_error = line.decode(errors="replace")
+        text = b"".join(b"[rank %d] %s\n" % (self.number, line) for line in lines)
+        with _terminal, contextlib.suppress(OSError):  # The job outlives a closed terminal.
+            while text:
+                text = text[os.write(target, text) :]
+
+
+def append_to_log(path: Path, text: bytes) -> None:
+    """Appends if it can: a full disk is for the job to report, and must not block its output."""
+    with contextlib.suppress(OSError), path.open("ab") as log:
+        log.write(text)
