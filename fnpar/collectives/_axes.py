@@ -1,0 +1,119 @@
+"""What an `axis_name` stands for: devices of a mesh, rows of a `vmap`, or both."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree, named_leaves
+from fnpar.collectives._varying import as_invariant, as_varying, varying_axes
+
+AxisName = Hashable | tuple[Hashable, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """The axes that replicas are laid along, major first."""
+
+    names: tuple[Hashable, ...]
+    mesh: tuple[Hashable, ...]
+    """Those that span devices. The others belong to a `vmap`."""
+    checked: bool
+    """Whether a `shard_map` with `check_vma=True` binds the mesh axes."""
+
+    @classmethod
+    def of(cls, axis_name: AxisName) -> Axes:
+        names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+        if not names or len(set(names)) != len(names):
+            raise UsageError(f"axis_name={axis_name!r} must name one or more distinct axes.")
+        for name in names:
+            if not is_bound(name):
+                raise UsageError(
+                    f"No enclosing shard_map, pmap or vmap binds the axis {name!r}. Call this "
+                    "inside one that does; for arrays with a leading replica axis, use "
+                    "fnpar.collectives.adasum_stacked."
+                )
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        mesh = tuple(name for name in names if name in manual)
+        checked = bool(mesh) and bool(varying_axes(lax.axis_index(mesh[0])))
+        if checked and mesh != names:
+            raise UsageError(
+                f"axis_name={axis_name!r} mixes mesh and vmap axes, and JAX has no collectives "
+                "over a vmap axis inside a checked shard_map. Pass check_vma=False to shard_map."
+            )
+        return cls(names, mesh, checked)
+
+    @property
+    def mapped(self) -> tuple[Hashable, ...]:
+        return tuple(name for name in self.names if name not in self.mesh)
+
+    @property
+    def size(self) -> int:
+        return math.prod(lax.axis_size(name) for name in self.names)
+
+    @property
+    def devices(self) -> int:
+        return math.prod(lax.axis_size(name) for name in self.mesh)
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether each device holds a run of consecutive replicas."""
+        return self.names == self.mesh + self.mapped
+
+    def index(self) -> jax.Array:
+        return lax.axis_index(self.names)
+
+    def local_rows(self, x: jax.Array) -> jax.Array:
+        """`x` of the replicas on this device, flattened to a row each."""
+        return _stack(x.reshape(1, -1), self.mapped)
+
+    def all_rows(self, x: jax.Array) -> jax.Array:
+        """`x` of every replica, flattened to a row each."""
+        x = self.varying(x)
+        if not self.contiguous:
+            return _stack(x.reshape(1, -1), self.names)
+        rows = self.local_rows(x)
+        if self.devices > 1:
+            rows = lax.all_gather(rows, self.mesh, tiled=True)
+        return self.invariant(rows)
+
+    def varying(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: as_varying(x, self.mesh), tree) if self.checked else tree
+
+    def invariant(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: as_invariant(x, self.mesh), tree) if self.checked else tree
+
+    def require_varying(self, tree: PyTree) -> None:
+        """Refuses a leaf that a checked `shard_map` has, most likely, already summed."""
+        if not self.checked:
+            return
+        for path, leaf in named_leaves(tree):
+            same = [n for n in self.mesh if n not in varying_axes(leaf) and lax.axis_size(n) > 1]
+            if same and jnp.size(leaf):
+                raise UsageError(
+                    f"Leaf {path} does not vary over the axis {same[0]!r}, so there is nothing to "
+                    "combine. If it is a gradient, it is already the sum over all replicas: a "
+                    "checked shard_map sums the gradient of replicated parameters. Differentiate "
+                    f"with respect to jax.lax.pcast(params, {same[0]!r}, to='varying'), or pass "
+                    "check_vma=False to shard_map."
+                )
+
+
+def is_bound(name: Hashable) -> bool:
+    try:
+        lax.axis_size(name)
+    except NameError:
+        return False
+    return True
+
+
+def _stack(rows: jax.Array, names: tuple[Hashable, ...]) -> jax.Array:
+    for name in reversed(names):
+        rows = lax.all_gather(rows, name).reshape(lax.axis_size(name) * len(rows), rows.shape[1])
+    return rows

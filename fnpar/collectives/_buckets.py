@@ -1,0 +1,84 @@
+"""Which leaves travel together, and how they are laid out in one buffer."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+
+def on_cpu() -> bool:
+    """Whether the enclosing mesh is of CPUs. It steers speed only, never a result's meaning."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device.device_kind if device else jax.default_backend()) == "cpu"
+
+
+def default_bucket_bytes(devices: int) -> int:
+    """On a CPU a copy costs more than a message, and on an accelerator less.
+
+    Buckets also grow with the pod, so that a device's slice stays large beside the Gram matrices.
+    """
+    return max(512 * KIB if on_cpu() else 32 * MIB, devices * 64 * KIB)
+
+
+def assign(leaves: Sequence[jax.Array], bucket_bytes: int) -> list[list[int]]:
+    """Positions of the leaves in each bucket: one dtype, in the tree's order.
+
+    A leaf of over a quarter of a bucket goes alone, which spares it the copies in and out.
+    """
+    buckets: list[list[int]] = []
+    filling: dict[Any, tuple[list[int], int]] = {}
+    for position, leaf in enumerate(leaves):
+        size = leaf.shape[-1] * leaf.dtype.itemsize
+        if 4 * size > bucket_bytes:
+            buckets.append([position])
+            continue
+        bucket, used = filling.get(leaf.dtype, ([], bucket_bytes))
+        if used + size > bucket_bytes:
+            bucket, used = [], 0
+            buckets.append(bucket)
+        bucket.append(position)
+        filling[leaf.dtype] = bucket, used + size
+    return buckets
+
+
+def stripe(leaves: Sequence[jax.Array], parts: int) -> tuple[jax.Array, tuple[int, ...]]:
+    """Cuts each `[rows, size]` leaf into `parts`, zero-padded, and packs part with part.
+
+    Returns `[parts, rows, columns]` and each leaf's columns. Every part has a share of every leaf,
+    so all devices run the same program on the part they are dealt.
+    """
+    rows = len(leaves[0])
+    widths = tuple(-(-leaf.shape[1] // parts) for leaf in leaves)
+    cut = []
+    for leaf, width in zip(leaves, widths, strict=True):
+        if padding := parts * width - leaf.shape[1]:
+            leaf = jnp.pad(leaf, ((0, 0), (0, padding)))
+        cut.append(leaf.reshape(rows, parts, width))
+    return lax.concatenate(cut, 2).swapaxes(0, 1), widths
+
+
+def unstripe(packed: jax.Array, widths: Sequence[int], sizes: Sequence[int]) -> list[jax.Array]:
+    """The leaves of the given sizes, from the `[parts, columns]` of one striped row."""
+    return [x.reshape(-1)[:size] for x, size in zip(split(packed, widths), sizes, strict=True)]
+
+
+def split(packed: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
+    edges = itertools.accumulate(widths, initial=0)
+    return [lax.slice_in_dim(packed, a, b, axis=-1) for a, b in itertools.pairwise(edges)]
+
+
+def to_wire(x: jax.Array) -> jax.Array:
+    """XLA widens bfloat16 to float32 in CPU collectives, but leaves integers alone."""
+    return lax.bitcast_convert_type(x, jnp.uint16) if x.dtype == jnp.bfloat16 else x
+
+
+def from_wire(x: jax.Array, dtype: Any) -> jax.Array:
+    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)

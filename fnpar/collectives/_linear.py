@@ -1,0 +1,114 @@
+"""The linear collectives: sum, mean and broadcast."""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree
+from fnpar.collectives._axes import Axes, AxisName
+from fnpar.collectives._exchange import Leaves, combine
+from fnpar.collectives._leaves import as_arrays, require_floats
+
+
+def sum(tree: PyTree, axis_name: AxisName) -> PyTree:
+    """The sum over all replicas of each leaf. 16-bit floats are added in float32; booleans count.
+
+    >>> import jax, jax.numpy as jnp, fnpar
+    >>> jax.vmap(lambda x: fnpar.collectives.sum(x, "i"), axis_name="i")(jnp.arange(3)).tolist()
+    [3, 3, 3]
+    """
+    axes = Axes.of(axis_name)
+    axes.require_varying(tree)
+    leaves, structure = as_arrays(tree)
+    return structure.unflatten(
+        total if leaf.dtype == bool else total.astype(leaf.dtype)
+        for leaf, total in zip(leaves, _wide_sum(leaves, axes), strict=True)
+    )
+
+
+def mean(tree: PyTree, axis_name: AxisName) -> PyTree:
+    """The mean over all replicas of each floating-point leaf.
+
+    16-bit floats travel in 16 bits but are added in float32, so float16 does not overflow.
+    """
+    require_floats(tree, "mean", complex_too=True)
+    axes = Axes.of(axis_name)
+    axes.require_varying(tree)
+    leaves, structure = as_arrays(tree)
+    narrow = iter(_narrow_mean([x for x in leaves if _is_narrow(x)], axes))
+    wide = iter(_wide_mean([x for x in leaves if not _is_narrow(x)], axes))
+    return structure.unflatten(next(narrow if _is_narrow(x) else wide) for x in leaves)
+
+
+def broadcast(tree: PyTree, axis_name: AxisName, *, root: int = 0) -> PyTree:
+    """Replica `root`'s tree on every replica, bit for bit. Leaves may have any dtype."""
+    axes = Axes.of(axis_name)
+    if not isinstance(root, int) or not 0 <= root < axes.size:
+        raise UsageError(f"root={root!r} must be a replica's index, from 0 to {axes.size - 1}.")
+    leaves, structure = as_arrays(tree)
+    return structure.unflatten(_broadcast(leaf, axes, root) for leaf in axes.varying(leaves))
+
+
+def _is_narrow(x: jax.Array) -> bool:
+    return x.dtype in (jnp.bfloat16, jnp.float16)
+
+
+def _psum(leaves: Leaves, axes: Axes) -> Leaves:
+    leaves = axes.varying(leaves)
+    with jax.named_scope("fnpar/all_reduce"):
+        for names in filter(None, (axes.mapped, axes.mesh)):
+            leaves = lax.psum(leaves, names)
+    return leaves
+
+
+def _wide_sum(leaves: Leaves, axes: Axes) -> Leaves:
+    return _psum([x.astype(jnp.float32) if _is_narrow(x) else x for x in leaves], axes)
+
+
+def _wide_mean(leaves: Leaves, axes: Axes) -> Leaves:
+    totals = _wide_sum(leaves, axes)
+    return [(total / axes.size).astype(x.dtype) for x, total in zip(leaves, totals, strict=True)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _narrow_mean(leaves: Leaves, axes: Axes) -> Leaves:
+    """An all-reduce would add in the dtype that it sends, so slices are dealt out and averaged."""
+    return combine(leaves, axes, group_size=axes.size, bucket_bytes=None, kernel="xla")
+
+
+@_narrow_mean.defjvp
+def _narrow_mean_jvp(axes: Axes, primals: tuple[Leaves], tangents: tuple[Leaves]) -> tuple:
+    return _narrow_mean(primals[0], axes), _wide_mean(tangents[0], axes)
+
+
+def _broadcast(x: jax.Array, axes: Axes, root: int) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        data = _broadcast(jax.random.key_data(x), axes, root)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return lax.complex(_broadcast(x.real, axes, root), _broadcast(x.imag, axes, root))
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return _broadcast_bits(x, axes, root)
+    return _sum_of_root(x, axes, root)
+
+
+def _sum_of_root(x: jax.Array, axes: Axes, root: int) -> jax.Array:
+    (total,) = _psum([jnp.where(axes.index() == root, x, jnp.zeros_like(x))], axes)
+    return total.astype(x.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _broadcast_bits(x: jax.Array, axes: Axes, root: int) -> jax.Array:
+    """Adding zeros to a float would lose a negative zero, and subnormals where XLA flushes them."""
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(_sum_of_root(bits, axes, root), x.dtype)
+
+
+@_broadcast_bits.defjvp
+def _broadcast_bits_jvp(axes: Axes, root: int, primals: tuple, tangents: tuple) -> tuple:
+    return _broadcast_bits(primals[0], axes, root), _sum_of_root(tangents[0], axes, root)
