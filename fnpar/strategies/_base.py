@@ -1,0 +1,219 @@
+"""The interface of a strategy, and what the two shapes share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fnpar import collectives, rules
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree, named_leaves
+from fnpar.collectives._axes import Axes, AxisName
+from fnpar.kernels import KernelChoice
+from fnpar.rules._base import Rule, inherit
+
+
+class Outcome(NamedTuple):
+    """What became of one call of a strategy. The defaults say that the update was applied.
+
+    The first four fields are equal on all replicas; the last two are this replica's own.
+    """
+
+    applied: Any = True
+    """Whether the replicas were combined, and the updates are to be added to the parameters."""
+    skipped: Any = 0
+    """Updates lost to non-finite values since the last exchange; 0 between exchanges."""
+    streak: Any = 0
+    """Of those, how many in a row up to now."""
+    culprit: Any = -1
+    """A replica to blame for them, or -1."""
+    kept: Any = True
+    """Whether this replica's step counts: its model state is kept if so."""
+    weight: Any = None
+    """This replica's weight in what was combined, or None if all counted alike."""
+
+
+Update = tuple[PyTree, PyTree, Outcome]
+
+
+class UpdateFn(Protocol):
+    def __call__(
+        self,
+        grads: PyTree,
+        state: PyTree,
+        params: PyTree,
+        *,
+        axis_name: AxisName,
+        weight: jax.Array | None = None,
+        **extra_args: Any,
+    ) -> Update: ...
+
+
+class SynchronizeFn(Protocol):
+    def __call__(self, state: PyTree, params: PyTree, *, axis_name: AxisName) -> Update: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Strategy:
+    """Pure functions over explicit state that turn each replica's gradients into shared updates.
+
+    Most strategies are a rule in one of the two shapes, `synchronous` and `local`. Build one of
+    these directly, or change one with `dataclasses.replace`, for anything else.
+
+    Attributes:
+        name: Stored in checkpoints, which refuse to restore under another.
+        init: One replica's state, from the parameters. Wrap what differs between replicas in
+            `fnpar.PerReplica`; the rest is stored once and must stay equal on all.
+        update: `(grads, state, params, *, axis_name, weight, **extra_args)` gives `(updates,
+            state, outcome)` on every replica. `params` are the shared parameters, and `updates`,
+            the same on all replicas, are added to them; they are zero unless `outcome.applied`.
+        resize: As for a rule.
+        period: Calls from one exchange to the next; the most, if that varies.
+        local_params: `(state, params)` gives the parameters that this replica has moved to since
+            the last exchange. Needed for a period above 1.
+        synchronize: `(state, params, *, axis_name)` is like `update`, but takes no step and
+            exchanges at once. Needed for a period above 1.
+        kernel: The kernel that the strategy asks for, if it uses one. Runs report it.
+    """
+
+    name: str
+    init: Callable[[PyTree], PyTree]
+    update: UpdateFn
+    resize: Callable[[PyTree, int], PyTree] = inherit
+    period: int = 1
+    local_params: Callable[[PyTree, PyTree], PyTree] | None = None
+    synchronize: SynchronizeFn | None = None
+    kernel: KernelChoice | None = None
+
+    def __post_init__(self) -> None:
+        if self.period > 1 and not (self.local_params and self.synchronize):
+            raise UsageError(
+                f"Strategy {self.name!r} has period={self.period}, so replicas move apart between "
+                "exchanges. Give it local_params= and synchronize= too."
+            )
+
+    def __repr__(self) -> str:
+        return f"<Strategy {self.name}>"
+
+
+def require_strategy(strategy: Any) -> None:
+    if not isinstance(strategy, Strategy):
+        raise TypeError(
+            f"Expected a strategy, but got a {type(strategy).__name__}. Wrap an Optax optimizer in "
+            "one, such as fnpar.strategies.adasum(optax.adam(1e-3))."
+        )
+
+
+def require_rule(rule: Any) -> None:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"Expected a rule such as fnpar.rules.mean(), but got {rule!r}.")
+
+
+def as_optimizer(optimizer: Any, role: str = "optimizer") -> optax.GradientTransformationExtraArgs:
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(
+            f"{role} must be an Optax transformation such as optax.sgd(0.1), but is {optimizer!r}."
+        )
+    return optax.with_extra_args_support(optimizer)
+
+
+def check_inputs(grads: PyTree, params: PyTree, weight: Any, axes: Axes) -> jax.Array | None:
+    """Refuses gradients that do not fit the parameters, and returns the weight as float32."""
+    if params is not None:
+        if jax.tree.structure(grads) != jax.tree.structure(params):
+            raise UsageError(
+                f"The gradients have the structure {jax.tree.structure(grads)}, but the parameters "
+                f"{jax.tree.structure(params)}. Differentiate with respect to the parameters."
+            )
+        for (path, grad), param in zip(named_leaves(grads), jax.tree.leaves(params), strict=True):
+            if jnp.shape(grad) != jnp.shape(param):
+                raise UsageError(
+                    f"The gradient of {path} has shape {jnp.shape(grad)}, but the parameter "
+                    f"{jnp.shape(param)}. Pass one replica's gradient of its mean loss."
+                )
+    axes.require_varying(grads)
+    if weight is None:
+        return None
+    if jnp.shape(weight):
+        raise UsageError(
+            f"weight has shape {jnp.shape(weight)}, but must be a scalar: this replica's count of "
+            "real examples, such as mask.sum()."
+        )
+    if isinstance(weight, int | float | np.number) and not 0 <= weight < np.inf:
+        raise UsageError(f"weight={weight} must be a count of examples: finite, and 0 or more.")
+    return jnp.asarray(weight, jnp.float32)
+
+
+def all_finite(tree: PyTree) -> jax.Array:
+    floats = [x for x in jax.tree.leaves(tree) if _is_inexact(x)]
+    return functools.reduce(jnp.logical_and, map(_finite, floats), jnp.bool_(True))
+
+
+@jax.jit
+def _finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).all()
+
+
+def is_faulty(tree: PyTree, weight: jax.Array | None) -> jax.Array:
+    """Whether this replica has a say and something unusable to say."""
+    if weight is None:
+        return ~all_finite(tree)
+    return (weight != 0) & ~(all_finite((tree, weight)) & (weight > 0))
+
+
+def poll(faulty: jax.Array, weight: jax.Array | None, axes: Axes) -> tuple[jax.Array, jax.Array]:
+    """The first faulty replica or -1, and whether any replica has examples, in one exchange."""
+    active = jnp.bool_(True) if weight is None else weight > 0
+    votes = axes.all_rows(jnp.stack([faulty, active]).astype(jnp.int32))
+    culprit = jnp.where(votes[:, 0].any(), votes[:, 0].argmax(), -1)
+    return culprit.astype(jnp.int32), votes[:, 1].any()
+
+
+def judge(culprit: jax.Array, active: jax.Array, combined: PyTree) -> Outcome:
+    """Skips an update if a replica was faulty or the combination overflowed."""
+    skip = (culprit >= 0) | ~all_finite(combined)
+    applied = active & ~skip
+    count = skip.astype(jnp.int32)
+    return Outcome(applied=applied, skipped=count, streak=count, culprit=culprit, kept=applied)
+
+
+def select(keep: Any, new: PyTree, old: PyTree) -> PyTree:
+    """`new` in the dtypes of `old` where `keep` holds, else `old`."""
+
+    def one(new: Any, old: Any) -> Any:
+        if new is old:
+            return old
+        if jax.dtypes.issubdtype(dtype := jax.typeof(old).dtype, jax.dtypes.prng_key):
+            return jnp.where(keep, new, old)
+        return jnp.where(keep, jnp.asarray(new, dtype), old)
+
+    return jax.tree.map(one, new, old)
+
+
+def zero_unless(keep: Any, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(keep, x, jnp.zeros_like(x)), tree)
+
+
+def consensus(tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:
+    """One value for all replicas: floats' weighted mean, and replica 0's other arrays."""
+    leaves, structure = jax.tree.flatten(tree)
+    floats = axes.varying([x for x in leaves if _is_inexact(x)])
+    means = iter(rules.mean().combine(floats, (), axis_name=axes.names, weight=weight)[0])
+
+    def agree(x: Any) -> Any:
+        if _is_inexact(x):
+            return next(means)
+        return collectives.broadcast(x, axes.names) if isinstance(x, jax.Array) else x
+
+    return structure.unflatten(map(agree, leaves))
+
+
+def _is_inexact(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)

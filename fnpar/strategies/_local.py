@@ -1,0 +1,271 @@
+"""The shape in which replicas step their own optimizers and combine how far they moved."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from fnpar._trees import PerReplica, PyTree
+from fnpar.collectives._axes import Axes, AxisName
+from fnpar.collectives._leaves import positive_int
+from fnpar.rules import Rule
+from fnpar.rules._base import inherit, ratio
+from fnpar.strategies import _base as base
+from fnpar.strategies._base import Outcome, Strategy, Update
+
+
+class Pending(NamedTuple):
+    """What one replica has done since the last sync."""
+
+    displacement: PyTree
+    weight: jax.Array
+    skipped: jax.Array
+    streak: jax.Array
+
+
+class LocalState(NamedTuple):
+    optimizer: PerReplica[PyTree]
+    rule: PyTree
+    outer: PyTree
+    pending: PerReplica[Pending] | None = None
+    """None at period 1, as is `phase`."""
+    phase: jax.Array | None = None
+    """Calls since the last sync. Shared, so that all replicas take the same branch."""
+
+
+def local(
+    optimizer: optax.GradientTransformation,
+    rule: Rule,
+    period: int = 1,
+    outer: optax.GradientTransformation | None = None,
+) -> Strategy:
+    """Each replica takes `period` steps of its own optimizer; `rule` combines the displacements.
+
+    The result moves the shared parameters, directly or through `outer`, an optimizer that is given
+    its negative as a gradient. Nothing is exchanged between syncs. Everything in `optimizer`,
+    clipping and weight decay included, acts on each replica separately.
+
+    >>> import optax, fnpar
+    >>> fnpar.strategies.local(optax.adam(1e-3), fnpar.rules.mean(), period=8)
+    <Strategy local(mean, period=8)>
+    """
+    base.require_rule(rule)
+    shape = _Local(
+        base.as_optimizer(optimizer),
+        rule,
+        positive_int("period", period),
+        None if outer is None else base.as_optimizer(outer, "outer"),
+    )
+    name = f"local({rule.name}, period={period})"
+    strategy = Strategy(
+        name=name, init=shape.init, update=shape.every_step, resize=shape.resize, kernel=rule.kernel
+    )
+    if period == 1:
+        return strategy
+    return dataclasses.replace(
+        strategy,
+        update=shape.every_period,
+        period=shape.period,
+        local_params=shape.local_params,
+        synchronize=shape.synchronize,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Local:
+    optimizer: optax.GradientTransformationExtraArgs
+    rule: Rule
+    period: int
+    outer: optax.GradientTransformationExtraArgs | None
+
+    def init(self, params: PyTree) -> LocalState:
+        state = LocalState(
+            PerReplica(self.optimizer.init(params)),
+            self.rule.init(params),
+            self.outer.init(params) if self.outer else (),
+        )
+        if self.period == 1:
+            return state
+        return state._replace(pending=_nothing_pending(params), phase=jnp.int32(0))
+
+    def every_step(
+        self,
+        grads: PyTree,
+        state: LocalState,
+        params: PyTree,
+        *,
+        axis_name: AxisName,
+        weight: jax.Array | None = None,
+        **extra_args: Any,
+    ) -> Update:
+        axes = Axes.of(axis_name)
+        weight = base.check_inputs(grads, params, weight, axes)
+        moved, optimizer, faulty = self._step(grads, state, params, weight, extra_args)
+        culprit, active = base.poll(faulty, weight, axes)
+        updates, new = self._sync(moved, state._replace(optimizer=optimizer), params, weight, axes)
+        outcome = base.judge(culprit, active, updates)._replace(weight=weight)
+        state = base.select(outcome.applied, new, state)
+        return base.zero_unless(outcome.applied, updates), state, outcome
+
+    def every_period(
+        self,
+        grads: PyTree,
+        state: LocalState,
+        params: PyTree,
+        *,
+        axis_name: AxisName,
+        weight: jax.Array | None = None,
+        **extra_args: Any,
+    ) -> Update:
+        assert state.pending is not None
+        assert state.phase is not None
+        axes = Axes.of(axis_name)
+        weight = base.check_inputs(grads, params, weight, axes)
+        own = self.local_params(state, params)
+        moved, optimizer, faulty = self._step(grads, state, own, weight, extra_args)
+        weight = jnp.float32(1) if weight is None else weight
+        before, phase = state.pending.value, state.phase + 1
+        pending = before._replace(
+            displacement=jax.tree.map(jnp.add, before.displacement, moved),
+            weight=before.weight + weight,
+        )
+        stepped = state._replace(optimizer=optimizer, pending=PerReplica(pending))
+
+        def between_syncs() -> Update:
+            new = base.select(~faulty, stepped, state)
+            assert new.pending is not None
+            counted = new.pending.value._replace(
+                skipped=before.skipped + faulty,
+                streak=jnp.where(
+                    faulty, before.streak + 1, jnp.where(weight > 0, 0, before.streak)
+                ),
+            )
+            outcome = Outcome(False, kept=~faulty & (weight > 0), weight=pending.weight)
+            new = new._replace(pending=PerReplica(counted), phase=phase)
+            return jax.tree.map(jnp.zeros_like, before.displacement), new, _as_arrays(outcome)
+
+        def at_sync() -> Update:
+            updates, new, outcome = self._end_period(stepped, state, params, faulty, axes)
+            return updates, new, outcome._replace(kept=outcome.applied & (weight > 0))
+
+        return lax.cond(phase >= self.period, at_sync, between_syncs)
+
+    def synchronize(self, state: LocalState, params: PyTree, *, axis_name: AxisName) -> Update:
+        return self._end_period(state, state, params, jnp.bool_(False), Axes.of(axis_name))
+
+    def local_params(self, state: LocalState, params: PyTree) -> PyTree:
+        assert state.pending is not None
+        return optax.apply_updates(params, state.pending.value.displacement)
+
+    def resize(self, state: LocalState, replicas: int) -> LocalState:
+        """Optimizers are inherited; mid-period, all go on from the mean of where the old were."""
+        resized = inherit(state._replace(rule=()), replicas)
+        resized = resized._replace(rule=self.rule.resize(state.rule, replicas))
+        if state.pending is None:
+            return resized
+        old = state.pending.value
+        shares = ratio(old.weight, old.weight.sum())
+        displacement = jax.tree.map(
+            lambda x: jnp.broadcast_to(
+                jnp.tensordot(shares, x, 1, precision="highest"), (replicas, *x.shape[1:])
+            ).astype(x.dtype),
+            old.displacement,
+        )
+        none = jnp.zeros(replicas, jnp.int32)
+        weight = jnp.full(replicas, old.weight.sum() / replicas)
+        pending = Pending(displacement, weight, none.at[0].set(old.skipped.sum()), none)
+        return resized._replace(pending=PerReplica(pending))
+
+    def _step(
+        self,
+        grads: PyTree,
+        state: LocalState,
+        params: PyTree,
+        weight: jax.Array | None,
+        extra_args: dict[str, Any],
+    ) -> tuple[PyTree, PerReplica[PyTree], jax.Array]:
+        """One step of this replica's optimizer: the move, its new state, and whether it is faulty."""
+        old = state.optimizer.value
+        with jax.named_scope("fnpar/optimizer"):
+            moved, new = self.optimizer.update(grads, old, params, **extra_args)
+        faulty = base.is_faulty((grads, moved, extra_args), weight)
+        if weight is not None:
+            moved, new = base.zero_unless(weight > 0, moved), _unless_idle(weight > 0, new, old)
+        return moved, PerReplica(new), faulty
+
+    def _sync(
+        self, moved: PyTree, state: LocalState, params: PyTree, weight: jax.Array | None, axes: Axes
+    ) -> tuple[PyTree, LocalState]:
+        with jax.named_scope("fnpar/combine"):
+            updates, rule = self.rule.combine(
+                axes.varying(moved), state.rule, axis_name=axes.names, weight=weight
+            )
+        if self.outer is None:
+            return updates, state._replace(rule=rule)
+        with jax.named_scope("fnpar/outer_optimizer"):
+            gradient = jax.tree.map(jnp.negative, updates)
+            updates, outer = self.outer.update(gradient, state.outer, params)
+        return updates, state._replace(rule=rule, outer=outer)
+
+    def _end_period(
+        self, stepped: LocalState, before: LocalState, params: PyTree, faulty: jax.Array, axes: Axes
+    ) -> Update:
+        """Syncs from `stepped`. If that is skipped, `before` stands and the next call tries again."""
+        assert stepped.pending is not None
+        assert before.pending is not None
+        pending = stepped.pending.value
+        culprit, active = base.poll(faulty, pending.weight, axes)
+        updates, new = self._sync(pending.displacement, stepped, params, pending.weight, axes)
+        outcome = base.judge(culprit, active, updates)
+        updates = base.select(outcome.applied, updates, _nothing_pending(params).value.displacement)
+
+        # Skips since the last sync are reported now. A streak goes on only if this call fails too.
+        counts = axes.all_rows(jnp.stack([pending.skipped, pending.streak]))
+        earlier = jnp.where(counts[:, 0].any(), counts[:, 0].argmax(), -1)
+        outcome = outcome._replace(
+            skipped=outcome.skipped + counts[:, 0].sum(),
+            streak=outcome.streak * (1 + counts[:, 1].max()),
+            culprit=jnp.where(outcome.skipped > 0, culprit, earlier),
+            weight=pending.weight,
+        )
+        fresh = _nothing_pending(params)
+        reported = before.pending.value._replace(
+            skipped=fresh.value.skipped, streak=fresh.value.streak
+        )
+        state = base.select(
+            outcome.applied,
+            new._replace(pending=fresh, phase=jnp.int32(0)),
+            before._replace(pending=PerReplica(reported)),
+        )
+        return updates, state, _as_arrays(outcome)
+
+
+def _nothing_pending(params: PyTree) -> PerReplica[Pending]:
+    # At least float32: steps too small to change a bfloat16 parameter still add up.
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, "float32")), params)
+    return PerReplica(Pending(zeros, jnp.float32(0), jnp.int32(0), jnp.int32(0)))
+
+
+def _as_arrays(outcome: Outcome) -> Outcome:
+    """Both branches of a conditional must give the same types."""
+    dtypes = Outcome(bool, jnp.int32, jnp.int32, jnp.int32, bool, jnp.float32)
+    return Outcome(*map(jnp.asarray, outcome, dtypes))
+
+
+def _unless_idle(active: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+    """A replica without examples keeps its optimizer's state, but its schedules keep time."""
+
+    def is_clock(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByScheduleState | optax.InjectStatefulHyperparamsState)
+
+    def one(new: Any, old: Any) -> Any:
+        if isinstance(new, optax.InjectStatefulHyperparamsState):
+            return new._replace(inner_state=_unless_idle(active, new.inner_state, old.inner_state))
+        return new if is_clock(new) else base.select(active, new, old)
+
+    return jax.tree.map(one, new, old, is_leaf=is_clock)

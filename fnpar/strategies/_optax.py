@@ -1,0 +1,93 @@
+"""A strategy as an Optax transformation, for programs that have their own `pmap` or `shard_map`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec
+
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree, by_marker, is_per_replica, map_per_replica
+from fnpar.collectives._axes import Axes, AxisName, is_bound
+from fnpar.strategies._base import Strategy, require_strategy
+
+
+class DistributedState(NamedTuple):
+    strategy: PyTree
+    skipped: jax.Array
+    """Updates that were zeroed because some replica's gradient was not finite."""
+
+
+def distributed_optimizer(
+    strategy: Strategy, axis_name: AxisName
+) -> optax.GradientTransformationExtraArgs:
+    """An optimizer that takes each replica's own gradients and gives all the same updates.
+
+    Call `update` under the `pmap`, `shard_map` or `vmap` that binds `axis_name`, and do not average
+    the gradients first. It also takes `weight=`, the replica's count of real examples.
+
+    The state differs between replicas, so keep all of it: `unreplicate` would keep only replica
+    0's. The leaves that differ have a leading axis of length 1 on each replica, which lets a
+    `shard_map` join them; `fnpar.state_specs` gives the specs.
+
+    >>> import jax, jax.numpy as jnp, optax, fnpar
+    >>> tx = fnpar.distributed_optimizer(fnpar.strategies.adasum(optax.sgd(1.0)), "i")
+    >>> step = lambda grads: tx.update(grads, tx.init(grads))[0]
+    >>> jax.vmap(step, axis_name="i")(jnp.eye(2)).tolist()
+    [[-1.0, -1.0], [-1.0, -1.0]]
+    """
+    require_strategy(strategy)
+    if strategy.period > 1:
+        raise UsageError(
+            f"{strategy.name} has a period of {strategy.period}, and your replicated parameters "
+            "would diverge between its syncs. Use period=1, or fnpar.TrainState with "
+            "fnpar.parallelize, which keep each replica's parameters."
+        )
+
+    def outside(state: PyTree) -> PyTree:
+        state = map_per_replica(lambda x: jnp.asarray(x)[None], state)
+        names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
+        if all(map(is_bound, names)):
+            # A checked scan needs its carry to be typed as varying from the start.
+            state = map_per_replica(Axes.of(axis_name).varying, state)
+        return state
+
+    def inside(x: jax.Array) -> jax.Array:
+        if x.shape[:1] != (1,):
+            raise UsageError(
+                f"A per-replica leaf of the optimizer's state has shape {x.shape} on this replica, "
+                "not a leading axis of 1. Make the state with this optimizer's init on every "
+                "replica, and give shard_map fnpar.state_specs(state, axis_name) as its specs."
+            )
+        return x[0]
+
+    def init(params: PyTree) -> DistributedState:
+        return DistributedState(outside(strategy.init(params)), jnp.int32(0))
+
+    def update(
+        updates: PyTree, state: DistributedState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, DistributedState]:
+        own = map_per_replica(inside, state.strategy)
+        updates, own, outcome = strategy.update(
+            updates, own, params, axis_name=axis_name, **extra_args
+        )
+        return updates, DistributedState(outside(own), state.skipped + outcome.skipped)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def state_specs(state: PyTree, axis_name: AxisName) -> PyTree:
+    """`PartitionSpec`s for a tree that holds the state of a `distributed_optimizer`, or its shapes.
+
+    What differs between replicas is sharded over `axis_name`, and the rest is replicated:
+
+        specs = fnpar.state_specs(jax.eval_shape(tx.init, params), "data")
+        state = jax.shard_map(tx.init, mesh=mesh, in_specs=P(), out_specs=specs)(params)
+    """
+    prefix = by_marker(state, per_replica=PartitionSpec(axis_name), shared=PartitionSpec())
+    return jax.tree.map(
+        lambda node, spec: jax.tree.map(lambda _: spec, node), state, prefix, is_leaf=is_per_replica
+    )

@@ -1,0 +1,65 @@
+"""The shape that combines gradients and then steps one shared optimizer."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from fnpar._trees import PyTree
+from fnpar.collectives._axes import Axes, AxisName
+from fnpar.rules import Rule
+from fnpar.strategies import _base as base
+from fnpar.strategies._base import Strategy, Update
+
+
+class SynchronousState(NamedTuple):
+    optimizer: PyTree
+    rule: PyTree
+
+
+def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy:
+    """Combines the replicas' gradients by `rule`, and gives the result to one shared optimizer.
+
+    Extra arguments for the optimizer are averaged first, or its copies would drift apart.
+
+    >>> import optax, fnpar
+    >>> fnpar.strategies.synchronous(optax.sgd(0.1), fnpar.rules.adasum())
+    <Strategy synchronous(adasum)>
+    """
+    shared = base.as_optimizer(optimizer)
+    base.require_rule(rule)
+
+    def init(params: PyTree) -> SynchronousState:
+        return SynchronousState(shared.init(params), rule.init(params))
+
+    def update(
+        grads: PyTree,
+        state: SynchronousState,
+        params: PyTree,
+        *,
+        axis_name: AxisName,
+        weight: jax.Array | None = None,
+        **extra_args: Any,
+    ) -> Update:
+        axes = Axes.of(axis_name)
+        weight = base.check_inputs(grads, params, weight, axes)
+        # The exchange does not wait for the verdict, which needs the whole backward pass.
+        culprit, active = base.poll(base.is_faulty((grads, extra_args), weight), weight, axes)
+        if weight is not None:
+            grads = base.zero_unless(weight > 0, grads)
+        with jax.named_scope("fnpar/combine"):
+            grads, rule_state = rule.combine(grads, state.rule, axis_name=axis_name, weight=weight)
+        outcome = base.judge(culprit, active, grads)._replace(weight=weight)
+        extra_args = base.consensus(extra_args, weight, axes)
+        with jax.named_scope("fnpar/optimizer"):
+            updates, optimizer_state = shared.update(grads, state.optimizer, params, **extra_args)
+        state = base.select(outcome.applied, SynchronousState(optimizer_state, rule_state), state)
+        return base.zero_unless(outcome.applied, updates), state, outcome
+
+    def resize(state: SynchronousState, replicas: int) -> SynchronousState:
+        return state._replace(rule=rule.resize(state.rule, replicas))
+
+    name = f"synchronous({rule.name})"
+    return Strategy(name=name, init=init, update=update, resize=resize, kernel=rule.kernel)

@@ -1,0 +1,29 @@
+"""What a strategy's exchange costs, from shapes alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from fnpar.collectives._traffic import Traffic, count
+from fnpar.training.replicate import map_replicas
+from fnpar.training.state import TrainState, enter, leave
+
+
+def exchange_cost(state: TrainState) -> Traffic:
+    """What one device sends per step, once any warm-up is over, and the rounds of one exchange.
+
+    It is counted from the traced program: all that `apply_gradients` sends, the model state
+    included and metrics aside. With a period, a sync's bytes are spread over its steps.
+    """
+
+    def exchange(tree: Any, _: None, replica: jax.Array) -> tuple[TrainState]:
+        state = enter(tree, replica)
+        # Stand-ins for values that this replica has computed.
+        grads, model_state = jax.lax.optimization_barrier((state.params, state.model_state))
+        return (leave(state.apply_gradients(grads, model_state=model_state)),)
+
+    traced = jax.jit(lambda state: map_replicas(exchange, state.layout, state)).trace(state)
+    sync = count(traced.jaxpr, state.mesh.shape)
+    return sync._replace(bytes=round(sync.bytes / state.strategy.period))

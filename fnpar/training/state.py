@@ -1,0 +1,378 @@
+"""The state of a training run, as one pytree."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh
+
+from fnpar._errors import UsageError
+from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica
+from fnpar.collectives._axes import Axes
+from fnpar.rules._base import inherit
+from fnpar.strategies import Outcome, Strategy
+from fnpar.strategies._base import consensus, require_strategy, select
+from fnpar.training import inputs
+from fnpar.training.layout import REPLICA_AXES, Layout
+from fnpar.training.replicate import map_replicas
+
+# Keeps the steps' keys apart from those that a function of `params` splits off the same root.
+_STEP_STREAM = 0x666E70
+
+
+class Health(NamedTuple):
+    """Updates skipped for non-finite values."""
+
+    skipped: jax.Array
+    """How many in all."""
+    streak: jax.Array
+    """How many in a row, up to now."""
+    replica: jax.Array
+    """The replica last to blame, or -1 if none has been, or if only the combination overflowed."""
+
+    def after(self, outcome: Outcome) -> Health:
+        return Health(
+            self.skipped + outcome.skipped,
+            jnp.where(outcome.applied, 0, self.streak + outcome.streak),
+            jnp.where(outcome.skipped > 0, outcome.culprit, self.replica),
+        )
+
+
+class InStep(NamedTuple):
+    """What a state carries only while a step runs."""
+
+    replica: jax.Array
+    weight: jax.Array
+    """As last given to `apply_gradients`; negative before that."""
+    synced: PyTree
+    """With a period above 1, the shared `(params, model_state)` as of the last sync."""
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TrainState:
+    """Parameters, optimizer state and randomness of all replicas. Make one with `create`.
+
+    Inside a step that `fnpar.parallelize` runs, it is one replica's view of the same.
+
+    Attributes:
+        step: Calls of `apply_gradients` so far, skipped updates included.
+        params: Inside a step this replica's; outside, the shared ones as of the last sync.
+        model_state: Likewise, for values that are not trained, such as BatchNorm's statistics.
+        extras: The user's own shared values.
+        strategy_state: The state of the optimizers and the rule.
+        health: `skipped`, `streak` and `replica`: how many updates were not finite, and whose.
+    """
+
+    step: jax.Array
+    params: PyTree
+    model_state: PyTree
+    extras: PyTree
+    strategy_state: PyTree
+    seed: jax.Array
+    health: Health
+    local_model_state: PerReplica[PyTree] | None = None
+    in_step: InStep | None = None
+    strategy: Strategy = _static()
+    layout: Layout = _static()
+
+    @classmethod
+    def create(
+        cls,
+        params: PyTree | Callable[[jax.Array], PyTree],
+        strategy: Strategy,
+        *,
+        mesh: Mesh | None = None,
+        replicas: int | None = None,
+        model_state: PyTree = None,
+        extras: PyTree = None,
+        seed: int = 0,
+    ) -> TrainState:
+        """A state at step 0. Arrays are copied, so that donating it never deletes the caller's.
+
+        Args:
+            params: Any pytree of floating-point arrays, or a function from a random key to one.
+            strategy: One of `fnpar.strategies`.
+            mesh: A mesh with a "data" axis. By default, all devices.
+            replicas: A multiple of that axis's size, which is the default. The result depends on
+                this and not on the number of devices.
+            model_state: Averaged at each sync; integers are taken from replica 0.
+            extras: Checkpointed but never exchanged: frozen weights, an EMA, a target network.
+            seed: The root of `state.key`, and the key that a function of `params` is given.
+        """
+        layout = Layout.of(mesh, replicas)
+        build = _builder(params, strategy, layout)
+        values = inputs.initial_values(params, model_state, extras, seed, layout)
+        build = jax.jit(build)
+        shardings = layout.shardings(build.eval_shape(values))
+        state = jax.jit(build, out_shardings=shardings)(values)
+        inputs.require_same_on_all_processes(state.params, state.model_state, state.extras, seed)
+        return state
+
+    @classmethod
+    def abstract(
+        cls,
+        params: PyTree | Callable[[jax.Array], PyTree],
+        strategy: Strategy,
+        *,
+        mesh: Mesh | AbstractMesh | None = None,
+        replicas: int | None = None,
+        model_state: PyTree = None,
+        extras: PyTree = None,
+        seed: int = 0,
+    ) -> TrainState:
+        """Like `create`, but from shapes to shapes: for `step.lower` and `Checkpointer.restore`."""
+        layout = Layout.of(mesh, replicas)
+        values = inputs.initial_values(params, model_state, extras, seed, None)
+        return _with_shardings(jax.eval_shape(_builder(params, strategy, layout), values))
+
+    @property
+    def mesh(self) -> Any:
+        return self.layout.mesh
+
+    @property
+    def replicas(self) -> int:
+        return self.layout.replicas
+
+    @property
+    def key(self) -> jax.Array:
+        """A random key for this replica and step, on any device count. Outside, replica 0's."""
+        key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
+        for part in (_STEP_STREAM, self.step, self.in_step.replica if self.in_step else 0):
+            key = jax.random.fold_in(key, part)
+        return key
+
+    @property
+    def synced_params(self) -> PyTree:
+        """The parameters that all replicas shared at the last sync, inside a step too."""
+        return self._synced[0]
+
+    @property
+    def per_replica(self) -> dict[str, PyTree]:
+        """What differs between replicas, by field, with a leading replica axis."""
+        self._require_outside("per_replica")
+        differing = {
+            name: jax.tree.map(
+                lambda node: node.value if is_per_replica(node) else None,
+                getattr(self, name),
+                is_leaf=is_per_replica,
+            )
+            for name in ("strategy_state", "model_state", "extras")
+        }
+        if self.local_model_state:
+            differing["params"], differing["model_state"] = _each_replica(self, _own_values).value
+        return {name: tree for name, tree in differing.items() if jax.tree.leaves(tree)}
+
+    def replace(self, **changes: Any) -> TrainState:
+        """A state with other `params`, `model_state` or `extras`."""
+        if self.in_step and self.strategy.period > 1 and "params" in changes:
+            raise UsageError(
+                f"Under {self.strategy.name} a step cannot replace params, which differ between "
+                "replicas until the next sync. Make the change part of the optimizer."
+            )
+        if self.in_step:
+            return dataclasses.replace(self, **changes)
+        for name in changes.keys() & {"params", "model_state", "extras"}:
+            changes[name] = inputs.unshared(changes[name], getattr(self, name))
+        state = dataclasses.replace(self, **changes)
+        if self.local_model_state and "model_state" in changes.keys() - {"local_model_state"}:
+            own = _for_each_replica(state.model_state, self.replicas)
+            state = dataclasses.replace(state, local_model_state=own)
+        return state
+
+    def apply_gradients(
+        self, grads: PyTree, *, model_state: PyTree = None, weight: Any = None, **extra_args: Any
+    ) -> TrainState:
+        """Gives this replica's gradients to the strategy, which does the exchange.
+
+        If any replica's gradients are not finite, the update is skipped and counted in `health`.
+
+        Args:
+            grads: The gradient of the mean loss over this replica's real examples.
+            model_state: This replica's new model state.
+            weight: The count of those examples, if it can differ between replicas. A replica of
+                weight 0 is ignored, whatever its gradients and metrics hold.
+            **extra_args: For the Optax optimizer.
+        """
+        if not self.in_step:
+            raise UsageError(
+                "apply_gradients exchanges between replicas, so it works only inside a step. "
+                "Decorate your train_step with @fnpar.parallelize."
+            )
+        if model_state is None:
+            model_state = self.model_state
+        inputs.require_like(model_state, self.model_state, "model_state", check_dtypes=False)
+        update = self.strategy.update(
+            grads,
+            self.strategy_state,
+            self.synced_params,
+            axis_name=REPLICA_AXES,
+            weight=weight,
+            **extra_args,
+        )
+        state = self._updated(*update, model_state)
+        assert state.in_step
+        weight = jnp.asarray(1 if weight is None else weight, jnp.float32)
+        in_step = state.in_step._replace(weight=jnp.where(weight > 0, weight, 0))
+        return dataclasses.replace(state, step=self.step + 1, in_step=in_step)
+
+    def synchronized(self) -> TrainState:
+        """The state as if the replicas synced now. It is pure: the run goes on from `self`."""
+        self._require_outside("synchronized()")
+        return _each_replica(self, _synchronize)[0] if self.strategy.period > 1 else self
+
+    def resized(self, replicas: int) -> TrainState:
+        """The state for another number of replicas; the strategy says what becomes of theirs."""
+        self._require_outside("resized()")
+        resize = functools.partial(_resize, layout=Layout.of(self.mesh, replicas))
+        shapes = _with_shardings(jax.eval_shape(resize, self))
+        return jax.jit(resize, out_shardings=jax.tree.map(lambda x: x.sharding, shapes))(self)
+
+    def abstract_resized(self, replicas: int) -> TrainState:
+        """The shapes of this state at a count of replicas that need not fit the mesh."""
+        resize = functools.partial(_resize, layout=Layout(self.mesh, replicas))
+        bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self)
+        return _with_shardings(jax.eval_shape(resize, bare))
+
+    @property
+    def _synced(self) -> tuple[PyTree, PyTree]:
+        return (self.in_step and self.in_step.synced) or (self.params, self.model_state)
+
+    def _updated(
+        self, updates: PyTree, strategy_state: PyTree, outcome: Outcome, model_state: PyTree
+    ) -> TrainState:
+        """One replica's view after the strategy has spoken."""
+        assert self.in_step
+        params, synced_model_state = self._synced
+        params = select(outcome.applied, optax.apply_updates(params, updates), params)
+        model_state = select(outcome.kept, model_state, self.model_state)
+
+        def agree() -> PyTree:
+            return _agreed(model_state, synced_model_state, outcome)
+
+        changes = {"strategy_state": strategy_state, "health": self.health.after(outcome)}
+        if not self.strategy.local_params:
+            return dataclasses.replace(self, params=params, model_state=agree(), **changes)
+        synced = lax.cond(outcome.applied, agree, lambda: synced_model_state)
+        return dataclasses.replace(
+            self,
+            params=self.strategy.local_params(strategy_state, params),
+            model_state=select(outcome.applied, synced, model_state),
+            in_step=self.in_step._replace(synced=(params, synced)),
+            **changes,
+        )
+
+    def _require_outside(self, what: str) -> None:
+        if self.in_step:
+            raise UsageError(f"state.{what} sees all replicas; use it outside the step.")
+
+
+def enter(state: TrainState, replica: jax.Array) -> TrainState:
+    """One replica's view of a state, from its share of the leaves."""
+    in_step = InStep(replica, jnp.float32(-1), None)
+    if not (state.strategy.local_params and state.local_model_state):
+        return dataclasses.replace(state, in_step=in_step)
+    return dataclasses.replace(
+        state,
+        params=state.strategy.local_params(state.strategy_state, state.params),
+        model_state=state.local_model_state.value,
+        local_model_state=None,
+        in_step=in_step._replace(synced=(state.params, state.model_state)),
+    )
+
+
+def leave(state: TrainState) -> TrainState:
+    """Undoes `enter`."""
+    params, model_state = state._synced
+    own = PerReplica(state.model_state) if state.strategy.local_params else None
+    return dataclasses.replace(
+        state, params=params, model_state=model_state, local_model_state=own, in_step=None
+    )
+
+
+def _agreed(model_state: PyTree, synced: PyTree, outcome: Outcome) -> PyTree:
+    """The model state after a sync. What is marked `PerReplica` stays each replica's own."""
+    nodes, structure = jax.tree.flatten(model_state, is_leaf=is_per_replica)
+    olds = structure.flatten_up_to(synced)
+    changed = [
+        i for i, node in enumerate(nodes) if not is_per_replica(node) and node is not olds[i]
+    ]
+    shared = consensus([nodes[i] for i in changed], outcome.weight, Axes.of(REPLICA_AXES))
+    for i, value in zip(changed, shared, strict=True):
+        nodes[i] = select(outcome.applied, value, olds[i])
+    return structure.unflatten(nodes)
+
+
+def _builder(params: Any, strategy: Strategy, layout: Layout) -> Callable[[Any], TrainState]:
+    require_strategy(strategy)
+
+    def build(values: inputs.InitialValues) -> TrainState:
+        initial = inputs.initial_params(params, values)
+        own = PerReplica(values.model_state) if strategy.local_params else None
+        state = TrainState(
+            step=jnp.int32(0),
+            params=initial,
+            model_state=values.model_state,
+            extras=values.extras,
+            strategy_state=strategy.init(initial),
+            seed=values.seed,
+            health=Health(jnp.int32(0), jnp.int32(0), jnp.int32(-1)),
+            local_model_state=own,
+            strategy=strategy,
+            layout=layout,
+        )
+        state = jax.tree.map(lambda x: jnp.copy(inputs.strongly_typed(x)), state)
+        return map_per_replica(lambda x: jnp.broadcast_to(x, (layout.replicas, *x.shape)), state)
+
+    return build
+
+
+def _for_each_replica(tree: PyTree, replicas: int) -> PerReplica[PyTree]:
+    def repeat(node: Any) -> Any:
+        if is_per_replica(node):
+            return jax.tree.map(jnp.copy, node)
+        return jnp.broadcast_to(node, (replicas, *jnp.shape(node)))
+
+    return PerReplica(jax.tree.map(repeat, tree, is_leaf=is_per_replica))
+
+
+def _with_shardings(shapes: TrainState) -> TrainState:
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        shapes,
+        shapes.layout.shardings(shapes),
+    )
+
+
+def _resize(state: TrainState, layout: Layout) -> TrainState:
+    rest = inherit(dataclasses.replace(state, strategy_state=None), layout.replicas)
+    strategy_state = state.strategy.resize(state.strategy_state, layout.replicas)
+    return dataclasses.replace(rest, strategy_state=strategy_state, layout=layout)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _each_replica(state: TrainState, function: Callable[[TrainState], Any]) -> Any:
+    return map_replicas(lambda state, _, i: function(enter(state, i)), state.layout, state)
+
+
+def _own_values(state: TrainState) -> PerReplica[tuple[PyTree, PyTree]]:
+    return PerReplica((state.params, state.model_state))
+
+
+def _synchronize(state: TrainState) -> tuple[TrainState]:
+    assert state.strategy.synchronize
+    update = state.strategy.synchronize(
+        state.strategy_state, state.synced_params, axis_name=REPLICA_AXES
+    )
+    return (leave(state._updated(*update, state.model_state)),)
