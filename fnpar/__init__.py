@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from fnpar.cluster.preemption import should_stop
     from fnpar.cluster.startup import init
     from fnpar.strategies._optax import distributed_optimizer, state_specs
-    from fnpar.training.batches import global_batch
+    from fnpar.training.batches import global_batch, local_rows
     from fnpar.training.checkpoints import Checkpointer
     from fnpar.training.evaluation import evaluate
     from fnpar.training.layout import REPLICA_AXES
-    from fnpar.training.loop import fit
+    from fnpar.training.loop import StepReport, Stopped, fit
     from fnpar.training.state import TrainState
     from fnpar.training.step import parallelize
 
@@ -27,6 +27,8 @@ __all__ = [
     "REPLICA_AXES",
     "Checkpointer",
     "PerReplica",
+    "StepReport",
+    "Stopped",
     "TrainState",
     "UsageError",
     "collectives",
@@ -36,6 +38,7 @@ __all__ = [
     "fit",
     "global_batch",
     "init",
+    "local_rows",
     "models",
     "parallelize",
     "rules",
@@ -48,6 +51,8 @@ _HOMES = {
     "REPLICA_AXES": "training.layout",
     "Checkpointer": "training.checkpoints",
     "PerReplica": "_trees",
+    "StepReport": "training.loop",
+    "Stopped": "training.loop",
     "TrainState": "training.state",
     "UsageError": "_errors",
     "distributed_optimizer": "strategies._optax",
@@ -55,6 +60,7 @@ _HOMES = {
     "fit": "training.loop",
     "global_batch": "training.batches",
     "init": "cluster.startup",
+    "local_rows": "training.batches",
     "parallelize": "training.step",
     "should_stop": "cluster.preemption",
     "state_specs": "strategies._optax",

@@ -1,0 +1,1 @@
+"""The commands, the TOML config, and building objects from it."""

@@ -1,0 +1,167 @@
+"""The config's sections and keys."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import pydantic
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field
+
+from fnpar._errors import UsageError
+from fnpar.cli.sources import Table
+from fnpar.cli.wording import nearest, show, unknown
+
+FORMAT = 1
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
+
+
+class Component(_Section):
+    """A factory's name. Keys that a subclass does not declare are the factory's arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+
+    @property
+    def arguments(self) -> Table:
+        return dict(self.model_extra or {})
+
+
+class Data(Component):
+    batch_size_per_replica: Count
+
+
+class Optimizer(Component):
+    learning_rate: Amount
+    clip_norm: Amount | None = None
+
+
+class Schedule(_Section):
+    warmup_fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
+    decay: Literal["linear", "cosine", "none"] = "none"
+    steps: Count | None = None
+
+
+class Run(_Section):
+    replicas: Count | None = None
+    epochs: Count | Amount | None = None
+    steps: Count | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    eval_every: Count | None = None
+    checkpoint_every: Count = 500
+    checkpoint_seconds: Amount | None = None
+    keep_last: Count = 3
+    keep_every: Count | None = None
+    keep_best: Literal["loss", "accuracy"] | None = None
+    max_skipped: Count = 25
+    check_drift_every: Count | None = None
+    cpu_devices: Annotated[int, Field(ge=1, le=4096)] = 1
+
+
+class Config(_Section):
+    format: Count = FORMAT
+    data: Data
+    model: Component
+    optimizer: Optimizer
+    schedule: Schedule = Field(default_factory=Schedule)
+    strategy: Component
+    run: Run
+
+    def flat(self) -> Table:
+        """The values that are set, by their dotted keys."""
+        return dict(_flatten(self.model_dump(exclude_none=True)))
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(exclude_none=True))
+
+
+def _flatten(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def parse_config(tables: Table) -> Config:
+    version = tables.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise UsageError(
+            f"The config has format {version}, but this fnpar reads up to {FORMAT}; upgrade fnpar."
+        )
+    config = validate(Config, tables)
+    run = config.run
+    if (run.steps is None) == (run.epochs is None):
+        raise UsageError("Give the run's length as either run.epochs or run.steps, and not both.")
+    if run.keep_best and run.checkpoint_every % (run.eval_every or run.checkpoint_every):
+        raise UsageError(
+            f"run.keep_best ranks checkpoints by their evaluation, so run.checkpoint_every "
+            f"({run.checkpoint_every}) must be a multiple of run.eval_every ({run.eval_every})."
+        )
+    return config
+
+
+_S = typing.TypeVar("_S", bound=_Section)
+
+
+def validate(section: type[_S], table: Any, *path: str) -> _S:
+    """`table`, which stands at `path` in the config, as a `section`."""
+    try:
+        return section.model_validate(table)
+    except pydantic.ValidationError as failure:
+        # A misspelt key is also a missing one; the misspelling is the better thing to report.
+        errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    owner: type[_Section] = section
+    name, *rest = map(str, errors[0]["loc"] or ("",))
+    while rest and (inner := _section_of(owner, name)):
+        owner, path, (name, *rest) = inner, (*path, name), rest
+    key = ".".join(filter(None, (*path, name)))
+    # Of a union's alternatives, the last has the widest type.
+    error = [e for e in errors if e["loc"][:2] == errors[0]["loc"][:2]][-1]
+    raise _explain(error, owner, key, name)
+
+
+def misplaced(key: str) -> UsageError | None:
+    """The error for a key that is right but for its section, if it is one."""
+    name = key.rpartition(".")[2]
+    for section in ("run", "schedule", "data", "optimizer"):
+        inner = _section_of(Config, section)
+        if inner and name in inner.model_fields and name != "name":
+            return UsageError(f"There is no key {key}; did you mean {section}.{name}?")
+    return None
+
+
+def _section_of(owner: type[_Section], name: str) -> type[_Section] | None:
+    kind = owner.model_fields[name].annotation if name in owner.model_fields else None
+    return kind if isinstance(kind, type) and issubclass(kind, _Section) else None
+
+
+def _explain(error: Any, owner: type[_Section], key: str, name: str) -> UsageError:
+    kind, value = error["type"], error["input"]
+    if kind == "extra_forbidden":
+        what = f"section [{key}]" if isinstance(value, dict) else f"key {key}"
+        return misplaced(key) or unknown(f"There is no {what}", name, owner.model_fields)
+    if kind == "missing":
+        if _section_of(owner, name):
+            return UsageError(f"The config needs a [{key}] section.")
+        typo = nearest(name, set(value) - set(owner.model_fields))
+        hint = f"; is {key.removesuffix(name)}{typo} meant to be that?" if typo else "."
+        return UsageError(f"The config needs {key}{hint}")
+    if kind == "model_type":
+        return UsageError(
+            f"{key} is {show(value)}, but must be a table: [{key}] and then its keys."
+        )
+    if kind == "literal_error":
+        choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return unknown(f"{key} cannot be {show(value)}", str(value), choices)
+    wanted = error["msg"].removeprefix("Input should be ").replace("a valid integer", "an integer")
+    return UsageError(f"{key} is {show(value)}, but must be {wanted.replace('valid ', '')}.")

@@ -1,0 +1,161 @@
+"""Training a config in a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+import fnpar
+from fnpar import kernels
+from fnpar._errors import UsageError
+from fnpar.cli import resuming
+from fnpar.cli.config import FORMAT, Config
+from fnpar.cli.optimization import build_strategy
+from fnpar.cli.task import Task
+from fnpar.cluster import agreement
+from fnpar.training.consistency import tree_sha256
+from fnpar.training.cost import exchange_cost
+from fnpar.training.folder import RunFolder, write_atomically
+from fnpar.training.progress import describe
+from fnpar.training.records import plain
+from fnpar.training.together import on_first_process
+
+
+def train(
+    config: Config, out: str, *, resize: bool = False, profile: tuple[int, int] | None = None
+) -> None:
+    """Starts or resumes the run in the folder `out`. Every process calls it, after `fnpar.init`."""
+    facts = {key: repr(value) for key, value in config.flat().items() if key != "run.cpu_devices"}
+    agreement.require_same({**facts, "--resize": str(resize)})
+    folder = RunFolder(out)
+
+    def checked(config: Config) -> Config:
+        earlier = on_first_process(lambda: resuming.read_earlier(folder.path))
+        if earlier is None:
+            return config
+        return resuming.continue_from(earlier, config, folder=folder.path, resize=resize)
+
+    with contextlib.ExitStack() as held:
+        # A folder in use is refused before the slow part; a new one is made only after it, when
+        # the config has proved sound.
+        if on_first_process(folder.path.exists):
+            held.enter_context(folder)
+        experiment = _Experiment(checked(config), folder)
+        held.enter_context(folder)
+        checked(experiment.config)  # Another run may have come and gone meanwhile.
+        experiment.train(resize=resize, profile=profile)
+
+
+class _Experiment:
+    """A config's objects, and the files in its folder that `fit` does not write."""
+
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self.task = task = Task(config)
+        epoch_size = len(task.dataset.train["labels"])
+        self.config = resuming.resolve(config, devices=jax.device_count(), epoch_size=epoch_size)
+        if config.run.keep_best == "accuracy" and not task.dataset.classes:
+            raise UsageError(
+                'run.keep_best is "accuracy", but the data has no classes; use "loss".'
+            )
+        strategy, run = build_strategy(self.config), self.config.run
+        self.kernel = kernels.resolve(strategy.kernel) if strategy.kernel else "xla"
+        params, model_state = task.initialize(np.uint32(run.seed))
+        self.state = fnpar.TrainState.create(
+            params, strategy, replicas=run.replicas, model_state=model_state, seed=run.seed
+        )
+        self.folder = folder
+        self._begun = False
+        self._evaluation: Mapping[str, float] | None = None
+
+    def train(self, *, resize: bool, profile: tuple[int, int] | None) -> None:
+        run, strategy = self.config.run, self.state.strategy
+        _say(
+            f"Training {self.config.model.name} on {self.config.data.name} with {strategy.name}. "
+            f"Replicas: {run.replicas}, devices: {self.state.mesh.size} ({jax.default_backend()}), "
+            f"processes: {jax.process_count()}, kernel: {self.kernel}."
+        )
+        if strategy.kernel == "auto" and self.kernel == "xla" and kernels.unavailable_reason():
+            _say(f"Using the portable path: {kernels.unavailable_reason()}")
+        with fnpar.Checkpointer(
+            self.folder.path / "checkpoints",
+            keep_last=run.keep_last,
+            keep_every=run.keep_every,
+            keep_best=run.keep_best,
+            best_mode="max" if run.keep_best == "accuracy" else "min",
+        ) as checkpointer:
+            self.state = fnpar.fit(
+                fnpar.parallelize(self.task.train_step),
+                self.state,
+                dict(self.task.dataset.train),
+                batch_size_per_replica=self.config.data.batch_size_per_replica,
+                steps=run.steps,
+                epochs=run.epochs,
+                evaluation=self._evaluate,
+                eval_every=run.eval_every or (run.checkpoint_every if run.keep_best else None),
+                callbacks=[self._begin],
+                directory=self.folder,
+                checkpointer=checkpointer,
+                checkpoint_every=run.checkpoint_every,
+                checkpoint_seconds=run.checkpoint_seconds,
+                resize=resize,
+                max_skipped=run.max_skipped,
+                check_drift_every=run.check_drift_every,
+                profile=profile,
+            )
+        self._summarize()
+
+    def _evaluate(self, state: fnpar.TrainState) -> Mapping[str, float]:
+        self._evaluation = fnpar.evaluate(
+            self.task.measure,
+            state,
+            dict(self.task.dataset.test),
+            batch_size_per_replica=self.config.data.batch_size_per_replica,
+        )
+        return self._evaluation
+
+    def _begin(self, report: fnpar.StepReport) -> None:
+        """Records the config once a step has run, and so once `fit` has nothing left to refuse."""
+        if self._begun or jax.process_index():
+            return
+        self._begun = True
+        (self.folder.path / "summary.json").unlink(missing_ok=True)
+        write_atomically(self.folder.path / "config.toml", self.config.to_toml().encode())
+        schedule = self.config.schedule
+        if schedule.decay != "none" and schedule.steps and report.steps > schedule.steps:
+            _say(
+                f"Warning: the schedule ends at step {schedule.steps} and the run at step "
+                f"{report.steps}; the learning rate is 0 in between. For a longer schedule, start "
+                "a new run."
+            )
+
+    def _summarize(self) -> None:
+        state = self.state
+        evaluation = self._evaluation or self._evaluate(state)
+        if jax.process_index():
+            return
+        summary = {
+            "format": FORMAT,
+            "steps": int(state.step),
+            "skipped": int(state.health.skipped),
+            "strategy": state.strategy.name,
+            "replicas": state.replicas,
+            "devices": state.mesh.size,
+            "processes": jax.process_count(),
+            "kernel": self.kernel,
+            "params_sha256": tree_sha256(state.params),
+            "bytes_per_step": exchange_cost(state).bytes,
+            "eval": evaluation,
+        }
+        path = self.folder.path / "summary.json"
+        write_atomically(path, (json.dumps(plain(summary), indent=2) + "\n").encode())
+        print(f"Finished {summary['steps']} steps. Test set: {describe(evaluation)}. See {path}")
+
+
+def _say(message: str) -> None:
+    if jax.process_index() == 0:
+        print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,103 @@
+"""The `fnpar` command: its arguments, and what becomes of errors.
+
+A command's module is imported only when it runs, so that `--help` and the launcher need no JAX.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import re
+import sys
+from collections.abc import Sequence
+
+import fnpar
+from fnpar._errors import UsageError
+from fnpar.cli import launch
+from fnpar.cluster import notes
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns the exit code: 2 for a user's mistake."""
+    args = _parser().parse_args(argv)
+    try:
+        command = importlib.import_module(f"fnpar.cli.{args.subcommand}")
+        return command.run() if args.subcommand == "check" else command.run(args)
+    except UsageError as error:
+        _complain(args.subcommand, error)
+        return 2
+    except OSError as error:
+        _complain(args.subcommand, error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _complain(command: str, error: Exception) -> None:
+    # A message may quote a file, whose control characters must not reach the terminal.
+    text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
+    notes.declare_failure(text)
+    print(f"fnpar {command}: error: {text}", file=sys.stderr, flush=True)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fnpar", description="Functional distributed training for JAX.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"fnpar {fnpar.__version__}")
+    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    train = add("train", "Train a model from a config; the same command again resumes.")
+    _add_config_arguments(train)
+    train.add_argument("--out", metavar="DIR", help="the run's folder (default: runs/CONFIG_NAME)")
+    train.add_argument(
+        "--resize",
+        action="store_true",
+        help="let a resumed run change run.replicas and data.batch_size_per_replica",
+    )
+    train.add_argument(
+        "--profile",
+        metavar="FIRST:LAST",
+        type=_step_range,
+        help="write a profiler trace of these steps, counted from 1, under DIR/profile",
+    )
+
+    plan = add("plan", "Print a config's memory, checkpoint size and traffic, without training.")
+    _add_config_arguments(plan)
+    plan.add_argument(
+        "--devices", metavar="N", type=_count, required=True, help="the devices to plan for"
+    )
+
+    launch.add_arguments(add("launch", "Run and supervise the processes of a job."))
+    add("check", "Show versions, devices and the kernel in use, and verify a small Adasum.")
+    return parser
+
+
+def _add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config", metavar="CONFIG", help="a TOML file, or the name of a shipped config: digits, ..."
+    )
+    parser.add_argument(
+        "--set",
+        dest="overrides",
+        metavar="SECTION.KEY=VALUE",
+        action="append",
+        default=[],
+        help="override a key with a TOML value or a bare string; may be repeated",
+    )
+
+
+def _step_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+):(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIRST:LAST, from 1 up, such as 10:20")
+    return int(match[1]), int(match[2])
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

@@ -1,0 +1,120 @@
+"""The schedule, optimizers, rules and strategy that a config describes."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fnpar import rules, strategies
+from fnpar._errors import UsageError
+from fnpar.cli import factories
+from fnpar.cli.config import Component, Config, Optimizer, Schedule, validate
+from fnpar.cli.wording import show
+
+
+def build_schedule(peak: float, section: Schedule) -> optax.ScalarOrSchedule:
+    """A linear warm-up to `peak`, then a decay that reaches 0 just after `section.steps` updates.
+
+    Neither end wastes an update on a rate of 0.
+    """
+    assert section.steps is not None
+    total, warmup = section.steps, round(section.warmup_fraction * section.steps)
+    if not warmup and section.decay == "none":
+        return peak
+
+    def schedule(count: Any) -> jax.Array:
+        left = jnp.clip((total - count) / max(total - warmup, 1), 0.0, 1.0)
+        if section.decay == "cosine":
+            left = 0.5 - 0.5 * jnp.cos(jnp.pi * left)
+        decayed = 1.0 if section.decay == "none" else left
+        return peak * jnp.where(count < warmup, (count + 1) / max(warmup, 1), decayed)
+
+    return schedule
+
+
+def build_strategy(config: Config) -> Any:
+    """The strategy of a config whose schedule has its length."""
+    section, optimizer = config.strategy, config.optimizer
+    factory = factories.find("strategy", section.name, factories.exported(strategies))
+    rate = build_schedule(optimizer.learning_rate, config.schedule)
+    takes = factories.parameters(factory)
+    if "optimizer" in takes:
+        supplied = {"optimizer": _build_optimizer("optimizer", optimizer, rate)}
+    else:
+        # Such a method has its own SGD built in, and takes that optimizer's settings directly.
+        supplied = optimizer.model_dump(exclude={"name"}, exclude_none=True)
+        supplied["learning_rate"] = rate
+        if optimizer.name != "sgd" or supplied.keys() - takes.keys():
+            usable = [key for key in ("learning_rate", "momentum", "clip_norm") if key in takes]
+            raise UsageError(
+                f'The strategy {show(section.name)} needs an [optimizer] with name = "sgd" and no '
+                f"other keys than {', '.join(usable)}."
+            )
+    return _call_with_parts("strategy", section, factory, supplied)
+
+
+def _call_with_parts(
+    path: str, section: Component, factory: factories.Factory, supplied: dict[str, Any]
+) -> Any:
+    """Calls a factory, building first those of its arguments that are rules or optimizers."""
+    arguments, parts = section.arguments, {}
+    for key, parameter in factories.parameters(factory).items():
+        if key not in arguments or key in supplied:
+            continue
+        where = f"{path}.{key}"
+        if _is_optimizer(parameter):
+            outer = validate(Optimizer, arguments.pop(key), where)
+            parts[key] = _build_optimizer(where, outer, outer.learning_rate)
+        elif key == "rule" or factories.mentions(parameter.annotation, rules.Rule):
+            rule = validate(Component, arguments.pop(key), where)
+            maker = factories.find(where, rule.name, factories.exported(rules))
+            parts[key] = _call_with_parts(where, rule, maker, {})
+    return factories.call(path, section.name, factory, arguments, supplied=supplied | parts)
+
+
+def _is_optimizer(parameter: inspect.Parameter) -> bool:
+    return parameter.name == "outer" or factories.mentions(
+        parameter.annotation, optax.GradientTransformation
+    )
+
+
+def _build_optimizer(
+    path: str, section: Optimizer, rate: optax.ScalarOrSchedule
+) -> optax.GradientTransformation:
+    known = factories.returning(
+        optax.GradientTransformation, {**vars(optax.contrib), **vars(optax)}
+    )
+    choices = {
+        name: factory
+        for name, factory in known.items()
+        if "learning_rate" in inspect.signature(factory).parameters
+        and not name.startswith(("scale_by", "_"))
+    }
+    factory = factories.find(path, section.name, choices)
+    if "learning_rate" not in factories.parameters(factory):
+        raise UsageError(f"{path}.name is {show(section.name)}, which takes no learning_rate.")
+    try:
+        optimizer = factories.call(
+            path,
+            section.name,
+            factory,
+            section.arguments,
+            supplied={"learning_rate": rate},
+            own_keys=Optimizer.model_fields,
+        )
+        # Optax looks at most of its arguments only when it first updates.
+        trial = {"weights": jax.ShapeDtypeStruct((2, 2), jnp.float32)}
+        jax.eval_shape(lambda x: optimizer.update(x, optimizer.init(x), x), trial)
+    except UsageError:
+        raise
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UsageError(
+            f"[{path}] {show(section.name)} cannot run with these settings: {error}"
+        ) from None
+    if section.clip_norm is None:
+        return optimizer
+    return optax.chain(optax.clip_by_global_norm(section.clip_norm), optimizer)

@@ -1,0 +1,79 @@
+"""What a config may change when it resumes a run, and what the first launch has frozen."""
+
+from __future__ import annotations
+
+from etils import epath
+
+from fnpar._errors import UsageError
+from fnpar.cli.config import Config, parse_config
+from fnpar.cli.sources import Table, parse_tables
+from fnpar.cli.wording import show
+from fnpar.training.position import Position
+from fnpar.training.records import plain
+
+_RESIZABLE = ("run.replicas", "data.batch_size_per_replica")
+
+
+def read_earlier(folder: epath.Path) -> Table | None:
+    """The keys and values of the run in `folder`, or None if no run has begun there."""
+    path, checkpoints = folder / "config.toml", folder / "checkpoints"
+    if not path.exists():
+        if checkpoints.is_dir() and any(x.name[0] != "." for x in checkpoints.iterdir()):
+            raise UsageError(
+                f"{folder} has checkpoints but no config.toml to compare with; choose another "
+                "folder with --out."
+            )
+        return None
+    tables = parse_tables(path.read_bytes(), str(path))
+    if "format" not in tables:
+        raise UsageError(
+            f"{path} was not written by fnpar train, which would replace it; choose another "
+            "folder with --out."
+        )
+    try:
+        return plain(parse_config(tables).flat())
+    except UsageError as error:
+        raise UsageError(f"Cannot resume from {path}. {error}") from None
+
+
+def continue_from(earlier: Table, config: Config, *, folder: epath.Path, resize: bool) -> Config:
+    """`config` with the first launch's choices filled in, provided that it is the same run."""
+    config = config.model_copy(deep=True)
+    config.run.replicas = config.run.replicas or earlier.get("run.replicas")
+    config.schedule.steps = config.schedule.steps or earlier.get("schedule.steps")
+    before, now = earlier, plain(config.flat())
+    changed = [
+        key
+        for key in before | now
+        if before.get(key) != now.get(key) and _fixed(key) and not (resize and key in _RESIZABLE)
+    ]
+    if changed:
+        changes = "; ".join(f"{k} was {_state(before, k)}, now {_state(now, k)}" for k in changed)
+        remedy = "Change it back, or start a new run with another --out."
+        if set(changed) <= set(_RESIZABLE):
+            remedy = f"Pass --resize to go on at the new size. Otherwise: {remedy.lower()}"
+        raise UsageError(f"{folder} holds a run with another config: {changes}. {remedy}")
+    return config
+
+
+def resolve(config: Config, *, devices: int, epoch_size: int) -> Config:
+    """`config` with the defaults that depend on the machine and the data written out."""
+    config = config.model_copy(deep=True)
+    run = config.run
+    run.replicas = run.replicas or devices
+    config.schedule.steps = config.schedule.steps or Position(0, 0).last_step(
+        steps=run.steps,
+        epochs=run.epochs,
+        epoch_size=epoch_size,
+        batch_size=run.replicas * config.data.batch_size_per_replica,
+    )
+    return config
+
+
+def _fixed(key: str) -> bool:
+    """Whether the key decides what the steps compute. Most of [run] only says when to do what."""
+    return key in ("run.replicas", "run.seed") or not key.startswith("run.")
+
+
+def _state(values: Table, key: str) -> str:
+    return show(values[key]) if key in values else "unset"

@@ -1,0 +1,123 @@
+"""From a file or a shipped name, and `--set` overrides, to a config's raw tables."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fnpar._errors import UsageError
+from fnpar.cli.wording import show, unknown
+
+Table = dict[str, Any]
+
+_MAX_BYTES = 1 << 20
+_MAX_DEPTH = 16
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it starts with.
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}
+
+
+def shipped_configs() -> dict[str, Path]:
+    """By name: the configs inside an installed package, or else those of the checkout."""
+    package = Path(__file__).parent.parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def find_config(name: str) -> Path:
+    """The file of that name if there is one, or else the shipped config."""
+    if os.path.exists(name) and not os.path.isdir(name):
+        return Path(name)
+    shipped = shipped_configs()
+    if name.removesuffix(".toml") in shipped:
+        return shipped[name.removesuffix(".toml")]
+    path = Path(name)
+    beside = [str(other) for other in path.parent.glob("*.toml")]
+    raise unknown(f"{name} is neither a file nor a shipped config", name, [*shipped, *beside])
+
+
+def read_tables(path: Path, overrides: Sequence[str] = ()) -> Table:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    tables = parse_tables(content, str(path))
+    for override in overrides:
+        _override(tables, override)
+    _check_depth(tables, "--set")
+    return tables
+
+
+def parse_tables(content: bytes, source: str) -> Table:
+    if len(content) > _MAX_BYTES:
+        raise UsageError(f"{source} is over 1 MiB, the limit for a config; is it the right file?")
+    text = _decode(content, source).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        tables = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(source) from None
+    except ValueError as error:
+        raise UsageError(f"{source} is not valid TOML: {error}.") from None
+    _check_depth(tables, source)
+    return tables
+
+
+def _decode(content: bytes, source: str) -> str:
+    """TOML is UTF-8, but Windows editors and shells also save it in the other encodings here."""
+    marked = [encoding for mark, encoding in _BYTE_ORDER_MARKS if content.startswith(mark)]
+    for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text
+    raise UsageError(f"{source} is not text in UTF-8; save it in that encoding.")
+
+
+def _check_depth(value: Any, source: str, depth: int = 0) -> None:
+    if depth > _MAX_DEPTH:
+        raise _too_deep(source)
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, source, depth + 1)
+
+
+def _too_deep(source: str) -> UsageError:
+    return UsageError(f"{source} nests tables or lists more than {_MAX_DEPTH} deep, the limit.")
+
+
+def _override(tables: Table, override: str) -> None:
+    key, equals, text = override.partition("=")
+    *sections, name = parts = [part.strip() for part in key.split(".")]
+    if not equals or not sections or not all(parts):
+        raise UsageError(
+            f"--set {show(override)} is not of the form section.key=value, such as run.epochs=5."
+        )
+    table = tables
+    for section in sections:
+        table = table.setdefault(section, {})
+        if not isinstance(table, dict):
+            raise UsageError(f"--set {key}: {section} is {show(table)}, and so has no keys.")
+    table[name] = _parse_value(text)
+    if sections == ["run"] and name in _OTHER_LENGTH:
+        table.pop(_OTHER_LENGTH[name], None)
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        parsed = tomllib.loads(f"value = {text}")
+    except (ValueError, RecursionError):
+        return text
+    # A comment or a second key would drop part of what was typed.
+    commented = "#" in text and not isinstance(parsed["value"], str | list | dict)
+    return text if len(parsed) > 1 or commented else parsed["value"]

@@ -1,0 +1,104 @@
+"""Metrics over a whole data set, with every example counted once."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree
+from fnpar.training.batches import count_examples, read_batches
+from fnpar.training.state import TrainState
+
+Measure = Callable[[TrainState, PyTree], Mapping[str, jax.Array]]
+
+
+def evaluate(
+    measure: Measure, state: TrainState, data: PyTree, *, batch_size_per_replica: int = 32
+) -> dict[str, float]:
+    """The mean over `data` of each value that `measure` gives for an example.
+
+        def measure(state, batch):
+            logits = model(state.params, batch["inputs"])
+            return {"accuracy": logits.argmax(-1) == batch["labels"]}
+
+        fnpar.evaluate(measure, state, test)  # {"accuracy": 0.97, "examples": 360}
+
+    The devices share the work, so every process must call this; all get the same result. The last
+    batch is padded and the padding dropped, so the size of `data` need not divide by anything.
+    `state` is neither changed nor donated.
+
+    Args:
+        measure: From the synchronized state and some examples to a dict of arrays, each with one
+            number for each example. It is compiled once: define it once, not for every call.
+        state: The state to evaluate.
+        data: A pytree of arrays with one example in each row.
+        batch_size_per_replica: Examples to work on at a time, as in training.
+
+    Returns:
+        The means, added up in float64, and under "examples" their count.
+    """
+    if batch_size_per_replica < 1:
+        raise UsageError(f"batch_size_per_replica is {batch_size_per_replica}; use 1 or more.")
+    examples, devices = count_examples(data), state.mesh.shape["data"]
+    size = min(batch_size_per_replica * state.replicas, -(-examples // devices) * devices)
+    starts = range(0, examples, size)
+    indices = (np.minimum(np.arange(start, start + size), examples - 1) for start in starts)
+    shared = state.synchronized().replace(strategy_state=None)
+
+    totals: dict[str, float] = collections.defaultdict(float)
+
+    def add(start: int, values: Mapping[str, jax.Array]) -> None:
+        for name, value in values.items():
+            totals[name] += float(np.asarray(value)[: examples - start].astype(np.float64).sum())
+
+    in_flight: collections.deque[tuple[int, Mapping[str, jax.Array]]] = collections.deque()
+    with contextlib.closing(read_batches(data, indices, state.mesh)) as batches:
+        for start, batch in zip(starts, batches, strict=True):
+            in_flight.append((start, _measure_batch(measure, shared, batch)))
+            if len(in_flight) > 2:
+                add(*in_flight.popleft())
+    for start, values in in_flight:
+        add(start, values)
+    return {**{name: total / examples for name, total in totals.items()}, "examples": examples}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _measure_batch(measure: Measure, state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
+    def on_device(state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
+        values = measure(state, batch)
+        _check_values(values, count_examples(batch))
+        return {
+            name: jax.lax.all_gather(value, "data", tiled=True) for name, value in values.items()
+        }
+
+    return jax.shard_map(
+        on_device,
+        mesh=state.mesh,
+        in_specs=(PartitionSpec(), PartitionSpec("data")),
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )(state, batch)
+
+
+def _check_values(values: object, rows: int) -> None:
+    if not isinstance(values, Mapping):
+        raise UsageError(
+            f"The function to evaluate returned {type(values).__name__}; return a dict such as "
+            "{'loss': losses}, with one number for each example."
+        )
+    if "examples" in values:
+        raise UsageError("'examples' is the name of evaluate's own count; rename that metric.")
+    for name, value in values.items():
+        if jnp.shape(value) != (rows,):
+            raise UsageError(
+                f"The metric {name!r} has shape {jnp.shape(value)} for {rows} examples; return one "
+                "number for each example, not their mean, so that padding can be left out."
+            )
