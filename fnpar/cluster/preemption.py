@@ -81,7 +81,7 @@ def should_stop(step: SupportsInt) -> bool:
             _state.agreed = _state.calls, _state.received
         if _state.agreed and _state.calls >= _state.agreed[0]:
             _state.stopping, _state.last_signal = True, _state.agreed[1]
-            _state.agreed = _state.received = None
+            _state.received = _state.agreed = None  # In this order, or it would be asked anew.
     stopping = _state.stopping
     if stopping and not _state.blocks and _is_interactive():
         _reset()  # The session goes on, and may run the loop again.
@@ -121,8 +121,8 @@ def start(current: job.Job) -> None:
         key = f"stop/{_state.rounds}"
         if _state.agreed:
             return
-        if _state.received:
-            current.put(key, _state.received)
+        if received := _state.received:
+            current.put(key, received)
         if number := current.peek(key):
             with _state.lock:
                 call, number = current.gather("stop-at", (_state.calls + 1, number), max)

@@ -5,6 +5,7 @@ import dataclasses
 import http.client
 import http.server
 import json
+import signal
 import socketserver
 import threading
 import time
@@ -149,8 +150,8 @@ class RemoteLink:
 
     def _alone(self, report: Report, error: Exception) -> Order:
         lost, news = self._failing_for(), self._order.news
-        if report.signal and not report.running:
-            return Order("exit", code=128 + report.signal, news=news)
+        if (report.signal or self._order.action == "stop") and not report.running:
+            return Order("exit", code=128 + (report.signal or signal.SIGTERM), news=news)
         if report.running and lost < self.stall_timeout:
             return self._order
         if lost < self.join_timeout:

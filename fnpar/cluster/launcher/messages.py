@@ -7,6 +7,8 @@ from typing import Any
 VERSION = 1
 USAGE_CODE = 2
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# After a stop, how long the last process may outlive the first.
+STRAGGLER_SECONDS = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Report:
         running: Whether any of that attempt's ranks still runs.
         exits: Those that have ended with an error, except the ones that it killed.
         ended: Whether any has ended, in whatever way.
+        cut_short: Whether it has killed any that was still running.
         signal: The signal by which it was asked to stop.
         replicas: The replicas and data-axis devices that its ranks declared.
     """
@@ -73,6 +76,7 @@ class Report:
     running: bool = False
     exits: list[Exit] = dataclasses.field(default_factory=list)
     ended: bool = False
+    cut_short: bool = False
     signal: int | None = None
     replicas: tuple[int, int] | None = None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import signal
 import time
@@ -112,6 +113,7 @@ class Node:
             running=any(running),
             exits=[failure for rank in self._ranks if (failure := rank.failure())],
             ended=not all(running),
+            cut_short=any(rank.cut_short for rank in self._ranks),
             signal=self._signal,
             replicas=next(((notes["replicas"], notes["devices"]) for notes in declared), None),
         )
@@ -140,7 +142,7 @@ class Node:
             rank.drain(timeout=1.0)
 
     def _tell(self, news: list[str]) -> None:
-        known = len(os.path.commonprefix([self._news, news]))  # type: ignore[list-item]
-        for line in news[known:]:
-            say(line)
+        for line, told in itertools.zip_longest(news, self._news):
+            if line and line != told:
+                say(line)
         self._news = news

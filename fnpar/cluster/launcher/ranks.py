@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from fnpar._errors import UsageError
 from fnpar.cluster import notes
-from fnpar.cluster.launcher.messages import Exit
+from fnpar.cluster.launcher.messages import STRAGGLER_SECONDS, Exit
 
 # Stays behind in a new process group, and kills that group when its input closes. The launcher
 # holds the other end, so that happens however the launcher ends, even by SIGKILL.
@@ -36,7 +36,7 @@ class Rank:
         self._log_path = log_dir / f"rank-{number}.log"
         self._last_error = ""
         self._ended_at: float | None = None
-        self._signalled = self._killed = False
+        self._signalled = self._killed = self.cut_short = False
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD],
             stdin=subprocess.PIPE,
@@ -75,11 +75,12 @@ class Rank:
             return False
         # Output is still on its way. After a signal that may be from a program that is saving,
         # under a shell that has died; otherwise, before long, only from something left behind.
-        return self._signalled or time.time() - self._ended_at < 0.5
+        saving = self._signalled and self._process.returncode < 0
+        return time.time() - self._ended_at < (STRAGGLER_SECONDS if saving else 0.5)
 
     def failure(self) -> Exit | None:
         """How it ended, if badly and by itself."""
-        if self._killed or self.is_running() or not self._process.returncode:
+        if self.cut_short or self.is_running() or not self._process.returncode:
             return None
         return Exit(
             self.number,
@@ -97,7 +98,7 @@ class Rank:
 
     def kill(self) -> None:
         if not self._killed:
-            self._killed = True
+            self._killed, self.cut_short = True, self._process.poll() is None
             self.send(signal.SIGKILL)
             self._process.kill()  # In case it has left the group.
             self._release_guard()
@@ -108,6 +109,8 @@ class Rank:
             self._process.wait(timeout)
         for relay in self._relays:
             relay.join(timeout)
+            while relay.is_alive() and _terminal.locked():  # Whoever reads our output is slow.
+                relay.join(timeout)
         self.is_running()
 
     def _release_guard(self) -> None:

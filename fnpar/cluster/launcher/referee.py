@@ -7,12 +7,12 @@ import uuid
 from typing import Any
 
 from fnpar.cluster.addresses import free_port
-from fnpar.cluster.launcher.messages import USAGE_CODE, Exit, Order, Report
+from fnpar.cluster.launcher.messages import STRAGGLER_SECONDS, USAGE_CODE, Exit, Order, Report
 
 # One failure sets off others within moments; this long is spent collecting them.
 SETTLE_SECONDS = 0.4
-# After a stop, how long the last rank may outlive the first.
-STRAGGLER_SECONDS = 60.0
+# Ranks that stop together exit within this long; any still there has not heard of the stop.
+UNAWARE_SECONDS = 5.0
 # A launcher that has not reported for this long is left out of the next attempt.
 FRESH_SECONDS = 3.0
 STRIKES = 2
@@ -113,11 +113,10 @@ class Referee:
         # JAX's coordinator must be on node 0, whose address is the only one that all know.
         if not (sound and sound[0][0] == 0 and self._size_for(len(sound))):
             sound = seats
-        chosen = sound[: self._size_for(len(sound))]
-        dropped = [rank for rank, seat in enumerate(self.order.seats) if seat not in sound]
-        for rank in dropped:
-            self._tell(f"Dropping rank {rank}, which keeps failing.")
-        return chosen
+        for rank, seat in enumerate(self.order.seats):
+            if seat in seats and seat not in sound:
+                self._tell(f"Dropping rank {rank}, which keeps failing.")
+        return sound[: self._size_for(len(sound))]
 
     def _size_for(self, available: int) -> int | None:
         """The most processes, up to `available`, whose devices the replicas split over."""
@@ -146,8 +145,10 @@ class Referee:
     def _follow(self, now: float) -> None:
         """Ends the attempt when its ranks have ended, or when one has failed."""
         for node, identity in self._players.items():
-            replaced = self._reports[node].identity != identity
-            if replaced or now - self._heard[node] > max(self.stall_timeout, FRESH_SECONDS):
+            report, quiet = self._reports[node], now - self._heard[node]
+            gave_up = report.cut_short and report.attempt == self.order.attempt
+            silent = quiet > max(self.stall_timeout, FRESH_SECONDS)
+            if report.identity != identity or gave_up or silent:
                 return self._fail(1, f"Lost the launcher of node {node}.", [])
         reports = [self._reports[node] for node in self._players]
         reports = [report for report in reports if report.attempt == self.order.attempt]
@@ -156,10 +157,10 @@ class Referee:
             for report in reports
             for entry in report.exits
         ]
-        # A rank that saved and stopped did so with the others; one that the signal killed did not.
-        if self._signal or any(entry.is_stop and entry.status < 0 for entry in exits):
+        stops = [entry for entry in exits if entry.is_stop]
+        if self._signal or any(entry.status < 0 or entry.age > UNAWARE_SECONDS for entry in stops):
             self._change(action="stop")
-        stopping = self._signal or any(entry.is_stop for entry in exits)
+        stopping = self._signal or stops
         if stopping and self._deadline is None and any(report.ended for report in reports):
             self._deadline = now + STRAGGLER_SECONDS
 

@@ -1,0 +1,72 @@
+"""The watchdog's judgment, on a clock of the test's own."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fnpar.cluster.stalls import Judge, Pulse
+
+TIMEOUT = 10
+WAITS = Pulse(steps=5, waiting=True)
+
+
+def watch(pulses, *, frozen=(), seconds=150):
+    """The time of the first verdict, and that verdict, for ranks that stay as they are."""
+    judge = Judge(len(pulses), TIMEOUT)
+    for now in range(seconds):
+        reports = {
+            rank: pulse._replace(count=min(now, 2) if rank in frozen else now)
+            for rank, pulse in enumerate(pulses)
+        }
+        if verdict := judge.review(now, reports):
+            return now, verdict
+    return None, None
+
+
+@pytest.mark.parametrize(
+    ("pulses", "when", "blamed", "words"),
+    [
+        ([WAITS, Pulse(steps=5, place="load.py:3"), WAITS], 10, [1], "rank 1 .* at load.py:3"),
+        # Dispatch is asynchronous, so the others may be waiting for a result in their own code.
+        ([Pulse(steps=6), Pulse(steps=5)], 10, [1], "rank 1 made no progress"),
+        ([Pulse(steps=5), Pulse(steps=9, excused=True)], 10, [0], "rank 0 made no progress"),
+        ([WAITS, WAITS], 10, [], "every rank has waited"),
+        ([WAITS, Pulse(steps=5, finished=True)], 10, [1], "Unequal step counts: rank 1"),
+        ([Pulse(steps=5, finished=True), Pulse(steps=6)], 0, [0], "after 5 steps.* step 6"),
+        ([Pulse(calls=1, waiting=True), Pulse()], 100, [1], "after 0 steps"),
+    ],
+)
+def test_a_stall_is_blamed_on_the_rank_behind(pulses, when, blamed, words):
+    now, verdict = watch(pulses)
+    assert (now, verdict.blamed) == (when, blamed)
+    assert re.search(words, verdict.cause)
+
+
+@pytest.mark.parametrize(
+    "pulses",
+    [
+        [Pulse(steps=5), Pulse(steps=5)],
+        [WAITS, Pulse(steps=5, excused=True)],
+        [Pulse(steps=5), Pulse(steps=5, finished=True)],
+    ],
+)
+def test_idle_excused_and_finished_ranks_are_no_stall(pulses):
+    assert watch(pulses) == (None, None)
+
+
+@pytest.mark.parametrize("others", [WAITS, Pulse(steps=5, excused=True), Pulse(steps=1)])
+def test_a_silent_rank_is_found_whatever_it_last_said(others):
+    now, verdict = watch([others, WAITS._replace(excused=True), others], frozen=[1])
+    assert (now, verdict.blamed) == (2 + TIMEOUT, [1])
+    assert "No sign of life from rank 1" in verdict.cause
+
+
+@given(st.lists(st.integers(1, TIMEOUT - 1), min_size=1, max_size=20))
+def test_slow_progress_is_no_stall(durations):
+    judge = Judge(2, TIMEOUT)
+    steps = [step for step, duration in enumerate(durations, 1) for _ in range(duration)]
+    for now, step in enumerate(steps):
+        reports = {0: Pulse(now, step + 8, waiting=True), 1: Pulse(now, step)}
+        assert judge.review(now, reports) is None
