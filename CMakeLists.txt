@@ -1,22 +1,15 @@
-# Builds the native kernels. Each library is optional: fnpar runs its portable path without it.
+# Builds the native kernels. If this fails, pyproject.toml installs fnpar without them.
 cmake_minimum_required(VERSION 3.20)
-project(fnpar LANGUAGES NONE)
+project(fnpar LANGUAGES CXX)
 
-set(FNPAR_CUDA AUTO CACHE STRING "Build the CUDA kernel: ON, OFF, or AUTO for if nvcc can")
+option(FNPAR_CUDA "Build the CUDA kernel if there is an nvcc that can" ON)
 set(FNPAR_CUDA_ARCHITECTURES "80;90" CACHE STRING "GPU generations; the last also ships as PTX")
 set(FNPAR_DESTINATION fnpar/kernels/lib CACHE STRING "Where to install, under the prefix")
-if(DEFINED ENV{FNPAR_CUDA})
-  set(FNPAR_CUDA "$ENV{FNPAR_CUDA}")
-endif()
-
-# `check_language` would be kinder, but it takes $CXX on trust and ignores a broken compiler.
-include(CheckLanguage)
-check_language(CXX)
-if(NOT CMAKE_CXX_COMPILER OR WIN32)
-  message(WARNING "No usable C++ compiler: fnpar will run its slower, portable path.")
-  return()
-endif()
-enable_language(CXX)
+foreach(setting FNPAR_CUDA FNPAR_CUDA_ARCHITECTURES)
+  if(DEFINED ENV{${setting}})
+    set(${setting} "$ENV{${setting}}")
+  endif()
+endforeach()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
@@ -49,3 +42,30 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   target_compile_definitions(fnpar_cpu PRIVATE FNPAR_NEON)
 endif()
 install(TARGETS fnpar_cpu DESTINATION "${FNPAR_DESTINATION}")
+
+# CUDA is a library of its own, so that a machine without a driver never loads it. It is built by a
+# plain command, because CMake's CUDA language would let a bad nvcc fail the CPU kernel too.
+find_program(FNPAR_NVCC NAMES $ENV{CUDACXX} nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
+             PATH_SUFFIXES bin)
+if(FNPAR_CUDA AND FNPAR_NVCC)
+  foreach(generation IN LISTS FNPAR_CUDA_ARCHITECTURES)
+    list(APPEND codes "-gencode=arch=compute_${generation},code=sm_${generation}")
+  endforeach()
+  list(GET FNPAR_CUDA_ARCHITECTURES -1 newest)
+  list(APPEND codes "-gencode=arch=compute_${newest},code=compute_${newest}")
+  set(cuda_library "${CMAKE_CURRENT_BINARY_DIR}/libfnpar_cuda.so")
+  file(GLOB headers CONFIGURE_DEPENDS "${native}/*.h")
+  add_custom_command(
+    OUTPUT "${cuda_library}"
+    COMMAND "${CMAKE_COMMAND}" -E rm -f "${cuda_library}"
+    COMMAND "${FNPAR_NVCC}" -std=c++17 -O2 -DNDEBUG -fmad=false ${codes} --threads 2
+            -shared -cudart static -Xcompiler=-fPIC,-fvisibility=hidden -Xlinker=--exclude-libs=ALL
+            -isystem "${xla_headers}" "${native}/gpu.cu" "${native}/gpu_handlers.cc"
+            -o "${cuda_library}"
+            || "${CMAKE_COMMAND}" -E echo "nvcc failed: on a GPU, fnpar will run its portable path."
+    DEPENDS ${headers} "${native}/gpu.cu" "${native}/gpu_handlers.cc"
+    COMMENT "Building the CUDA kernel"
+    VERBATIM)
+  add_custom_target(fnpar_cuda ALL DEPENDS "${cuda_library}")
+  install(PROGRAMS "${cuda_library}" DESTINATION "${FNPAR_DESTINATION}" OPTIONAL)
+endif()

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import jax
 
 from fnpar._errors import UsageError
-from fnpar.kernels import library
+from fnpar.kernels import library, trial
 
 KernelChoice = Literal["auto", "native", "xla"]
 
@@ -68,6 +68,6 @@ def _reason(platform: str) -> str | None:
     if platform not in _PLATFORMS:
         return f"there is none for the {platform} back end"
     reason = _load_error(platform)
-    if platform == "cuda" and reason:
+    if platform == "cuda" and (reason := reason or trial.failure(platform)):
         warnings.warn(f"fnpar is not using its CUDA kernel: {reason}.", stacklevel=2)
     return reason

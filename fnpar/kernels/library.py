@@ -26,7 +26,7 @@ class Unavailable(Exception):
 
 
 def folders() -> list[Path]:
-    """Where `make kernels` puts the libraries in a checkout, then where an installation does."""
+    """Where `make kernels` puts the libraries in a checkout, and where an installation does."""
     checkout = Path(__file__).parents[2] / "build" / "lib"
     return [checkout, *(Path(folder) / "kernels" / "lib" for folder in fnpar.__path__)]
 
@@ -84,7 +84,8 @@ def _required(platform: str) -> ctypes.CDLL:
 
 def _open(platform: str) -> ctypes.CDLL:
     name = f"libfnpar_{platform}.so"
-    path = next((folder / name for folder in folders() if (folder / name).exists()), None)
+    found = [folder / name for folder in folders() if (folder / name).exists()]
+    path = max(found, key=lambda file: file.stat().st_mtime, default=None)
     if path is None:
         raise Unavailable(f"fnpar was installed without {name}; {_REMEDIES[platform]}")
     try:

@@ -111,7 +111,7 @@ inline Problem ReadBlocks(const ffi::RemainingArgs& pieces, Layout layout, int64
     if (index == 0) {
       n = problem.rows.size();
       Require(n > 0 && n <= INT32_MAX, "the number of rows is out of range");
-      Require(group >= 0 && group <= n, "the group is larger than the number of rows");
+      Require(group >= 0 && group <= n, "the group is out of range");
       problem.group = group = group ? group : n;
     }
     Require(problem.rows.size() == (index + 1) * n, "the blocks differ in their number of rows");
@@ -143,15 +143,15 @@ inline uint32_t* ReadWordsResult(const ffi::RemainingRets& results, int64_t leav
   return static_cast<uint32_t*>(buffer.untyped_data());
 }
 
-inline Problem ReadGram(const ffi::RemainingArgs& pieces, const ffi::RemainingRets& results,
+inline Problem ReadGram(const ffi::RemainingRets& results, const ffi::RemainingArgs& pieces,
                         Layout layout) {
   Problem problem = ReadBlocks(pieces, layout, 0, nullptr);
   problem.partials = ReadWordsResult(results, problem.leaves.size(), PartialWords(problem.group));
   return problem;
 }
 
-inline Problem ReadWeightedSum(const Words2& weights, const ffi::RemainingArgs& pieces,
-                               const ffi::RemainingRets& results, Layout layout) {
+inline Problem ReadWeightedSum(const ffi::RemainingRets& results, const Words2& weights,
+                               const ffi::RemainingArgs& pieces, Layout layout) {
   Problem problem = ReadBlocks(pieces, layout, 0, &results);
   const auto shape = weights.dimensions();
   Require(shape[0] == static_cast<int64_t>(problem.leaves.size()) &&
@@ -161,7 +161,12 @@ inline Problem ReadWeightedSum(const Words2& weights, const ffi::RemainingArgs& 
   return problem;
 }
 
-inline SolveProblem ReadSolve(const Words3& partials, const ffi::RemainingRets& results,
+inline Problem ReadAdasum(const ffi::RemainingRets& results, const ffi::RemainingArgs& pieces,
+                          Layout layout, int64_t group) {
+  return ReadBlocks(pieces, layout, group, &results);
+}
+
+inline SolveProblem ReadSolve(const ffi::RemainingRets& results, const Words3& partials,
                               int64_t rows) {
   const auto shape = partials.dimensions();
   Require(rows > 0 && rows <= INT32_MAX && shape[2] == PartialWords(rows),
@@ -170,21 +175,23 @@ inline SolveProblem ReadSolve(const Words3& partials, const ffi::RemainingRets& 
   return {partials.typed_data(), weights, shape[0], shape[1], rows};
 }
 
-// Defines a library's exports from its functions Gram, Solve, WeightedSum and Adasum, whose first
-// argument comes from `Context`. The loader reads `fnpar_versions` before it registers anything.
-#define FNPAR_DEFINE_HANDLERS(Context, traits)                                                    \
-  FNPAR_EXPORT const int fnpar_versions[] = {kInterface, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};   \
-  FNPAR_HANDLER(fnpar_gram, Gram, Context, traits,                                                \
-                RemainingArgs().RemainingRets().Attr<Layout>("layout"))                           \
-  FNPAR_HANDLER(fnpar_solve, Solve, Context, traits,                                              \
-                Arg<Words3>().RemainingRets().Attr<int64_t>("rows"))                              \
-  FNPAR_HANDLER(fnpar_weighted_sum, WeightedSum, Context, traits,                                 \
-                Arg<Words2>().RemainingArgs().RemainingRets().Attr<Layout>("layout"))             \
-  FNPAR_HANDLER(fnpar_adasum, Adasum, Context, traits,                                            \
-                RemainingArgs().RemainingRets().Attr<Layout>("layout").Attr<int64_t>("group"))
+// Defines a library's exports. Each handler reads its problem and passes it, with the results and
+// what `Context` decodes to, to the library's own `Run`. The loader reads `fnpar_versions` first.
+#define FNPAR_DEFINE_HANDLERS(Context, traits)                                                  \
+  FNPAR_EXPORT const int fnpar_versions[] = {kInterface, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR}; \
+  FNPAR_HANDLER(fnpar_gram, ReadGram, Context, traits, RemainingArgs().Attr<Layout>("layout"))  \
+  FNPAR_HANDLER(fnpar_solve, ReadSolve, Context, traits, Arg<Words3>().Attr<int64_t>("rows"))   \
+  FNPAR_HANDLER(fnpar_weighted_sum, ReadWeightedSum, Context, traits,                           \
+                Arg<Words2>().RemainingArgs().Attr<Layout>("layout"))                           \
+  FNPAR_HANDLER(fnpar_adasum, ReadAdasum, Context, traits,                                      \
+                RemainingArgs().Attr<Layout>("layout").Attr<int64_t>("group"))
 
-#define FNPAR_HANDLER(symbol, function, Context, traits, arguments) \
-  FNPAR_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);           \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, function, ffi::Ffi::Bind().Ctx<Context>().arguments, traits);
+#define FNPAR_HANDLER(symbol, Read, Context, traits, arguments)                         \
+  constexpr auto symbol##_body = [](auto context, ffi::RemainingRets results, auto... rest) { \
+    return Guarded([&] { Run(Read(results, rest...), results, context); });             \
+  };                                                                                    \
+  FNPAR_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);                               \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, symbol##_body,                                  \
+                                ffi::Ffi::Bind().Ctx<Context>().RemainingRets().arguments, traits);
 
 }  // namespace fnpar

@@ -31,29 +31,13 @@ Pool PoolOf(ffi::ThreadPool& threads) {
           [&threads](std::function<void()> task) { threads.Schedule(std::move(task)); }};
 }
 
-void Run(const Problem& problem, ffi::ThreadPool& threads) {
+void Run(const Problem& problem, const ffi::RemainingRets&, ffi::ThreadPool& threads) {
   const VectorPath* path = forced_path;
   RunOnCpu(problem, path ? *path : *VectorPaths().front(), PoolOf(threads));
 }
 
-ffi::Error Gram(ffi::ThreadPool threads, ffi::RemainingArgs pieces, ffi::RemainingRets results,
-                Layout layout) {
-  return Guarded([&] { Run(ReadGram(pieces, results, layout), threads); });
-}
-
-ffi::Error Solve(ffi::ThreadPool threads, Words3 partials, ffi::RemainingRets results,
-                 int64_t rows) {
-  return Guarded([&] { RunOnCpu(ReadSolve(partials, results, rows), PoolOf(threads)); });
-}
-
-ffi::Error WeightedSum(ffi::ThreadPool threads, Words2 weights, ffi::RemainingArgs pieces,
-                       ffi::RemainingRets results, Layout layout) {
-  return Guarded([&] { Run(ReadWeightedSum(weights, pieces, results, layout), threads); });
-}
-
-ffi::Error Adasum(ffi::ThreadPool threads, ffi::RemainingArgs pieces, ffi::RemainingRets results,
-                  Layout layout, int64_t group) {
-  return Guarded([&] { Run(ReadBlocks(pieces, layout, group, &results), threads); });
+void Run(const SolveProblem& problem, const ffi::RemainingRets&, ffi::ThreadPool& threads) {
+  RunOnCpu(problem, PoolOf(threads));
 }
 
 }  // namespace
