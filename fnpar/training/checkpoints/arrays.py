@@ -75,7 +75,14 @@ class Writer:
 def read(folder: epath.Path, names: Sequence[str], templates: Sequence[Any]) -> list[Any]:
     """The named arrays, each like its template. A process reads only its own devices' shards."""
     base = f"{folder}/" if not is_local(folder) else {"driver": "file", "path": f"{folder}/"}
-    context = tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 100 << 20}})
+    # Mapping a file saves a copy, but turns a read error into a crash. So it is only for a lone
+    # process, which has just read every byte to verify it.
+    context = tensorstore.Context(
+        {
+            "cache_pool#index": {"total_bytes_limit": 100 << 20},
+            "file_io_mode": {"mode": "memmap" if jax.process_count() == 1 else "default"},
+        }
+    )
 
     def read_one(name: str, template: Any) -> Any:
         stored = _stored_like(template)
@@ -133,6 +140,12 @@ def _handler() -> Any:
         def typestr(self) -> str:
             # Orbax then reads the arrays without being told of devices, as NumPy arrays.
             return "np.ndarray"
+
+        async def serialize(self, values: Any, infos: Any, args: Any = None) -> Any:
+            # The caller flushes the files to the disk, while it computes their checksums.
+            context = tensorstore.Context({"file_io_sync": False}, parent=infos[0].ts_context)
+            infos = [info.replace(ts_context=context) for info in infos]
+            return await super().serialize(values, infos, args)
 
     logging.getLogger("absl").addFilter(_is_not_orbax)
     # Whole arrays are dealt out to the processes that have copies. Slicing them would compile.

@@ -112,9 +112,14 @@ class Checkpointer:
             step = max(counts)
             if self._saved.get(step) == counts:
                 return
-            items = contents.split(state)
+            items = contents.split(contents.on_mesh(state))
             leaves = {name: item.leaves for name, item in items.items()}
             about = Manifest(step, members, _as_json(extra), _as_numbers(metrics), leaves, files={})
+            if metrics and self._retention.keep_best not in (None, *metrics):
+                _warn(
+                    f"keep_best is {self._retention.keep_best!r}, which is not among the metrics "
+                    f"that are being saved: {', '.join(map(str, metrics))}."
+                )
             self.wait()
             with saving.explained(self._store, step):
                 self._claim()
@@ -138,13 +143,14 @@ class Checkpointer:
         """
         _check_step(step)
         wanted = {name: member.replicas for name, member in contents.train_states(state).items()}
+        template = contents.on_mesh(state)
 
         def as_saved(saved: Manifest) -> PyTree:
             contents.check_members(
                 saved, state, resize=resize, where=self._store.folder(saved.step)
             )
             counts = {member["name"]: member["replicas"] for member in saved.members}
-            return loading.with_replicas(state, counts, lambda s, n: s.abstract_resized(n))
+            return loading.with_replicas(template, counts, lambda s, n: s.abstract_resized(n))
 
         self.wait()
         with watchdog.excused("restoring a checkpoint"):

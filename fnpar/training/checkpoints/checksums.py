@@ -20,7 +20,7 @@ from fnpar.training.checkpoints.manifest import Damage, File
 from fnpar.training.lock import is_local
 
 _BLOCK = 32 << 20  # Part of the format.
-_PIECE = 512 << 10  # Small enough to be still in the processor's cache when it is summed.
+_PIECE = 4 << 20  # Still in the processor's cache when it is summed, and few turns at the GIL.
 
 
 def entries(folder: epath.Path, within: str = "") -> Iterator[tuple[str, int | None]]:

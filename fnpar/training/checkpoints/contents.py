@@ -12,6 +12,7 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.training.checkpoints.manifest import Leaf, Manifest, Member
+from fnpar.training.layout import place
 from fnpar.training.state import TrainState
 
 _SHOWN = 5
@@ -46,15 +47,29 @@ def train_states(state: PyTree) -> dict[str, TrainState]:
     return found
 
 
+def on_mesh(state: PyTree) -> PyTree:
+    """Puts on the mesh what `state.replace` was given from the host, as the next step would."""
+
+    def move(leaf: Any, sharding: Any) -> Any:
+        spans_mesh = getattr(getattr(leaf, "sharding", None), "mesh", None) is not None
+        return leaf if spans_mesh else place(leaf, sharding)
+
+    return jax.tree.map(
+        lambda member: jax.tree.map(move, member, member.layout.shardings(member)),
+        state,
+        is_leaf=is_state,
+    )
+
+
 def describe(state: PyTree) -> list[Member]:
     members = train_states(state)
-    for name, leaf in jax.tree.leaves_with_path(state):
-        if not isinstance(leaf, jax.Array):
+    for leaf in jax.tree.leaves(state):
+        if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
             raise UsageError(
-                f"state{jax.tree_util.keystr(name)} is a {type(leaf).__name__}, and only JAX "
-                "arrays can be saved. Save a state from `TrainState.create` or from a step."
+                "This state has shapes but no values. Save a state from `TrainState.create` or "
+                "from a step, and do so outside the step."
             )
-        if leaf.is_deleted():
+        if isinstance(leaf, jax.Array) and leaf.is_deleted():
             raise UsageError(
                 "This state was donated to a step, and its arrays are gone. Save the state that "
                 "the step returned."

@@ -36,7 +36,9 @@ def load(store: Store, step: int | None, template: Template) -> Loaded | None:
     damaged: dict[int, str] = {}
     while (chosen := on_first_process(lambda: _next(store, step, damaged))) is not None:
         attempt = _Attempt(store, chosen, template)
-        problem = together(attempt.read, attempt.judge)
+        problem = attempt.run(attempt.verify)
+        if problem is None:
+            problem = attempt.run(attempt.read)
         if problem is None:
             # Not before all have agreed: these are computations that they must run in step.
             values = {
@@ -62,30 +64,41 @@ def with_replicas(state: PyTree, counts: dict[str, int], resize: Callable[[Any, 
 class _Attempt:
     def __init__(self, store: Store, step: int, template: Template) -> None:
         self._store, self._step, self._template = store, step, template
+        self._folder = store.folder(step)
 
-    def read(self) -> dict[str, Any]:
-        """Checks this process's share of the files, reads its shards, and tells what went wrong."""
-        folder = self._store.folder(self._step)
-        try:
-            self.manifest = Manifest.read(folder)
-            self.items = self._template(self.manifest)
-            names = contents.match(self.manifest, self.items, where=folder)
-            within = "" if "state" in self.items else "params"
-            files = {n: file for n, file in self.manifest.files.items() if n.startswith(within)}
-            checksums.check_listing(folder, files, within)
-            checksums.check_contents(folder, files, jax.process_index(), jax.process_count())
-            self.values = {
-                name: arrays.read(folder / name, names[name], item.values)
-                for name, item in self.items.items()
-            }
-        except Damage as damage:
-            return {"damage": str(damage)}
-        except OSError as error:
-            return {"errno": error.errno or errno.EIO, "reason": error.strerror or str(error)}
-        return {}
+    def verify(self) -> None:
+        """Checks the manifest, the fit of the template, and this process's share of the files."""
+        self.manifest = Manifest.read(self._folder)
+        self.items = self._template(self.manifest)
+        self._names = contents.match(self.manifest, self.items, where=self._folder)
+        within = "" if "state" in self.items else "params"
+        files = {
+            name: file for name, file in self.manifest.files.items() if name.startswith(within)
+        }
+        checksums.check_listing(self._folder, files, within)
+        checksums.check_contents(self._folder, files, jax.process_index(), jax.process_count())
 
-    def judge(self, problems: list[dict[str, Any]]) -> str | None:
-        """None if all is well, "" if the step is gone, or else its damage."""
+    def read(self) -> None:
+        self.values = {
+            name: arrays.read(self._folder / name, self._names[name], item.values)
+            for name, item in self.items.items()
+        }
+
+    def run(self, phase: Callable[[], None]) -> str | None:
+        """None if `phase` went well everywhere, "" if the step is gone, or else its damage."""
+
+        def problem() -> dict[str, Any]:
+            try:
+                phase()
+            except Damage as damage:
+                return {"damage": str(damage)}
+            except OSError as error:
+                return {"errno": error.errno or errno.EIO, "reason": error.strerror or str(error)}
+            return {}
+
+        return together(problem, self._judge)
+
+    def _judge(self, problems: list[dict[str, Any]]) -> str | None:
         if not any(problems):
             return None
         if self._step not in self._store.candidates():
@@ -96,7 +109,7 @@ class _Attempt:
         problem = next(filter(None, problems))
         raise OSError(
             problem["errno"],
-            f"Could not read {self._store.folder(self._step)}: {problem['reason']}. That is no "
+            f"Could not read {self._folder}: {problem['reason']}. That is no "
             "sign of damage, so nothing was changed; try again.",
         )
 

@@ -9,7 +9,8 @@ import errno
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -111,7 +112,7 @@ class Save:
         for writer in self._writers:
             try:  # Even after a failure, so that nothing is still writing when we clean up.
                 if (own := writer.wait()) and not self.error:
-                    files |= self._measure(own, lambda name: True)
+                    files |= self._seal(own)
             except Exception as error:
                 self.error = self.error or error
         if self.error:
@@ -128,7 +129,7 @@ class Save:
                 )
         for writer in self._writers:
             writer.finalize()
-        files |= self._measure("", lambda name: name not in files)
+        files |= self._seal("", done=files)
         (self._draft / manifest.FILE).write_bytes(
             dataclasses.replace(self.about, files=files).encode()
         )
@@ -139,10 +140,16 @@ class Save:
             return f"Step {self.about.step} is saved, but older ones were not deleted: {error}"
         return None
 
-    def _measure(self, within: str, wanted: Callable[[str], bool]) -> dict[str, File]:
-        found = checksums.entries(self._draft, within)
-        sizes = {name: size for name, size in found if size is not None and wanted(name)}
-        return checksums.measure(self._draft, sizes)
+    def _seal(self, within: str, done: Container[str] = ()) -> dict[str, File]:
+        """Checksums the files under `within`, in the time that the disk takes to store them."""
+        found = {n: size for n, size in checksums.entries(self._draft, within) if n not in done}
+        with ThreadPoolExecutor(1) as thread:
+            flushed = thread.submit(self._store.flush, [self._draft / name for name in found])
+            files = checksums.measure(
+                self._draft, {n: s for n, s in found.items() if s is not None}
+            )
+            flushed.result()
+        return files
 
 
 @functools.cache

@@ -11,6 +11,8 @@ import itertools
 import os
 import re
 import secrets
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
 
@@ -57,12 +59,16 @@ class Store:
         draft.mkdir(parents=True, exist_ok=True)
         return draft
 
+    def flush(self, paths: Iterable[epath.Path]) -> None:
+        """Returns when the files and folders would survive a loss of power."""
+        if self.renames:
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(_flush, paths))
+
     def commit(self, draft: epath.Path, step: int) -> None:
         if not self.renames:
             return (self.directory / _marker(step)).unlink()
-        for name, _ in checksums.entries(draft):
-            _flush(draft / name)
-        _flush(draft)
+        self.flush([draft / manifest.FILE, draft])
         os.rename(draft, self.folder(step))
         _flush(self.directory)
 

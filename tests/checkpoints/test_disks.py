@@ -1,0 +1,157 @@
+"""Kills and failing disks cost at most the step that is being saved."""
+
+import contextlib
+import errno
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import fnpar
+from fnpar.training.checkpoints import store
+from tests.checkpoints.support import (
+    filled,
+    flip,
+    largest,
+    names,
+    output_of,
+    python,
+    restore,
+    save_steps,
+    state_at,
+    template,
+    usual,
+)
+from tests.replicas import assert_same_bits
+
+_watchers = []
+sys.addaudithook(lambda event, arguments: _watchers and _watchers[0](event, arguments))
+
+
+@contextlib.contextmanager
+def as_if_killed(folder, into):
+    """Copies `folder` before each change that Python makes to it: all that a kill could leave."""
+    copies, busy = [], threading.RLock()
+    changes = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "open"}
+    seen, copying = set(), []
+
+    def copy(event, arguments):
+        if event in changes:
+            with busy:
+                if copying:
+                    return
+                copying.append(None)
+                with contextlib.suppress(OSError):  # TensorStore may be renaming a file.
+                    if (listing := frozenset(folder.rglob("*"))) not in seen:
+                        seen.add(listing)
+                        copies.append(shutil.copytree(folder, into / str(len(seen))))
+                copying.clear()
+
+    _watchers.append(copy)
+    try:
+        yield copies
+    finally:
+        _watchers.clear()
+
+
+@pytest.fixture(params=["file system", "object store"])
+def either_protocol(request, monkeypatch):
+    """The second has a local folder treated as one that cannot be renamed."""
+    monkeypatch.setattr(store, "is_local", lambda _: request.param == "file system")
+
+
+@pytest.mark.usefixtures("either_protocol")
+def test_a_kill_at_any_point_of_a_save_or_a_deletion(tmp_path):
+    folder = tmp_path / "run"
+    save_steps(folder, 1)
+    with as_if_killed(folder, tmp_path / "copies") as copies:
+        save_steps(folder, 2, keep_last=1)
+    outcomes = set()
+    for copy in copies:
+        restored = restore(copy)  # A warning of damage would fail the test.
+        assert_same_bits(restored, state_at(int(restored.step)))
+        outcomes.add(tuple(names(copy)))
+    assert len(copies) > 20
+    assert outcomes == {("1",), ("1", "2"), ("2",)}
+
+
+@pytest.mark.usefixtures("either_protocol")
+def test_a_damaged_step_is_set_aside_and_written_anew(folder):
+    flip(largest(folder / "3"))
+    with pytest.warns(RuntimeWarning, match="kept as damaged-3"):
+        restore(folder)
+    save_steps(folder, 3)
+    assert names(folder) == ["1", "2", "3", "damaged-3"]
+    assert (folder / "damaged-3" / "manifest.json").exists()
+    assert_same_bits(restore(folder), state_at(3))
+
+
+def test_a_kill_during_the_first_save_leaves_a_new_folder(tmp_path):
+    (tmp_path / ".unfinished-5-0123abcd" / "params").mkdir(parents=True)
+    assert restore(tmp_path) is usual()
+    assert names(tmp_path) == []
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_failed_write_is_raised_by_the_next_call_and_can_be_repeated(tmp_path):
+    shapes = template(1, 1, {"w": np.ones(3_000_000, np.float32)})
+    first, second = filled(shapes, 1), filled(shapes, 2)
+    with fnpar.Checkpointer(tmp_path, keep_last=1) as checkpoints:
+        checkpoints.save(first)
+        checkpoints.wait()
+        with files_limited_to(10_000_000):
+            checkpoints.save(second)
+            with pytest.raises(OSError, match=r"save step 2 .*too large.*intact") as caught:
+                checkpoints.save(filled(shapes, 3))
+        assert caught.value.errno == errno.EFBIG
+        assert names(tmp_path) == [".lock", "1"]
+        checkpoints.save(second)
+    assert_same_bits(restore(tmp_path, shapes), second)
+
+
+def failing(code):
+    def fail(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+def test_a_failed_save_does_not_hide_the_error_that_ends_the_run(folder, monkeypatch):
+    def run():
+        with fnpar.Checkpointer(folder) as checkpoints:
+            checkpoints.save(state_at(4))
+            raise KeyError("first")
+
+    monkeypatch.setattr(os, "fsync", failing(errno.EIO))
+    with pytest.raises(KeyError, match=r"Step 4 was not saved.*Input/output"):
+        run()
+    assert names(folder) == ["1", "2", "3"]
+
+
+def test_a_failed_deletion_does_not_fail_the_save(folder, monkeypatch):
+    monkeypatch.setattr(store.Store, "delete", failing(errno.EPERM))
+    with pytest.warns(RuntimeWarning, match="older ones were not deleted"):
+        save_steps(folder, 4)
+    assert names(folder) == ["1", "2", "3", "4"]
+
+
+def test_a_real_full_disk_and_a_real_read_only_one(tmp_path):
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"']
+    mounted.append(str(tmp_path))
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], check=False).returncode:
+        pytest.skip("This user may not make a mount namespace.")
+    output_of(python("-m", "tests.checkpoints.small_disk", tmp_path, prefix=mounted))

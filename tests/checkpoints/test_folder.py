@@ -1,0 +1,197 @@
+"""Which steps a folder holds, and who may use it."""
+
+import errno
+import fcntl
+import math
+import os
+import signal
+
+import jax
+import numpy as np
+import pytest
+
+import fnpar
+from fnpar.training.lock import FolderLock
+from tests.checkpoints.support import (
+    PARAMS,
+    names,
+    python,
+    restore,
+    save_steps,
+    snapshot,
+    state_at,
+    usual,
+)
+from tests.replicas import assert_same_bits
+
+
+def test_the_last_three_are_kept_by_default(folder):
+    save_steps(folder, 10)
+    assert names(folder) == ["10", "2", "3"]
+    assert fnpar.Checkpointer(folder).steps() == [2, 3, 10]
+
+
+@pytest.mark.parametrize(("mode", "best"), [("min", 2), ("max", 3)])
+def test_retention_holds_across_a_restart(tmp_path, mode, best):
+    losses = {1: math.nan, 2: np.float32(0.5), 3: 2.0, 4: 1.0, 5: None, 6: 0.5, 7: math.inf}
+    for steps in ([1, 2, 3], [4, 5, 6, 7]):
+        options = {"keep_last": 1, "keep_every": 4, "keep_best": "loss", "best_mode": mode}
+        with fnpar.Checkpointer(tmp_path, **options) as checkpoints:
+            for step in steps:
+                metrics = losses[step] and {"loss": losses[step]}
+                checkpoints.save(state_at(step), metrics=metrics)
+    assert (checkpoints.steps(), checkpoints.best_step()) == ([best, 4, 7], best)
+
+
+def test_a_misspelt_best_metric_is_pointed_out(tmp_path):
+    with (
+        fnpar.Checkpointer(tmp_path, keep_best="acuracy") as checkpoints,
+        pytest.warns(RuntimeWarning, match="'acuracy'.*accuracy"),
+    ):
+        checkpoints.save(state_at(1), metrics={"accuracy": 0.5})
+
+
+def test_saving_a_step_again_changes_nothing(folder):
+    with fnpar.Checkpointer(folder, keep_last=None) as checkpoints:
+        state = checkpoints.restore(usual())
+        checkpoints.save(state_at(4))
+        checkpoints.save(state_at(4))
+        checkpoints.wait()
+        before = snapshot(folder)
+        checkpoints.save(state, extra="other")
+        checkpoints.save(state_at(4), extra="other")
+        checkpoints.wait()
+        assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_a_run_that_did_not_restore_cannot_mix_its_steps_in(folder, step):
+    before = snapshot(folder)
+    with pytest.raises(fnpar.UsageError, match=r"already has step 3\. Call `restore` first"):
+        save_steps(folder, step)
+    assert snapshot(folder) == before
+
+
+def test_going_on_from_an_older_step_sets_the_later_ones_aside(folder):
+    with fnpar.Checkpointer(folder) as checkpoints:
+        checkpoints.restore(usual(), step=1)
+        assert checkpoints.steps() == [1, 2, 3]
+        checkpoints.save(state_at(2), extra="again")
+        assert int(checkpoints.restore(usual()).step) == 2
+        assert checkpoints.extra == "again"
+    assert names(folder) == ["1", "2", "superseded-2", "superseded-3"]
+
+
+def test_a_relative_path_stays_where_it_was(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with fnpar.Checkpointer("runs/a b%20c#?") as checkpoints:
+        monkeypatch.chdir("/")
+        checkpoints.save(state_at(1), extra={"n": np.int64(7), "big": 2**70})
+        assert_same_bits(checkpoints.restore(usual()), state_at(1))
+        assert checkpoints.extra == {"n": 7, "big": 2**70}
+    assert names(tmp_path / "runs/a b%20c#?") == ["1"]
+
+
+def donated():
+    state = state_at(9)
+    jax.tree.leaves(state.params)[0].delete()
+    return state
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda c: c.save(PARAMS), r"state\['dense'\]\['bias'\] is a ndarray"),
+        (lambda c: c.save({}), "state is a dict"),
+        (lambda c: c.save(usual()), "no values"),
+        (lambda c: c.save(donated()), "donated"),
+        (lambda c: c.save(state_at(9), extra={1, 2}), "JSON: it contains a set"),
+        (lambda c: c.save(state_at(9), metrics={"loss": np.ones(2)}), "'loss'.*single numbers"),
+        (lambda c: c.restore(PARAMS), "restore_params"),
+        (lambda c: c.restore(usual(), step=7), "7 does not exist. Choose one of the steps 1, 2, 3"),
+        (lambda c: c.restore(usual(), step="3"), "whole number"),
+        (lambda c: c.restore_params({"dense": "x"}), r"params\['dense'\] is a str"),
+        (lambda c: c.restore_params(PARAMS["dense"]), r"params\['bias'\]: not in the checkpoint"),
+    ],
+)
+def test_mistaken_calls_change_nothing(folder, call, message):
+    with fnpar.Checkpointer(folder) as checkpoints, pytest.raises(fnpar.UsageError, match=message):
+        call(checkpoints)
+    assert names(folder) == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"keep_last": 0}, {"keep_every": 2.5}, {"keep_best": True}, {"best_mode": "lowest"}],
+)
+def test_mistaken_options(tmp_path, options):
+    with pytest.raises(fnpar.UsageError, match=next(iter(options))):
+        fnpar.Checkpointer(tmp_path, **options)
+
+
+def test_a_file_in_place_of_the_folder(tmp_path):
+    (tmp_path / "file").touch()
+    checkpoints = fnpar.Checkpointer(tmp_path / "file")
+    for call in (checkpoints.steps, lambda: checkpoints.restore(usual())):
+        with pytest.raises(fnpar.UsageError, match="a file is in its way"):
+            call()
+
+
+def test_reading_creates_nothing(tmp_path):
+    with fnpar.Checkpointer(tmp_path / "absent") as checkpoints:
+        assert checkpoints.steps() == []
+        with pytest.raises(fnpar.UsageError, match="no checkpoint in"):
+            checkpoints.restore_params(PARAMS)
+    assert names(tmp_path) == []
+
+
+def test_a_second_run_is_refused_but_may_read_parameters(folder):
+    with fnpar.Checkpointer(folder) as first, fnpar.Checkpointer(folder) as second:
+        first.restore(usual())
+        for call in (lambda: second.restore(usual()), lambda: second.save(state_at(9))):
+            with pytest.raises(fnpar.UsageError, match=rf"Another run \(process {os.getpid()} on"):
+                call()
+        assert_same_bits(second.restore_params(PARAMS), state_at(3).params)
+    assert int(restore(folder).step) == 3
+
+
+def test_the_lock_dies_with_its_process_though_a_forked_child_lives(tmp_path):
+    program = """if True:
+        import os, sys
+        from fnpar.training.lock import FolderLock
+        with FolderLock(sys.argv[1]):
+            if os.fork() == 0:
+                print("forked", flush=True)
+            sys.stdin.read()
+            os._exit(0)
+    """
+    with python("-c", program, tmp_path) as holder:  # The child ends when its input is closed.
+        assert holder.stdout.readline() == "forked\n"
+        with pytest.raises(fnpar.UsageError, match=f"process {holder.pid}"), FolderLock(tmp_path):
+            pass
+        holder.send_signal(signal.SIGKILL)
+        holder.wait()
+        with FolderLock(tmp_path):
+            assert names(tmp_path) == [".lock"]
+    assert names(tmp_path) == []
+
+
+def test_a_lock_file_that_its_holder_has_just_removed_locks_nothing(tmp_path, monkeypatch):
+    first, flock = FolderLock(tmp_path).__enter__(), fcntl.flock
+
+    def after_release(*arguments):
+        first.__exit__()
+        flock(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", after_release)
+    with FolderLock(tmp_path), pytest.raises(fnpar.UsageError), FolderLock(tmp_path):
+        pass
+
+
+def test_a_file_system_without_locks_gives_a_warning(tmp_path, monkeypatch):
+    def unsupported(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    with pytest.warns(RuntimeWarning, match="has no locks"), FolderLock(tmp_path):
+        pass
