@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnpar import kernels
+from fnpar import _compat, kernels
 from fnpar.collectives import _buckets as buckets
 from fnpar.collectives._axes import Axes
 from fnpar.collectives._buckets import from_wire, to_wire
@@ -99,7 +99,7 @@ def _gather(leaves: Leaves, *, axes: Axes, group_size: int, kernel: KernelChoice
 
 @dataclasses.dataclass(frozen=True)
 class _Devices:
-    """The `count` devices along mesh axes, as runs of `sharing` that hold slices of the same rows."""
+    """The `count` devices along mesh axes; runs of `sharing` hold slices of the same rows."""
 
     names: tuple[Hashable, ...]
     count: int
@@ -144,7 +144,7 @@ def _deal(leaves: Leaves, stages: Sequence[Stage], ring: _Devices, kernel: Kerne
     ring = dataclasses.replace(ring, sharing=ring.sharing * devices)
     with jax.named_scope("fnpar/all_to_all"):
         parts, widths = buckets.stripe([to_wire(leaf) for leaf in leaves], devices)
-        dealt = lax.all_to_all(parts, ring.names, 0, 0, axis_index_groups=groups)
+        dealt = _compat.all_to_all(parts, ring.names, groups)
     # XLA's CPU all-to-all fills a buffer for each sender, and joining them would be one more copy.
     pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, dealt.shape[2]),)
     for kind, run in reductions:
@@ -178,7 +178,7 @@ def _adasum_of_slices(block: Block, run: int, ring: _Devices, kernel: KernelChoi
             # Everyone's matrices would be a burden to everyone: each device solves some leaves.
             padded = jnp.pad(partial, ((0, -len(partial) % ring.sharing), (0, 0)))
             shares = padded.reshape(ring.sharing, -1, partial.shape[1])
-            solved = solve(lax.all_to_all(shares, ring.names, 0, 0, axis_index_groups=groups))
+            solved = solve(_compat.all_to_all(shares, ring.names, groups))
             weights = lax.all_gather(solved, ring.names, axis_index_groups=groups, tiled=True)
     with jax.named_scope("fnpar/weighted_sum"):
         count = len(partial)

@@ -27,7 +27,7 @@ _SHARES = {
 
 
 def count(jaxpr: Any, axis_sizes: Mapping[Any, int]) -> Traffic:
-    """The traffic of `jaxpr`. Of a conditional, the last branch counts: that of a true predicate."""
+    """The traffic of `jaxpr`. Of a conditional, the last branch counts: the true one."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     sent, depths = _walk(jaxpr, axis_sizes, [0] * len(jaxpr.invars))
     return Traffic(round(sent), max(depths, default=0))

@@ -189,7 +189,7 @@ class _Local:
         weight: jax.Array | None,
         extra_args: dict[str, Any],
     ) -> tuple[PyTree, PerReplica[PyTree], jax.Array]:
-        """One step of this replica's optimizer: the move, its new state, and whether it is faulty."""
+        """Steps this replica's optimizer: the move, its new state, and whether it is faulty."""
         old = state.optimizer.value
         with jax.named_scope("fnpar/optimizer"):
             moved, new = self.optimizer.update(grads, old, params, **extra_args)
@@ -215,7 +215,7 @@ class _Local:
     def _end_period(
         self, stepped: LocalState, before: LocalState, params: PyTree, faulty: jax.Array, axes: Axes
     ) -> Update:
-        """Syncs from `stepped`. If that is skipped, `before` stands and the next call tries again."""
+        """Syncs from `stepped`. If that is skipped, `before` stands and the next call retries."""
         assert stepped.pending is not None
         assert before.pending is not None
         pending = stepped.pending.value

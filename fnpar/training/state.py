@@ -55,10 +55,6 @@ class InStep(NamedTuple):
     """With a period above 1, the shared `(params, model_state)` as of the last sync."""
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class TrainState:
@@ -84,8 +80,8 @@ class TrainState:
     health: Health
     local_model_state: PerReplica[PyTree] | None = None
     in_step: InStep | None = None
-    strategy: Strategy = _static()
-    layout: Layout = _static()
+    strategy: Strategy = dataclasses.field(metadata={"static": True})
+    layout: Layout = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def create(

@@ -54,10 +54,9 @@ def test_broadcast_keeps_every_bit(devices, rows):
         "key": jax.random.split(jax.random.key(0), 6),
     }
     result = replicated(functools.partial(collectives.broadcast, root=4), devices, rows)(tree)
-    for replica in range(6):
-        assert_same_bits(
-            jax.tree.map(lambda x, r=replica: x[r], result), jax.tree.map(lambda x: x[4], tree)
-        )
+    for each in (result, tree):
+        each["key"] = jax.random.key_data(each["key"])
+    assert_same_bits(one_copy(result), jax.tree.map(lambda x: x[4], tree))
 
 
 @pytest.mark.usefixtures("like_a_large_tree")
@@ -81,5 +80,5 @@ def test_mistakes():
     x = {"n": jnp.arange(2)}
     with pytest.raises(TypeError, match=r"\['n'\] is int32"):
         jax.vmap(lambda x: collectives.mean(x, "i"), axis_name="i")(x)
-    with pytest.raises(fnpar.UsageError, match="root=2 .* from 0 to 1"):
+    with pytest.raises(fnpar.UsageError, match=r"root=2 .* from 0 to 1"):
         jax.vmap(lambda x: collectives.broadcast(x, "i", root=2), axis_name="i")(x)
