@@ -64,9 +64,9 @@ class _Experiment:
             )
         strategy, run = build_strategy(self.config), self.config.run
         self.kernel = kernels.resolve(strategy.kernel) if strategy.kernel else "xla"
-        params, model_state = task.initialize(np.uint32(run.seed))
-        self.state = fnpar.TrainState.create(
-            params, strategy, replicas=run.replicas, model_state=model_state, seed=run.seed
+        params, model_state = task.shapes
+        self.state = fnpar.TrainState.abstract(
+            params, strategy, replicas=run.replicas, model_state=model_state
         )
         self.folder = folder
         self._begun = False
@@ -88,6 +88,12 @@ class _Experiment:
             keep_best=run.keep_best,
             best_mode="max" if run.keep_best == "accuracy" else "min",
         ) as checkpointer:
+            # Shapes are enough to restore into, which spares a restart two compilations.
+            if not on_first_process(checkpointer.steps):
+                params, model_state = self.task.initialize(np.uint32(run.seed))
+                self.state = fnpar.TrainState.create(
+                    params, strategy, replicas=run.replicas, model_state=model_state, seed=run.seed
+                )
             self.state = fnpar.fit(
                 fnpar.parallelize(self.task.train_step),
                 self.state,

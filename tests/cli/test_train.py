@@ -1,0 +1,193 @@
+import gzip
+import json
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from fnpar import kernels
+from fnpar.cli.config import parse_config
+from fnpar.cli.sources import find_config, read_tables
+from fnpar.cli.task import Task
+from fnpar.training.lock import FolderLock
+from tests.loop import toy
+
+SMALL = {"model__hidden": "[]", "run__replicas": 4, "run__steps": 6}
+OWN = {
+    "data__name": "tests.cli.own:line",
+    "data__slope": 3,
+    "model__name": "tests.cli.own:Normalized",
+}
+
+
+def summary(folder="runs/digits"):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+def without_hidden():
+    text = find_config("digits").read_text().replace("hidden = [128, 64]", "")
+    Path("own.toml").write_text(text)
+    return "own.toml"
+
+
+def test_the_demo_in_a_real_process(tmp_path):
+    command = [sys.executable, "-m", "fnpar", "train", "digits", "--set", "run.cpu_devices=2"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    folder = tmp_path / "runs/digits"
+    result = summary(folder)
+    assert result["eval"]["accuracy"] > 0.95
+    assert f"accuracy {result['eval']['accuracy']:.4g}" in done.stdout
+    assert (result["steps"], result["eval"]["examples"]) == (30 * 1437 // 128, 360)
+    assert (result["replicas"], result["devices"], result["processes"]) == (8, 2, 1)
+    assert result["kernel"] == kernels.resolve("auto")
+    assert re.fullmatch("[0-9a-f]{64}", result["params_sha256"])
+    assert 1 <= result["bytes_per_step"] / (4 * 17_226) < 1.1
+    records = toy.records(folder)
+    assert [record["step"] for record in records] == list(range(1, 337))
+    assert records[-1]["eval"] == result["eval"]
+    assert toy.saved_steps(folder) == [200, 300, 336]
+    assert tomllib.loads((folder / "config.toml").read_text())["schedule"]["steps"] == 336
+    names = {path.name for path in folder.iterdir()}
+    assert names == {"checkpoints", "config.toml", "metrics.jsonl", "summary.json"}
+
+
+def test_the_life_of_a_run(cli):
+    """One test, because each stage needs the one before and a compilation."""
+    folder = Path("runs/digits")
+    assert cli("train", "digits", "--out", "whole", **SMALL)[0] == 0
+    assert cli("train", "digits", **SMALL | {"run__steps": 3, "schedule__steps": 6})[0] == 0
+
+    before = snapshot(folder)
+    for change, message in [
+        ({"optimizer__learning_rate": 0.5}, "optimizer.learning_rate was 0.02, now 0.5"),
+        ({"optimizer__nesterov": "true"}, "optimizer.nesterov was unset, now true"),
+        ({"run__seed": 1}, "run.seed was 0, now 1"),
+        ({"run__replicas": 2}, "Pass --resize"),
+        ({"run__steps": 2}, "already at step 3"),
+    ]:
+        code, _, errors = cli("train", "digits", **SMALL | change)
+        assert (code, message in errors) == (2, True), errors
+    with FolderLock(folder):
+        code, _, errors = cli("train", "digits", **SMALL)
+    assert (code, "Another run" in errors) == (2, True)
+    assert snapshot(folder) == before
+
+    code, _, errors = cli("train", "digits", **SMALL)
+    assert (code, "Resuming at step 3" in errors, "Warning" in errors) == (0, True, False)
+    assert summary() == summary("whole")
+
+    (folder / "summary.json").unlink()
+    assert cli("train", folder / "config.toml", "--out", folder)[0] == 0
+    assert summary() == summary("whole")
+
+    longer = {"run__steps": 8, "run__replicas": 2, "run__cpu_devices": 2}
+    code, _, errors = cli("train", "digits", "--resize", **SMALL | longer)
+    assert (code, "the schedule ends at step 6 and the run at step 8" in errors) == (0, True)
+    assert (summary()["replicas"], summary()["devices"]) == (2, 2)
+    assert [record["examples"] for record in toy.records(folder)[-3:]] == [384, 416, 448]
+
+
+def test_a_users_own_model_and_data_with_retention(cli):
+    settings = {"strategy__name": "mean", "run__steps": 60, "run__checkpoint_every": 10}
+    settings |= {"run__eval_every": 10, "run__keep_last": 1, "run__keep_every": 40}
+    assert cli("train", without_hidden(), **OWN, **settings, run__keep_best="loss")[0] == 0
+    result, records = summary("runs/own"), toy.records(Path("runs/own"))
+    assert result["eval"].keys() == {"loss", "examples"}
+    assert result["eval"]["loss"] < 0.02 * records[0]["loss"]  # Needs BatchNorm's statistics.
+    best = min(records[9::10], key=lambda record: record["eval"]["loss"])["step"]
+    assert toy.saved_steps(Path("runs/own")) == sorted({best, 40, 60})
+
+
+def test_dropout_follows_the_states_key(cli):
+    overrides = [f"{key.replace('__', '.')}={value}" for key, value in OWN.items()]
+    task = Task(parse_config(read_tables(Path(without_hidden()), [*overrides, "model.rate=0.5"])))
+    variables = task.initialize(np.uint32(0))
+
+    @jax.jit
+    def mask(seed):
+        return task._assemble(*variables, jax.random.key(seed)).dropout(np.ones(64))
+
+    np.testing.assert_array_equal(mask(0), mask(0))
+    assert (mask(0) != mask(1)).any()
+
+
+def test_a_profile_names_the_phases_of_the_chosen_steps(cli):
+    settings = SMALL | {"run__cpu_devices": 2, "run__eval_every": 3, "run__checkpoint_every": 3}
+    assert cli("train", "digits", "--profile", "3:5", **settings)[0] == 0
+    (trace,) = Path("runs/digits/profile").rglob("*.trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    names = [event.get("args", {}).get("long_name", event.get("name")) for event in events]
+    assert {f"fnpar/{name}" for name in ("data", "evaluation", "checkpoint")} <= set(names)
+    steps = [event["args"]["step_num"] for event in events if "step_num" in event.get("args", {})]
+    assert sorted(map(int, steps)) == [3, 4, 5]
+
+
+def test_the_portable_path_is_announced_and_divergence_ends_the_run(cli, monkeypatch):
+    monkeypatch.setattr(kernels, "resolve", lambda choice: "xla")
+    monkeypatch.setattr(kernels, "unavailable_reason", lambda: "no compiler was found")
+    settings = {"optimizer__learning_rate": 1e30, "run__steps": 500, "model__hidden": "[4]"}
+    code, _, errors = cli("train", "digits", **SMALL | settings)
+    assert "portable path: no compiler was found" in errors
+    assert (code, "Lower the learning rate" in errors) == (2, True)
+    assert not Path("runs/digits/summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "message"),
+    [
+        ("out", "", "Cannot use"),
+        ("out/config.toml", "[mine]", "not written by fnpar"),
+        ("out/config.toml", "format = 2", "upgrade fnpar"),
+        ("out/checkpoints/5/file", "", "no config.toml"),
+    ],
+)
+def test_a_folder_with_something_else_is_left_alone(cli, path, content, message):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(content)
+    before = snapshot(".")
+    code, _, errors = cli("train", "digits", "--out", "out")
+    assert (code, message in errors) == (2, True), errors
+    assert snapshot(".") == before
+
+
+def test_plan_counts_bytes_without_writing(cli):
+    code, output, _ = cli(
+        "plan", "digits", "--devices", 256, run__replicas=1024, run__steps=7, model__hidden="[4096]"
+    )
+    assert code == 0
+    sizes = {
+        label.strip(): int(size.replace(",", ""))
+        for label, size in re.findall(r"^(.{26}).*\(([\d,]+) bytes\)", output, re.MULTILINE)
+    }
+    model = 4 * (65 * 4096 + 4097 * 10)
+    assert sizes["parameters"] == model
+    # The parameters once, and one momentum for each replica.
+    assert sizes["State per device"] == pytest.approx(5 * model, rel=1e-3)
+    assert sizes["Checkpoint"] == pytest.approx(1025 * model, rel=1e-3)
+    assert 1.99 * model < sizes["Sent per step and device"] < 2.3 * model
+    assert re.search(r"Rounds per step +[1-9]", output)
+    assert not snapshot(".")
+    code, _, errors = cli("plan", "digits", "--devices", 3)
+    assert (code, "3" in errors, "8" in errors) == (2, True, True)
+
+
+def test_help_and_config_mistakes_need_no_jax(tmp_path):
+    program = (
+        "import sys; from fnpar.cli.main import main\n"
+        "assert main(['train', 'digits', '--set', 'run.epoch=1']) == 2\n"
+        "try: main(['--help'])\n"
+        "finally: assert 'jax' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(command in done.stdout for command in ("train", "plan", "launch", "check"))

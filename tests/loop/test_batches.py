@@ -1,0 +1,72 @@
+import itertools
+import threading
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import Mesh
+
+import fnpar
+from fnpar import UsageError
+from fnpar.training.batches import read_batches
+from fnpar.training.sampling import shuffled_batches
+from tests.loop import toy
+
+
+def stream(examples, batch_size, length, position=0):
+    batches = shuffled_batches(examples, batch_size, seed=[0, 7], position=position)
+    return list(itertools.islice(itertools.chain.from_iterable(batches), length))
+
+
+@given(st.integers(1, 30), st.integers(1, 70), st.integers(0, 89))
+def test_the_stream_ignores_batch_size_and_starting_point(examples, batch_size, position):
+    whole = stream(examples, 1, 90 * examples)
+    assert (np.sort(np.reshape(whole, (90, examples))) == np.arange(examples)).all()
+    assert stream(examples, batch_size, len(whole) - position, position) == whole[position:]
+
+
+def test_the_order_is_frozen_so_that_old_runs_resume():
+    assert stream(6, 4, 12) == [5, 2, 4, 0, 3, 1, 5, 3, 4, 2, 1, 0]
+
+
+def test_a_global_batch_puts_each_slice_on_its_place_in_the_mesh():
+    devices = np.array(jax.devices()[:6])[::-1].reshape(2, 3)
+    mesh = Mesh(devices, ("model", "data"))
+    assert fnpar.local_rows(6, mesh).tolist() == list(range(6))
+    batch = fnpar.global_batch({"x": np.arange(6)}, mesh)["x"]
+    held = {shard.device: shard.data.tolist() for shard in batch.addressable_shards}
+    assert [held[device] for device in devices.flat] == [[0, 1], [2, 3], [4, 5]] * 2
+
+
+def test_indivisible_batches_are_refused():
+    with pytest.raises(UsageError, match="100 does not split over 8 devices; use 96 or 104"):
+        fnpar.local_rows(100, toy.mesh_of(8))
+    with pytest.raises(UsageError, match="5 rows do not split over its 2 devices"):
+        fnpar.global_batch(np.zeros(5), toy.mesh_of(2))
+
+
+class Source:
+    shape = (100,)
+
+    def __init__(self):
+        self.second_read = threading.Event()
+
+    def __getitem__(self, rows):
+        if rows[0] == 2:
+            self.second_read.set()
+        if rows[0] == 4:
+            raise OSError("unreadable")
+        return rows
+
+
+def test_batches_are_read_ahead_and_errors_arrive_in_turn():
+    source = Source()
+    batches = read_batches(source, np.arange(100).reshape(-1, 2), toy.mesh_of(2))
+    assert next(batches).tolist() == [0, 1]
+    assert source.second_read.wait(60)
+    assert next(batches).tolist() == [2, 3]
+    with pytest.raises(OSError, match="unreadable"):
+        next(batches)
+    assert not [thread for thread in threading.enumerate() if "fnpar-data" in thread.name]

@@ -1,0 +1,42 @@
+import jax
+import numpy as np
+import pytest
+
+import fnpar
+from fnpar import UsageError
+from tests.loop import toy
+
+
+@pytest.mark.parametrize(
+    ("devices", "examples", "batch_size"), [(1, 50, 3), (4, 50, 1), (4, 3, 32), (2, 48, 4)]
+)
+def test_every_example_counts_once(devices, examples, batch_size):
+    data = {name: array[:examples] for name, array in toy.DATA.items()}
+    state = toy.new_state(devices=devices)
+    result = fnpar.evaluate(toy.measure, state, data, batch_size_per_replica=batch_size)
+    losses = (data["x"].astype(np.float64).sum(1) - data["y"]) ** 2
+    assert result == {"loss": pytest.approx(losses.mean(), rel=1e-6), "examples": examples}
+    assert not state.params["w"].is_deleted()
+
+
+def test_narrow_types_are_added_widely_and_an_explicit_mesh_works():
+    def measure(state, batch):
+        return {"even": batch % 2 == 0, "one": jax.numpy.ones(len(batch), "bfloat16")}
+
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
+    state = fnpar.TrainState.create({"w": np.ones(3, np.float32)}, toy.MEAN, mesh=mesh)
+    result = fnpar.evaluate(measure, state, np.arange(1001), batch_size_per_replica=300)
+    assert result == {"even": 501 / 1001, "one": 1.0, "examples": 1001}
+
+
+@pytest.mark.parametrize(
+    ("measure", "message"),
+    [
+        (lambda state, batch: {"loss": batch["y"].mean()}, "not their mean"),
+        (lambda state, batch: batch["y"], "return a dict"),
+        (lambda state, batch: {"examples": batch["y"]}, "rename"),
+    ],
+)
+def test_values_that_cannot_be_counted_are_refused(measure, message):
+    with pytest.raises(UsageError, match=message):
+        fnpar.evaluate(measure, toy.new_state(), toy.DATA)

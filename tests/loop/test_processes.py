@@ -1,0 +1,58 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.loop import toy
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Two ranks resume a lone process's run, after three attempts in which they differ."""
+    folder = tmp_path_factory.mktemp("job")
+    toy.fit(steps=2, directory=folder / "run")
+    rank = [sys.executable, "-m", "tests.loop.two_ranks", str(folder)]
+    done = subprocess.run(
+        [sys.executable, "-m", "fnpar", "launch", "-n", "2", "--max-restarts", "0", "--", *rank],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)]
+    return folder, ranks, done.stdout + done.stderr
+
+
+def test_two_processes_continue_the_run_of_one(job):
+    folder, ranks, _ = job
+    alone = toy.fit(steps=6, directory=folder / "alone")
+    np.testing.assert_array_equal(toy.ids_seen(folder / "run"), toy.ids_seen(folder / "alone"))
+    np.testing.assert_allclose(ranks[0]["w"], alone.params["w"], atol=1e-6)
+    losses = (toy.DATA["x"] @ np.float64(ranks[0]["w"]) - toy.DATA["y"]) ** 2
+    assert ranks[0]["eval"] == {"loss": pytest.approx(losses.mean(), rel=1e-5), "examples": 50}
+    assert ranks[0]["eval"] == ranks[1]["eval"]
+
+
+def test_each_process_reads_only_its_replicas_examples(job):
+    folder, ranks, _ = job
+    by_replica = toy.ids_seen(folder / "run").reshape(6, 4, 2)[2:]
+    for rank in (0, 1):
+        assert ranks[rank]["read"] == by_replica[:, rank::2].reshape(4, 4).tolist()
+
+
+def test_one_process_logs_and_all_save_by_one_clock(job):
+    folder, _, output = job
+    assert output.count("step 6/6") == 1
+    assert toy.saved_steps(folder / "run") == [4, 5, 6]
+
+
+def test_ranks_that_differ_are_told_how(job):
+    _, ranks, _ = job
+    assert ranks[0]["errors"] == ranks[1]["errors"]
+    for fact, error in zip(["initial param", "steps", "program"], ranks[0]["errors"], strict=True):
+        assert f"differ: {fact}" in error
+        assert "rank 1" in error

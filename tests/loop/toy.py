@@ -1,0 +1,72 @@
+"""A linear regression whose step also reports which examples it saw."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+import fnpar
+
+EXAMPLES, RATE, MOMENTUM = 50, 0.05, 0.9
+_random = np.random.default_rng(0)
+DATA = {
+    "x": _random.normal(size=(EXAMPLES, 3)).astype(np.float32),
+    "y": _random.normal(size=EXAMPLES).astype(np.float32),
+    "id": np.arange(EXAMPLES, dtype=np.int32),
+}
+MEAN = fnpar.strategies.mean(optax.sgd(RATE, momentum=MOMENTUM))
+ADASUM = fnpar.strategies.adasum(optax.sgd(RATE, momentum=MOMENTUM))
+
+
+def mesh_of(devices):
+    return Mesh(np.array(jax.devices()[:devices]), ("data",))
+
+
+def new_state(strategy=MEAN, *, devices=2, replicas=4, seed=0):
+    params = {"w": np.ones(3, np.float32)}
+    return fnpar.TrainState.create(
+        params, strategy, mesh=mesh_of(devices), replicas=replicas, seed=seed
+    )
+
+
+def squared_errors(params, batch):
+    return jnp.square(batch["x"] @ params["w"] - batch["y"])
+
+
+def replica_step(state, batch):
+    loss, grads = jax.value_and_grad(lambda p: squared_errors(p, batch).mean())(state.params)
+    return state.apply_gradients(grads), {"loss": loss, "ids": fnpar.PerReplica(batch["id"])}
+
+
+step = fnpar.parallelize(replica_step)
+
+
+def measure(state, batch):
+    return {"loss": squared_errors(state.params, batch)}
+
+
+def fit(state=None, *, step=step, data=DATA, **options):
+    options = {"batch_size_per_replica": 2, "progress": False} | options
+    return fnpar.fit(step, new_state() if state is None else state, data, **options)
+
+
+def records(folder):
+    """The lines of `metrics.jsonl`, read as strictly as JSON is defined."""
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    text = (folder / "metrics.jsonl").read_text()
+    assert text.endswith("\n")
+    return [json.loads(line, parse_constant=refuse) for line in text.splitlines()]
+
+
+def ids_seen(folder):
+    return np.concatenate([np.ravel(record["ids"]) for record in records(folder)])
+
+
+def saved_steps(folder):
+    return sorted(int(x.name) for x in (folder / "checkpoints").iterdir() if x.name.isdigit())
