@@ -7,6 +7,7 @@ waits for as long as the others need, under the watchdog.
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -32,6 +33,22 @@ def abort(job: Job, cause: str, *, blamed: list[int]) -> NoReturn:
     _end(job, 1)
 
 
+@functools.cache
+def report_exceptions() -> None:
+    """Makes an uncaught exception known to the launcher, and a `UsageError` exit with 2."""
+    previous_hook = sys.excepthook
+
+    def on_exception(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        notes.declare_failure(f"{kind.__name__}: {error}")
+        previous_hook(kind, error, traceback)
+        if not hasattr(sys, "ps1") and not sys.flags.inspect:
+            raise SystemExit(_code_for(error))
+
+    sys.excepthook = on_exception
+
+
 def install(job: Job, *, finish: Callable[[], None], stop_code: Callable[[], int | None]) -> None:
     """Takes over how this process ends.
 
@@ -41,34 +58,32 @@ def install(job: Job, *, finish: Callable[[], None], stop_code: Callable[[], int
         stop_code: The exit code of a stop that all ranks have agreed on, which is a success too.
     """
     failures: list[int] = []
-    owner, previous_hook = os.getpid(), sys.excepthook
+    owner = os.getpid()
 
     def on_code(code: int) -> None:
         if code not in (0, stop_code()) and os.getpid() == owner:
             failures.append(code)
             _end_soon(code)  # Python joins threads before it calls `at_exit`.
 
-    def on_exception(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        notes.declare_failure(f"{kind.__name__}: {error}")
-        previous_hook(kind, error, traceback)
-        if isinstance(error, KeyboardInterrupt):
-            on_code(128 + signal.SIGINT)
-        else:
-            on_code(2 if isinstance(error, UsageError) else 1)
-
     def at_exit() -> None:
         if os.getpid() != owner:
             return
+        error = getattr(sys, "last_value", None)
+        if error is not None and not failures:  # Another library's hook has replaced ours.
+            on_code(_code_for(error))
         if failures:
             _end(job, failures[0])
         finish()
         job.close()
 
-    sys.excepthook = on_exception
     system_exit.watch(on_code)
     atexit.register(at_exit)  # After JAX's own, so it runs before it.
+
+
+def _code_for(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    return 2 if isinstance(error, UsageError) else 1
 
 
 def _end_soon(code: int) -> None:

@@ -14,6 +14,7 @@ from fnpar.cluster import (
     allocator,
     exits,
     job,
+    notes,
     placement,
     preemption,
     timeouts,
@@ -54,6 +55,8 @@ def init(
             has already started, or if the ranks' versions differ.
     """
     global _done
+    if notes.VARIABLE in os.environ:  # Under the launcher, even if alone.
+        exits.report_exceptions()
     if cpu_devices is not None and (type(cpu_devices) is not int or cpu_devices < 1):
         raise UsageError(f"cpu_devices is {cpu_devices!r}, but must be a whole number, 1 or more.")
     stall_timeout = timeouts.stall(stall_timeout)
@@ -105,6 +108,7 @@ def _join(place: placement.Placement, stall_timeout: float) -> None:
 
     from fnpar import _compat
 
+    exits.report_exceptions()
     join_timeout = timeouts.join()
     # JAX's service would swallow SIGTERM in a program that never asks whether to stop.
     jax.config.update("jax_enable_preemption_service", False)

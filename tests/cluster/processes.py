@@ -91,11 +91,11 @@ class Process:
 class Starter:
     """Starts processes in one folder, and kills what is left of them when closed."""
 
-    def __init__(self, folder):
-        self.folder, self._started = folder, []
+    def __init__(self, folder, env):
+        self.folder, self._env, self._started = folder, env, []
 
     def __call__(self, *command, env=None):
-        self._started.append(Process(command, self.folder, env))
+        self._started.append(Process(command, self.folder, self._env | (env or {})))
         return self._started[-1]
 
     def launch(self, options, *command, env=None):

@@ -208,7 +208,7 @@ def test_gpus_are_counted_by_nvidia_smi(tmp_path):
     assert gpus.share_out(1, env) == [{}]
     assert gpus.share_out(3, env | {"JAX_PLATFORMS": "cpu"}) == [{}] * 3
     assert gpus.share_out(3, env | {"CUDA_VISIBLE_DEVICES": "-1"}) == [{}] * 3
-    with pytest.raises(UsageError, match="-n is 3, .* shows 2"):
+    with pytest.raises(UsageError, match=r"-n is 3, .* shows 2"):
         gpus.share_out(3, env)
 
 

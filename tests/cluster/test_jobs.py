@@ -1,0 +1,165 @@
+"""Jobs of real JAX processes. Start-up is slow, so one job may go through several faults."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from fnpar.cluster.addresses import free_port
+from tests.cluster.processes import python
+
+WORKER = sys.executable, Path(__file__).with_name("worker.py")
+IMPATIENT = {"FNPAR_STALL_TIMEOUT": 4}
+RESULT = r"result \[2.5 2.5\]"
+
+
+def by_hand(start, command, size=2, **env):
+    """Ranks with no launcher to end them, as under a scheduler that does not."""
+    env |= {"FNPAR_PROCESSES": size, "FNPAR_COORDINATOR": f"127.0.0.1:{free_port()}"}
+    return [start(*command, env=env | {"FNPAR_RANK": rank}) for rank in range(size)]
+
+
+def listening(pid):
+    """The local addresses, as in /proc/net, of a process's listening or bound sockets."""
+    own = {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6", "udp", "udp6")]
+    rows = [line.split() for t in tables if t.exists() for line in t.read_text().splitlines()[1:]]
+    mine = [row for row in rows if f"socket:[{row[9]}]" in own and row[3] in ("0A", "07")]
+    return [row[1].partition(":")[0] for row in mine]
+
+
+def test_a_job_agrees_on_loopback_and_dies_on_sigterm_if_it_never_asks(start, tmp_path):
+    program = python("""
+        import fnpar
+        fnpar.init(cpu_devices=2)
+        fnpar.init()
+        import jax, numpy as np
+        from jax.experimental.multihost_utils import process_allgather
+        from fnpar.cluster import agreement
+        assert (jax.device_count(), jax.process_index()) == (6, RANK)
+        assert process_allgather(np.int32(RANK)).tolist() == [0, 1, 2]
+        for i in range(12):
+            assert agreement.broadcast({"from": [RANK, i]}) == {"from": [0, i]}
+        assert agreement.gather(RANK) == [0, 1, 2]
+        agreement.require_same({"seed": "0"})
+        try:
+            agreement.require_same({"rate": "1", "seed": "0" if RANK else "7"})
+        except fnpar.UsageError as error:
+            print(error)
+        ready()
+        time.sleep(600)
+    """)
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": tmp_path / "cache",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
+    job = start.launch("-n 3", *program, env=cache)
+    pids = job.pids(3)
+    addresses = [address for pid in pids.values() for address in listening(pid)]
+    assert len(addresses) >= 4  # The coordinator, and Gloo on each rank.
+    assert set(addresses) <= {"0100007F", "0000000000000000FFFF00000100007F"}
+    assert len(job.find("seed is 7 on rank 0, but 0 on ranks 1, 2")) == 3
+    assert not list(tmp_path.glob("cache/*"))
+    os.kill(pids[2], signal.SIGTERM)
+    assert "Restart" not in job.exits_with(143).output
+
+
+@pytest.mark.parametrize(("target", "number"), [(1, signal.SIGTERM), ("launcher", signal.SIGINT)])
+def test_all_ranks_stop_at_the_same_step(start, target, number):
+    job = start.launch("-n 2", *WORKER, "endless", 0)
+    os.kill(job.pids(2).get(target, job.popen.pid), number)
+    first, second = job.exits_with(0).find(r"stopped at (\d+) with (\d+)")
+    assert len({*first, *second}) == 1
+
+
+def test_faults_are_named_and_long_work_is_not_one(start):
+    faults = ["freeze", 0, "stick", 1, "short", 1, "raise", 0, "slow", 1]
+    job = start.launch("-n 2 --max-restarts 4", *WORKER, *faults, env=IMPATIENT).exits_with(0)
+    frozen, stuck, short, raised = job.find(r"(?m)^fnpar: (Rank .*)")
+    assert "No sign of life from rank 0 for 4 s" in frozen
+    assert "Stall: rank 1 made no progress for 4 s after 5 steps" in stuck
+    assert "worker.py" in stuck
+    assert "in misbehave" in stuck
+    assert "Unequal step counts: rank 1 finished after 5 steps" in short
+    assert "Rank 0 exited with code 1: KeyError: 'no such example'" in raised
+    assert len(job.find(RESULT)) == 2
+
+
+def test_a_rank_that_keeps_freezing_is_dropped_and_not_its_accuser(start):
+    options = "-n 2 --min-processes 1"
+    job = start.launch(options, *WORKER, "freeze", 1, "raise", 1, "none", 0, env=IMPATIENT)
+    assert "No sign of life from rank 1" in job.exits_with(0).output
+    assert "Dropping rank 1" in job.output
+    assert len(job.find(RESULT)) == 1
+
+
+@pytest.mark.parametrize(("fault", "culprit", "code"), [("mistake", 1, 2), ("return", 0, 7)])
+def test_a_failing_rank_exits_at_once_with_its_code(start, fault, culprit, code):
+    ranks = by_hand(start, (*WORKER, fault, culprit))
+    ranks[culprit].expect("ready")
+    failed = time.monotonic()
+    ranks[culprit].exits_with(code)
+    ranks[1 - culprit].exits_with(1, -signal.SIGABRT)
+    assert time.monotonic() - failed < 20  # Plain JAX waits for a minute and a half.
+
+
+def test_ranks_with_different_programs_are_refused(start):
+    for rank in by_hand(start, (*WORKER, "program", 1)):
+        assert rank.exits_with(2).find(r"program is \w+ on rank 1, but \w+ on rank 0")
+
+
+def test_ranks_with_different_versions_are_refused(start):
+    program = python("import fnpar; fnpar.__version__ += '+x' * RANK; fnpar.init()")
+    job = start.launch("-n 2", *program).exits_with(2)
+    assert job.find(r"fnpar: Rank .* fnpar is \S+\+x on rank 1")
+    assert "Restart" not in job.output
+
+
+def test_a_job_may_be_suspended_and_a_rank_may_finish_long_before_another(start):
+    program = python("""
+        import atexit, fnpar
+        atexit.register(print, "clean exit")
+        fnpar.init(stall_timeout=3)
+        ready()
+        time.sleep(8 * RANK)
+    """)
+    job = start.launch("-n 2 --max-restarts 0", *program)
+    pids = job.pids(2).values()
+    for number, pause in (signal.SIGSTOP, 4), (signal.SIGCONT, 0):
+        for pid in pids:
+            os.kill(pid, number)
+        time.sleep(pause)
+    assert len(job.exits_with(0).find("clean exit")) == 2
+
+
+def test_a_program_may_use_jax_distributed_itself(start):
+    program = python("""
+        import jax, fnpar._compat
+        from fnpar.cluster import agreement
+        address = os.environ["FNPAR_COORDINATOR"]
+        jax.distributed.initialize(
+            address, 2, RANK, coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+        fnpar._compat.start_backends(gloo_host="127.0.0.1")
+        fnpar.init()
+        assert agreement.gather("x" * 40 * RANK) == ["", "x" * 40]
+        assert not fnpar.should_stop(0)
+    """)
+    start.launch("-n 2 --max-restarts 0", *program).exits_with(0)
+
+
+def test_joining_fails_clearly(start):
+    late = python("import jax, fnpar; jax.devices(); fnpar.init()")
+    lonely = python("import fnpar; fnpar.init()")
+    env = {"FNPAR_PROCESSES": 2, "FNPAR_JOIN_TIMEOUT": 1}
+    first, second = (
+        start(*program, env=env | {"FNPAR_RANK": rank, "FNPAR_COORDINATOR": address})
+        for rank, program in enumerate([late, lonely])
+        for address in [f"127.0.0.1:{free_port()}"]
+    )
+    assert "Call fnpar.init() before" in first.exits_with(2).output
+    assert "Rank 0 did not answer" in second.exits_with(1).output
