@@ -23,6 +23,9 @@ from fnpar.kernels.blocks import Block
 
 # Added to stored exponents, so that a word of zero stands for a row of zeros.
 _EXPONENT_OFFSET = 2048
+# A back end may add up a dot product term by term, which over millions of them loses digits.
+_TILE_COLUMNS = 2048
+_SMALL_BLOCK_COLUMNS = 1 << 15
 # A squared norm below this many roundings of the terms that made it is noise.
 _NOISE_ROUNDINGS = 2
 
@@ -160,10 +163,12 @@ class _Windows(NamedTuple):
 
 
 def _windows(sizes: Sequence[int]) -> Iterator[_Windows]:
-    """Sorts leaves by octave of size: the operations are few, and at most half is waste."""
+    """Sorts leaves by octave of size, so that the operations are few and the waste is bounded."""
     lengths = np.array(sizes, np.int64)
     offsets = np.cumsum(lengths) - lengths
-    octaves = np.frexp(np.maximum(lengths, 64) - 1)[1]
+    # Leaves below the mean go together too, and all of a small block's: compiling costs more.
+    least = max(int(lengths.sum()), _SMALL_BLOCK_COLUMNS) // len(lengths)
+    octaves = np.frexp(np.maximum(lengths, least))[1]
     for octave in np.unique(octaves):
         leaves = np.flatnonzero(octaves == octave)
         width = max(int(lengths[leaves].max()), 1)
@@ -198,8 +203,15 @@ def _scaled_gram(leaves: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The Gram matrices of `[leaves, n, m]` with each row scaled to about 1, and the exponents."""
     scale, exponents = _scale(lax.reduce_max(lax.abs(leaves), [2]))
     scaled = lax.mul(leaves, lax.broadcast_in_dim(scale, leaves.shape, [0, 1]))
-    numbers = (((2,), (2,)), ((0,), (0,)))
-    return lax.dot_general(scaled, scaled, numbers, precision=lax.Precision.HIGHEST), exponents
+    count, rows, columns = leaves.shape
+    tiles = -(-columns // _TILE_COLUMNS) or 1
+    width = min(columns, _TILE_COLUMNS)
+    filling = [(0, 0, 0), (0, 0, 0), (0, tiles * width - columns, 0)]
+    scaled = lax.pad(scaled, np.zeros((), leaves.dtype), filling)
+    scaled = lax.transpose(lax.reshape(scaled, (count, rows, tiles, width)), (0, 2, 1, 3))
+    numbers = (((3,), (3,)), ((0, 1), (0, 1)))
+    products = lax.dot_general(scaled, scaled, numbers, precision=lax.Precision.HIGHEST)
+    return lax.reduce_sum(products, [1]), exponents
 
 
 @jax.jit
@@ -239,7 +251,12 @@ def _combine(factors: jax.Array, leaves: jax.Array) -> jax.Array:
     for index in range(2):
         factor = lax.index_in_dim(factors, index, axis=1, keepdims=False)
         leaves = lax.mul(leaves, lax.broadcast_in_dim(factor, leaves.shape, [0, 1]))
-    return lax.reduce_sum(leaves, [1])
+    # Adding halves fuses into one pass. XLA's CPU back end takes 100 times as long for a reduction.
+    leftovers = []
+    while (rows := leaves.shape[1]) > 1:
+        first, second, *odd = lax.split(leaves, [rows // 2] * 2 + [1] * (rows % 2), axis=1)
+        leaves, leftovers = lax.add(first, second), leftovers + odd
+    return lax.squeeze(functools.reduce(lax.add, leftovers, leaves), [1])
 
 
 @functools.partial(jax.jit, static_argnums=1)

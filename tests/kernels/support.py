@@ -1,12 +1,16 @@
 """Builds blocks from NumPy leaves, and takes results apart again."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnpar import kernels
+from fnpar.kernels.blocks import DTYPES
 from tests import reference
 
+NATIVE_SOURCES = Path(kernels.__file__).parent / "native"
 TOLERANCE = {"float32": 1e-5, "bfloat16": 8e-3, "float16": 2e-3, "float64": 1e-12}
 
 
@@ -33,11 +37,23 @@ def assert_is_adasum(result, leaves):
         assert error <= TOLERANCE[leaf.dtype.name], (leaf.shape, leaf.dtype)
 
 
-def in_three_steps(blocks, *, kernel, overwrite=False):
+def in_three_steps(ops, blocks, *, overwrite=False):
     wide = any(b.dtype == np.float64 for b in blocks)
-    partials = kernels.gram(blocks, kernel=kernel)[None]
-    weights = kernels.solve(partials, rows=blocks[0].rows, wide=wide, kernel=kernel)
-    return kernels.weighted_sum(weights, blocks, overwrite=overwrite, kernel=kernel)
+    weights = ops.solve(ops.gram(blocks)[None], rows=blocks[0].rows, wide=wide)
+    return ops.weighted_sum(weights, blocks, overwrite=overwrite)
+
+
+def awkward_leaves(rows, size):
+    """A leaf of each format, whose values and results run from subnormal to nearly the largest."""
+    rng = np.random.default_rng(rows)
+    leaves = []
+    for dtype in DTYPES:
+        info = jnp.finfo(dtype)
+        top = min(info.maxexp - 6, 400)
+        scales = 2.0 ** rng.integers(info.minexp - info.nmant, top, size)
+        scales[::2] = 2.0**top
+        leaves.append((rng.normal(1, 1, (rows, size)) * scales).astype(dtype))
+    return leaves
 
 
 def bits(tree):
