@@ -55,7 +55,7 @@ def test_pods(devices):
     sizes = [(2048, 2048), (2048,), (1000, 1001), (64,)] * 3
     exchange = jax.shard_map(
         lambda tree: collectives.adasum([x[0] for x in tree], "data"),
-        mesh=AbstractMesh((devices,), ("data",)),
+        mesh=AbstractMesh((devices,), ("data",), (jax.sharding.AxisType.Auto,)),
         in_specs=P("data"),
         out_specs=P(),
     )

@@ -1,0 +1,1 @@
+"""Times fnpar and its peers, interleaved, on the same inputs: `python -m benchmarks.speed`."""
