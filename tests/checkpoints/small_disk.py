@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import pytest
 
+import fnpar
 from tests.checkpoints.support import flip, largest, names, restore, save_steps, state_at
 from tests.replicas import assert_same_bits
 
@@ -30,10 +31,12 @@ def main(disk):
         try:
             save_steps(folder, 3)
         except OSError as error:
-            failures.append((error.errno, "Free some space" in str(error), *names(folder)))
+            steps = fnpar.Checkpointer(folder).steps()
+            failures.append((error.errno, "Free some space" in str(error), *steps))
             os.truncate(ballast, ballast.stat().st_size - 4096)
     assert len(failures) > 5
-    assert set(failures) == {(errno.ENOSPC, True, "1", "2")}, failures
+    assert set(failures) == {(errno.ENOSPC, True, 1, 2)}, failures
+    assert names(folder) == ["1", "2", "3"]
     assert_same_bits(restore(folder), state_at(3))
 
     flip(largest(folder / "3"))

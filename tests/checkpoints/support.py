@@ -15,7 +15,7 @@ import fnpar
 from tests.replicas import mesh_of
 
 ROOT = Path(__file__).parents[2]
-STRATEGY = fnpar.strategies.adasum(optax.adam(0.01))
+STRATEGY = fnpar.strategies.adasum(optax.adam(0.01), kernel="xla")
 PARAMS = {"dense": {"kernel": np.ones((3, 40), np.float32), "bias": np.zeros(40, np.float32)}}
 
 
@@ -104,5 +104,7 @@ def output_of(*processes):
         for process in processes:
             process.kill()
             process.wait()
-    assert [(code, errors) for _, errors, code in results] == [(0, "")] * len(results)
+    assert not any(errors or code for _, errors, code in results), "\n".join(
+        f"exit {code}: {errors}" for _, errors, code in results
+    )
     return [output for output, _, _ in results]

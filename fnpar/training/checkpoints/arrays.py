@@ -13,6 +13,7 @@ import logging
 import math
 import os
 import re
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -147,7 +148,7 @@ def _handler() -> Any:
             infos = [info.replace(ts_context=context) for info in infos]
             return await super().serialize(values, infos, args)
 
-    logging.getLogger("absl").addFilter(_is_not_orbax)
+    _silence()
     # Whole arrays are dealt out to the processes that have copies. Slicing them would compile.
     arrays = Portable(
         use_replica_parallel=False,
@@ -160,8 +161,20 @@ def _handler() -> Any:
     )
 
 
-def _is_not_orbax(record: logging.LogRecord) -> bool:
-    return f"{os.sep}orbax{os.sep}" not in record.pathname
+def _silence() -> None:
+    """Drops Orbax's own reports: whatever goes wrong reaches the caller as one exception."""
+    logging.getLogger("absl").addFilter(
+        lambda record: f"orbax{os.sep}checkpoint" not in record.pathname
+    )
+    report = sys.unraisablehook
+
+    def unless_late_write(event: Any) -> None:
+        # After one write has failed, Orbax closes its event loop, and TensorStore prints a
+        # traceback for every other array as it finishes.
+        if event.object is not None or str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    sys.unraisablehook = unless_late_write
 
 
 def _is_key(leaf: Any) -> bool:

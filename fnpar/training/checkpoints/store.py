@@ -48,6 +48,7 @@ class Store:
 
     def begin(self, step: int) -> epath.Path:
         """Makes the folder in which to write `step`, where no reader will look."""
+        self.sweep()
         if step in self.candidates():  # A stray: the caller has ruled out a real step.
             self.set_aside(step, "damaged")
         if self.renames:
