@@ -86,7 +86,7 @@ def test_the_job_goes_on_without_a_lost_host(node):
 def test_a_host_that_loses_node_0_kills_its_ranks_and_gives_up(node):
     first = node(0)
     first.expect("Logs are in")
-    second = node(1, FNPAR_STALL_TIMEOUT=1, FNPAR_JOIN_TIMEOUT=3)
+    second = node(1, FNPAR_STALL_TIMEOUT=1, FNPAR_JOIN_TIMEOUT=1)
     pid = second.pids(1)[1]
     first.signal(signal.SIGKILL)
     assert "Node 0 has not answered" in second.exits_with(1).output

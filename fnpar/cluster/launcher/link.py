@@ -152,7 +152,7 @@ class RemoteLink:
         lost, news = self._failing_for(), self._order.news
         if (report.signal or self._order.action == "stop") and not report.running:
             return Order("exit", code=128 + (report.signal or signal.SIGTERM), news=news)
-        if report.running and lost < self.stall_timeout:
+        if report.running and lost < self.stall_timeout + FRESH_SECONDS:
             return self._order
         if lost < self.join_timeout:
             waiting = [f"Waiting for node 0 at {self.address}."] if lost > FRESH_SECONDS else []

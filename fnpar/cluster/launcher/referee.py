@@ -147,7 +147,8 @@ class Referee:
         for node, identity in self._players.items():
             report, quiet = self._reports[node], now - self._heard[node]
             gave_up = report.cut_short and report.attempt == self.order.attempt
-            silent = quiet > max(self.stall_timeout, FRESH_SECONDS)
+            # Later than the ranks' own watchdog, which can say more.
+            silent = quiet > self.stall_timeout + FRESH_SECONDS
             if report.identity != identity or gave_up or silent:
                 return self._fail(1, f"Lost the launcher of node {node}.", [])
         reports = [self._reports[node] for node in self._players]

@@ -1,0 +1,100 @@
+"""Whole runs of `fnpar train`, disturbed, against one that was not."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.cluster.processes import FNPAR, Starter, wait_until
+
+STEPS = 200
+TRAIN = [*FNPAR, "train", "digits", "--out=run", f"--set=run.steps={STEPS}"]
+TRAIN += ["--set=run.checkpoint_every=20", "--set=run.eval_every=1000"]
+ANNOUNCED = ["sh", "-c", 'echo ready $$; exec "$@"', "sh", *TRAIN]
+TRAINING = r"step \d+/\d+ +loss"
+
+
+def outcome(folder):
+    """The summary and each step's loss, from a log that must have every step once."""
+    records = list(map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines()))
+    assert [record["step"] for record in records] == list(range(1, STEPS + 1))
+    return json.loads((folder / "run/summary.json").read_text()), [r["loss"] for r in records]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, bytecode):
+    with contextlib.closing(Starter(tmp_path_factory.mktemp("calm"), bytecode)) as start:
+        start.launch("-n 2 --max-restarts 0", *TRAIN).exits_with(0)
+    summary, losses = outcome(start.folder)
+    assert summary["processes"] == 2
+    return summary, losses
+
+
+def test_kills_and_a_stop_do_not_change_the_result(start, tmp_path, undisturbed):
+    checkpoints = tmp_path / "run/checkpoints"
+    job = start.launch("-n 2", *ANNOUNCED)
+
+    def is_saving_again():
+        names = os.listdir(checkpoints) if checkpoints.exists() else []
+        return {name.isdecimal() for name in names} == {True, False}
+
+    wait_until(is_saving_again, lambda: job.output)
+    os.kill(job.pids(2)[0], signal.SIGKILL)
+    job.expect(r"(?s)Restart 1.*?Resuming.*?" + TRAINING)
+    os.kill(job.pids(4)[1], signal.SIGKILL)
+    job.expect(r"(?s)Restart 2.*?Resuming.*?" + TRAINING)
+    os.kill(job.pids(6)[1], signal.SIGTERM)
+    (stopped,) = job.exits_with(143).find(r"Stopped at step (\d+)")
+    assert job.find(r"Rank (\d) was killed by SIGKILL") == ["0", "1"]
+
+    assert start.launch("-n 2", *TRAIN).exits_with(0).find(r"Resuming at step (\d+)") == [stopped]
+    assert outcome(tmp_path) == undisturbed
+
+
+def test_a_run_goes_on_at_another_size(start, tmp_path, undisturbed):
+    alone = start(*TRAIN)
+    alone.expect(TRAINING)
+    alone.signal(signal.SIGINT)
+    (stopped,) = alone.exits_with(130).find(r"Stopped at step (\d+)")
+
+    # Of four processes the last always fails, and 8 replicas do not split over three.
+    broken = ["sh", "-c", '[ "$FNPAR_LOCAL_RANK" != 3 ] && exec "$@"', "sh", *TRAIN]
+    job = start.launch("-n 4 --min-processes 2", *broken).exits_with(0)
+    assert job.find(r"Resuming at step (\d+)") == [stopped]
+    summary, losses = outcome(tmp_path)
+    assert summary["processes"] == 2
+    np.testing.assert_allclose(losses, undisturbed[1], atol=2e-3)
+
+
+def test_ranks_with_different_seeds_are_refused_before_anything_is_written(start, tmp_path):
+    job = start.launch("-n 2", "sh", "-c", 'exec "$@" --set=run.seed=$FNPAR_RANK', "sh", *TRAIN)
+    assert job.exits_with(2).find(r"fnpar: Rank .*seed is 1 on rank 1, but 0 on rank 0")
+    assert "Restart" not in job.output
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
+def test_mpirun_gives_the_same_result(start, tmp_path, undisturbed):
+    options = "-n 2 --oversubscribe --allow-run-as-root --bind-to none --mca oob_tcp_if_include lo"
+    start("mpirun", *options.split(), *TRAIN).exits_with(0)
+    assert outcome(tmp_path) == undisturbed
+
+
+def test_two_hosts_survive_a_cut_link(start):
+    if (
+        not (shutil.which("ip") and shutil.which("unshare"))
+        or start("unshare", "--net", "--mount", "true").popen.wait()
+    ):
+        pytest.skip("needs iproute2, and root for network namespaces")
+    script = start(Path(__file__).parents[2] / "scripts/two_hosts.sh", sys.executable)
+    try:
+        assert "the same parameters after a cut link" in script.exits_with(0).output
+    finally:
+        script.signal(signal.SIGTERM)  # Unlike a kill, lets it remove its namespaces.
+        script.popen.wait()
