@@ -9,6 +9,7 @@ import functools
 import os
 import socket
 import warnings
+import weakref
 from pathlib import Path
 from typing import Self
 
@@ -20,7 +21,7 @@ from fnpar.training.together import on_first_process
 _FILE = ".lock"
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-_held: set[FolderLock] = set()
+_held: weakref.WeakSet[FolderLock] = weakref.WeakSet()
 
 
 def is_local(path: epath.PathLike) -> bool:
@@ -37,8 +38,8 @@ class FolderLock:
     """
 
     def __init__(self, path: epath.PathLike) -> None:
-        self.path = epath.Path(path)
         self._descriptor: int | None = None
+        self.path = epath.Path(path)
 
     def __enter__(self) -> Self:
         on_first_process(self._take)
@@ -51,6 +52,9 @@ class FolderLock:
                 if self._is_current(self._descriptor):
                     self._file.unlink()
             self._let_go()
+
+    def __del__(self) -> None:
+        self.__exit__()
 
     def _take(self) -> None:
         if not is_local(self.path):

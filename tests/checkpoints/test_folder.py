@@ -155,6 +155,12 @@ def test_a_second_run_is_refused_but_may_read_parameters(folder):
     assert int(restore(folder).step) == 3
 
 
+def test_a_checkpointer_that_is_dropped_unlocks_the_folder(folder):
+    for _ in range(2):
+        assert int(fnpar.Checkpointer(folder).restore(usual()).step) == 3
+    assert names(folder) == ["1", "2", "3"]
+
+
 def test_the_lock_dies_with_its_process_though_a_forked_child_lives(tmp_path):
     program = """if True:
         import os, sys

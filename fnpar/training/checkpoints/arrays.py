@@ -163,9 +163,9 @@ def _handler() -> Any:
 
 def _silence() -> None:
     """Drops Orbax's own reports: whatever goes wrong reaches the caller as one exception."""
-    logging.getLogger("absl").addFilter(
-        lambda record: f"orbax{os.sep}checkpoint" not in record.pathname
-    )
+    ours = re.compile(r"orbax/checkpoint|OCDBT").search
+    logging.getLogger("absl").addFilter(lambda record: not ours(record.pathname))
+    logging.getLogger("asyncio").addFilter(lambda record: not ours(record.getMessage()))
     report = sys.unraisablehook
 
     def unless_late_write(event: Any) -> None:

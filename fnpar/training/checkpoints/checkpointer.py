@@ -106,27 +106,26 @@ class Checkpointer:
             extra: Anything that JSON can hold, such as a data position. Process 0's is stored.
             metrics: Numbers by name, for `keep_best`. One that is not finite is never the best.
         """
+        members = contents.describe(state)  # Waits for the step, whose hanging is not excused.
+        counts = [member["step"] for member in members]
+        step = max(counts)
+        if self._saved.get(step) == counts:
+            return
+        items = contents.split(contents.on_mesh(state))
+        leaves = {name: item.leaves for name, item in items.items()}
+        about = Manifest(step, members, _as_json(extra), _as_numbers(metrics), leaves, files={})
+        if metrics and self._retention.keep_best not in (None, *metrics):
+            _warn(
+                f"keep_best is {self._retention.keep_best!r}, which is not among the metrics that "
+                f"are being saved: {', '.join(map(str, metrics))}."
+            )
+        self.wait()
         with watchdog.excused("saving a checkpoint"):
-            members = contents.describe(state)
-            counts = [member["step"] for member in members]
-            step = max(counts)
-            if self._saved.get(step) == counts:
-                return
-            items = contents.split(contents.on_mesh(state))
-            leaves = {name: item.leaves for name, item in items.items()}
-            about = Manifest(step, members, _as_json(extra), _as_numbers(metrics), leaves, files={})
-            if metrics and self._retention.keep_best not in (None, *metrics):
-                _warn(
-                    f"keep_best is {self._retention.keep_best!r}, which is not among the metrics "
-                    f"that are being saved: {', '.join(map(str, metrics))}."
-                )
-            self.wait()
             with saving.explained(self._store, step):
-                self._claim()
+                lock = self._claim()
                 draft = epath.Path(together(lambda: members, self._begin))
-            self._rewound_to = None
-            self._pending = saving.Save(self._store, self._retention, draft, about, items)
-            self._saved[step] = counts
+            self._pending = saving.Save(self._store, self._retention, lock, draft, about, items)
+        self._saved[step], self._rewound_to = counts, None
 
     def restore(self, state: PyTree, *, step: int | None = None, resize: bool = False) -> PyTree:
         """The newest sound step, with the types and shardings of `state`; in a new folder, `state`.
@@ -186,7 +185,7 @@ class Checkpointer:
             )
         self._extra = loaded.manifest.extra
         self._report(loaded, set_aside=False)
-        return jax.tree.structure(params).unflatten(loaded.values["params"])
+        return jax.tree.unflatten(jax.tree.structure(params), loaded.values["params"])
 
     def wait(self) -> None:
         """Blocks until the last save is complete, and raises its error if it failed."""
@@ -209,11 +208,12 @@ class Checkpointer:
                 self._lock.__exit__()
                 self._lock, self._saved, self._rewound_to = None, {}, None
 
-    def _claim(self) -> None:
+    def _claim(self) -> FolderLock:
         if self._lock is None:
             self._lock = FolderLock(self._store.directory).__enter__()
             if jax.process_index() == 0:
                 self._store.sweep()
+        return self._lock
 
     def _begin(self, members: list[list[Member]]) -> str:
         """On process 0: makes sure that the step will be the folder's newest, and opens it."""

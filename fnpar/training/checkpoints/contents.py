@@ -100,13 +100,13 @@ def join(template: PyTree, items: dict[str, list[Any]]) -> PyTree:
     """The inverse of `split`, for the items' values."""
     params, rest = iter(items["params"]), iter(items["state"])
     leaves = [next(params if is_param else rest) for is_param in _are_params(template)]
-    return jax.tree.structure(template).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
 def params_item(params: PyTree) -> Item:
     """Lays the parameters out as Orbax itself would, so that it reads them with their own keys."""
     pairs = jax.tree.leaves_with_path(params)
-    positions = jax.tree.structure(params).unflatten(range(len(pairs)))
+    positions = jax.tree.unflatten(jax.tree.structure(params), range(len(pairs)))
     # Orbax names an array by joining its keys with dots, which can give two arrays one name.
     for spell in (_key, lambda key: _key(key).replace("%", "%25").replace(".", "%2E") or "%"):
         names = [".".join(map(spell, path)) if path else "value" for path, _ in pairs]

@@ -23,6 +23,7 @@ from fnpar.training.checkpoints.contents import Item
 from fnpar.training.checkpoints.manifest import File, Manifest
 from fnpar.training.checkpoints.retention import Retention
 from fnpar.training.checkpoints.store import Store
+from fnpar.training.lock import FolderLock
 from fnpar.training.together import together
 
 # How long a process that is failing waits for the others to finish a save. They may be dead.
@@ -57,11 +58,13 @@ class Save:
         self,
         store: Store,
         retention: Retention,
+        lock: FolderLock,
         draft: epath.Path,
         about: Manifest,
         items: dict[str, Item],
     ) -> None:
         self.about = about
+        self._lock = lock  # Held to the end, even if the caller drops its Checkpointer.
         self._store, self._retention, self._draft = store, retention, draft
         self._channel, self._given_up = f"checkpoint/{next(_numbers)}", threading.Event()
         self._writers: list[arrays.Writer] = []
@@ -157,6 +160,7 @@ def _finish_at_exit() -> None:
     """Completes the saves of a program that ends without `close`.
 
     `atexit` would be too late: by then Python has shut down the thread pools that a save needs.
+    Python 3.12.0 to 3.12.2 starts no thread even at this point, so there we can only report it.
     """
 
     def finish_all() -> None:
