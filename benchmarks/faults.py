@@ -78,8 +78,8 @@ class Run:
 
 
 def disturb(run: Run, processes: int, kills: int, startup: float, rng: random.Random):
-    """Yields each kill's moment and the two times; the second is None if the next kill came first."""
-    moments = rng.choices(["starting", "training", "saving"], k=kills) + ["never"]
+    """Yields each kill's moment and two times; the second is None if the next kill comes first."""
+    moments = [*rng.choices(["starting", "training", "saving"], k=kills), "never"]
     for attempt, moment in enumerate(moments[:-1]):
         run.wait_until(lambda: len(run.ranks()) == processes)
         ranks = run.ranks()

@@ -86,11 +86,11 @@ class Job:
             self.put(f"{channel}/{number}/result", reduce(values))
         return self.wait(f"{channel}/{number}/result")
 
-    def every_interval(self, action: Callable[[], None]) -> None:
-        """Repeats `action` on a thread of its own until the job is closed."""
+    def every_interval(self, action: Callable[[], None], *, times: int = 1) -> None:
+        """Repeats `action` so many `times` an interval, on a thread, until the job is closed."""
 
         def repeat() -> None:
-            while not self.closed.wait(self.interval):
+            while not self.closed.wait(self.interval / times):
                 try:
                     action()
                 except (RuntimeError, JobClosed):

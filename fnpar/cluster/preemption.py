@@ -129,7 +129,7 @@ def start(current: job.Job) -> None:
                 _state.agreed = call, number
                 _state.rounds += 1
 
-    current.every_interval(agree_on_stop)
+    current.every_interval(agree_on_stop, times=4)
 
 
 def _install() -> bool:

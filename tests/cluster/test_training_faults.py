@@ -13,7 +13,7 @@ import pytest
 
 from tests.cluster.processes import FNPAR, Starter, wait_until
 
-STEPS = 200
+STEPS = 300
 TRAIN = [*FNPAR, "train", "digits", "--out=run", f"--set=run.steps={STEPS}"]
 TRAIN += ["--set=run.checkpoint_every=20", "--set=run.eval_every=1000"]
 ANNOUNCED = ["sh", "-c", 'echo ready $$; exec "$@"', "sh", *TRAIN]
