@@ -201,7 +201,7 @@ def _is_instance(option: Any, value: Any) -> bool:
 
 
 def _describe(annotation: Any) -> str:
-    phrases = []
+    phrases: list[str] = []
     for option in _alternatives(annotation):
         origin = typing.get_origin(option) or option
         if origin is typing.Literal:

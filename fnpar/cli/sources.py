@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,7 +67,11 @@ def parse_tables(content: bytes, source: str) -> Table:
     except RecursionError:
         raise _too_deep(source) from None
     except ValueError as error:
-        raise UsageError(f"{source} is not valid TOML: {error}.") from None
+        # Quoting the line shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        quoted = f" The line is {line[:120]!r}." if line else ""
+        raise UsageError(f"{source} is not valid TOML: {error}.{quoted}") from None
     _check_depth(tables, source)
     return tables
 

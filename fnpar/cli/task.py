@@ -103,7 +103,9 @@ class Task:
             for index, leaf in enumerate(shapes)
         ]
         # Copies belong to the current trace, so the model may update them under `grad`.
-        return nnx.merge(self._graph, params, structure.unflatten(streams), model_state, copy=True)
+        return nnx.merge(
+            self._graph, params, jax.tree.unflatten(structure, streams), model_state, copy=True
+        )
 
     def _scores(self, outputs: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
         classes = self.dataset.classes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,7 +23,9 @@ def show(value: Any) -> str:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    matches = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.5)
+    matches = difflib.get_close_matches(
+        unicodedata.normalize("NFKC", word).lower(), list(choices), n=1, cutoff=0.5
+    )
     return matches[0] if matches else None
 
 

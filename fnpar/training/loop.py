@@ -23,11 +23,12 @@ from fnpar.training.batches import count_examples, read_batches
 from fnpar.training.consistency import check_drift
 from fnpar.training.folder import RunFolder
 from fnpar.training.journal import Journal
-from fnpar.training.pacing import ProfileWindow, SharedTimer
 from fnpar.training.position import Position
+from fnpar.training.profiling import ProfileWindow
 from fnpar.training.records import check_names
 from fnpar.training.sampling import shuffled_batches
 from fnpar.training.state import TrainState
+from fnpar.training.timer import SharedTimer
 
 if TYPE_CHECKING:
     from fnpar.training.checkpoints import Checkpointer
@@ -126,7 +127,7 @@ def fit(
         max_skipped: Give up once this many updates in a row were skipped as non-finite.
         check_drift_every: Steps between checks that all devices hold the same shared parameters.
             If given, the check also precedes each save.
-        profile: The first and last step, from 1, of a profiler trace under `directory/profile`.
+        profile: The first and last step, from 1, of a trace for Perfetto, in `directory/profile`.
         progress: Whether to show progress on standard error.
 
     Raises:
@@ -158,7 +159,12 @@ def fit(
     batch_size = batch_size_per_replica * first.replicas
     notes.declare_replicas(first.replicas, devices=first.mesh.shape["data"])
     if jax.process_count() > 1:  # The state and the step compare parameters and program themselves.
-        settings = {**counts, **amounts, "evaluation": evaluation is not None, "resize": resize}
+        settings: dict[str, Any] = {
+            **counts,
+            **amounts,
+            "evaluation": evaluation is not None,
+            "resize": resize,
+        }
         settings["saving"] = directory is not None or checkpointer is not None
         settings |= {f"data{name}": (x.dtype, x.shape) for name, x in named_leaves(data)}
         agreement.require_same({name: str(value) for name, value in settings.items()})
@@ -237,10 +243,10 @@ class _Loop:
     def run(self, state: Any, batches: Iterator[PyTree]) -> Any:
         position, origin = self.position, None
         while position.step < self.last:
-            if self.window:
-                self.window.before(position.step + 1, state)
             with TraceAnnotation("fnpar/data"):
                 batch = next(batches)
+            if self.window:
+                self.window.before(position.step + 1, self.step, state, batch)
             with StepTraceAnnotation("fnpar/step", step_num=position.step + 1):
                 state, metrics = self.step(state, batch)
             if origin is None:  # The clock leaves out the compilation.
@@ -341,7 +347,7 @@ def _default_checkpointer(directory: epath.Path) -> Checkpointer:
     return Checkpointer(directory / "checkpoints")
 
 
-def _check_positive(values: Mapping[str, Any], kind: type, description: str) -> None:
+def _check_positive(values: Mapping[str, Any], kind: Any, description: str) -> None:
     for name, value in values.items():
         if value is not None and (
             isinstance(value, bool) or not isinstance(value, kind) or not 0 < value < math.inf

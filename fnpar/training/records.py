@@ -93,7 +93,7 @@ class Backlog:
             yield plain(self._waiting.popleft())
 
 
-def _arrays(record: Record) -> list[jax.Array]:
+def _arrays(record: Record) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves([*record.values()]) if isinstance(leaf, jax.Array)]
 
 

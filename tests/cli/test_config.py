@@ -85,7 +85,7 @@ def test_a_mistake_exits_with_2_before_anything_is_written(cli, setting, message
         ("[model]", "[Model]", "did you mean model?"),
         ("learning_rate", "learningrate", "is optimizer.learningrate meant to be that?"),
         ("epochs = 30", "", "either run.epochs or run.steps"),
-        ("epochs = 30", "epochs = 30 30", "not valid TOML"),
+        ("epochs = 30", "epochs =\xa030", r"The line is 'epochs =\xa030'"),
         ('[strategy]\nname = "adasum"', "", "needs a [strategy] section"),
         ("eval_every = 100", 'eval_every = 30\nkeep_best = "loss"', "must be a multiple"),
         ("[data]", "format = 2\n[data]", "upgrade fnpar"),
@@ -98,7 +98,7 @@ def test_a_mistake_exits_with_2_before_anything_is_written(cli, setting, message
 )
 def test_a_mistake_in_the_file(cli, old, new, message):
     assert old in DIGITS.read_text()
-    Path("mine.toml").write_text(DIGITS.read_text().replace(old, new))
+    Path("mine.toml").write_bytes(DIGITS.read_text().replace(old, new).encode())
     code, _, errors = cli("train", "mine.toml")
     assert (code, message in errors) == (2, True), errors
     assert os.listdir() == ["mine.toml"]

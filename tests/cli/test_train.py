@@ -124,10 +124,12 @@ def test_dropout_follows_the_states_key(cli):
 def test_a_profile_names_the_phases_of_the_chosen_steps(cli):
     settings = SMALL | {"run__cpu_devices": 2, "run__eval_every": 3, "run__checkpoint_every": 3}
     assert cli("train", "digits", "--profile", "3:5", **settings)[0] == 0
-    (trace,) = Path("runs/digits/profile").rglob("*.trace.json.gz")
+    trace = Path("runs/digits/profile/rank0.json.gz")
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
-    names = [event.get("args", {}).get("long_name", event.get("name")) for event in events]
-    assert {f"fnpar/{name}" for name in ("data", "evaluation", "checkpoint")} <= set(names)
+    names = {event.get("name", "").partition(":")[0] for event in events}
+    on_host = ("data", "step", "evaluation", "checkpoint")
+    assert {f"fnpar/{name}" for name in (*on_host, "optimizer")} <= names
+    assert names & {"fnpar/pair", "fnpar/gram"}  # Which one depends on the exchange's schedule.
     steps = [event["args"]["step_num"] for event in events if "step_num" in event.get("args", {})]
     assert sorted(map(int, steps)) == [3, 4, 5]
 

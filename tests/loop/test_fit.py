@@ -151,7 +151,7 @@ def test_a_signal_saves_and_stops(tmp_path, number):
 def test_saving_by_the_clock(tmp_path, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(
-        "fnpar.training.pacing.time", type("Clock", (), {"monotonic": lambda: now[0]})
+        "fnpar.training.timer.time", type("Clock", (), {"monotonic": lambda: now[0]})
     )
 
     def two_seconds_pass(report):

@@ -1,14 +1,9 @@
-"""Things that happen at some steps only: saves by the clock, and the profiler's window."""
+"""Saving by the clock."""
 
 from __future__ import annotations
 
-import os
 import time
 
-import jax
-from etils import epath
-
-from fnpar._trees import PyTree
 from fnpar.cluster import agreement
 
 _SECONDS_BETWEEN_POLLS = 1.0
@@ -45,31 +40,3 @@ class SharedTimer:
         steps = int(wait * (step - last_step) / max(now - then, 1e-9))
         # The first steps are queued faster than they run, so the stride only grows gradually.
         return due, step + min(max(steps, 1), 2 * (step - last_step))
-
-
-class ProfileWindow:
-    """Records a profiler trace of the steps `first` to `last`, counted from 1."""
-
-    def __init__(self, first: int, last: int, directory: epath.Path) -> None:
-        self._first, self._last = first, last
-        # A folder for each process: the profiler names its files after the host.
-        self.directory = directory / f"rank{jax.process_index()}"
-        self._recording = False
-
-    def before(self, step: int, state: PyTree) -> None:
-        if self._first <= step <= self._last and not self._recording:
-            jax.block_until_ready(state)
-            options = jax.profiler.ProfileOptions()
-            options.python_tracer_level = 0  # Every Python call would bury the phases.
-            jax.profiler.start_trace(os.fspath(self.directory), profiler_options=options)
-            self._recording = True
-
-    def after(self, step: int, state: PyTree) -> None:
-        if step >= self._last and self._recording:
-            jax.block_until_ready(state)
-            self.close()
-
-    def close(self) -> None:
-        if self._recording:
-            self._recording = False
-            jax.profiler.stop_trace()
