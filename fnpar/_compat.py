@@ -45,13 +45,6 @@ def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
         setattr(module, name, original)
 
 
-def all_to_all(x: Any, axis_name: Any, groups: list[list[int]] | None) -> Any:
-    """`lax.all_to_all` over the leading axis.
-
-    With groups, JAX 0.10 refuses it anywhere under a `vmap`, even if `x` is not batched.
-    """
-
-    def exchange(x: Any) -> Any:
-        return jax.lax.all_to_all(x, axis_name, 0, 0, axis_index_groups=groups)
-
-    return jax.custom_batching.sequential_vmap(exchange)(x) if groups else exchange(x)
+def grouped_collective(collective: Any) -> Any:
+    """JAX 0.10 refuses `axis_index_groups` under any `vmap`, even if no operand is batched."""
+    return jax.custom_batching.sequential_vmap(collective)

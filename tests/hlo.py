@@ -47,11 +47,26 @@ def bytes_sent(text):
 
 def outside_conditionals(text):
     """The computations that run on every call: those that the entry reaches without a branch."""
+    return _reached(text, re.search(r"^ENTRY %([\w.\-]+)", text, re.M)[1])
+
+
+def first_branches(text):
+    """For each conditional that runs on every call, what its false branch runs."""
+    pattern = r"(?:branch_computations=\{|false_computation=)%([\w.\-]+)"
+    names = re.findall(pattern, outside_conditionals(text))
+    assert names
+    return [_reached(text, name, "|branch_computations") for name in names]
+
+
+def _reached(text, root, also=""):
     bodies = dict(re.findall(r"^(?:ENTRY )?%([\w.\-]+) \([^\n]*\{\n(.*?)^\}", text, re.M | re.S))
-    reached, pending = {}, [re.search(r"^ENTRY %([\w.\-]+)", text, re.M)[1]]
+    reached, pending = {}, [root]
     while pending:
         name = pending.pop()
         if name not in reached:
             reached[name] = bodies[name]
-            pending += re.findall(r"(?:calls|to_apply|body|condition)=%([\w.\-]+)", bodies[name])
+            uses = re.findall(
+                rf"(?:calls|to_apply|body|condition{also})=(\{{.*?\}}|\S+)", bodies[name]
+            )
+            pending += re.findall(r"%([\w.\-]+)", " ".join(uses))
     return "\n".join(reached.values())

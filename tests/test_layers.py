@@ -10,7 +10,7 @@ import fnpar
 ROOT = Path(fnpar.__file__).parent
 LAYERS = [
     {"cli", "__main__"},
-    {"models", "data", "reporting"},
+    {"models", "data", "reporting", "testing"},
     {"training"},
     {"cluster"},
     {"strategies"},

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax import lax
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
+from fnpar.collectives._devices import Devices
 from fnpar.collectives._varying import as_invariant, as_varying, varying_axes
 
 AxisName = Hashable | tuple[Hashable, ...]
@@ -22,13 +24,15 @@ class Axes:
     """The axes that replicas are laid along, major first."""
 
     names: tuple[Hashable, ...]
-    mesh: tuple[Hashable, ...]
-    """Those that span devices. The others belong to a `vmap`."""
+    devices: Devices
+    """Along those of the axes that a mesh has. The others belong to a `vmap`."""
     checked: bool
     """Whether a `shard_map` with `check_vma=True` binds the mesh axes."""
 
     @classmethod
     def of(cls, axis_name: AxisName) -> Axes:
+        if isinstance(axis_name, Subgroup):
+            return axis_name.axes
         names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
         if not names or len(set(names)) != len(names):
             raise UsageError(f"axis_name={axis_name!r} must name one or more distinct axes.")
@@ -47,7 +51,17 @@ class Axes:
                 f"axis_name={axis_name!r} mixes mesh and vmap axes, and JAX has no collectives "
                 "over a vmap axis inside a checked shard_map. Pass check_vma=False to shard_map."
             )
-        return cls(names, mesh, checked)
+        total = math.prod(map(lax.axis_size, mesh))
+        return cls(names, Devices(mesh, total, total), checked)
+
+    @property
+    def name(self) -> AxisName:
+        """What to pass on as `axis_name`."""
+        return self.names if self.devices.size == self.devices.total else Subgroup(self)
+
+    @property
+    def mesh(self) -> tuple[Hashable, ...]:
+        return self.devices.names
 
     @property
     def mapped(self) -> tuple[Hashable, ...]:
@@ -55,11 +69,12 @@ class Axes:
 
     @property
     def size(self) -> int:
-        return math.prod(lax.axis_size(name) for name in self.names)
+        return self.devices.size * self.rows
 
     @property
-    def devices(self) -> int:
-        return math.prod(lax.axis_size(name) for name in self.mesh)
+    def rows(self) -> int:
+        """The replicas on one device."""
+        return math.prod(map(lax.axis_size, self.mapped))
 
     @property
     def contiguous(self) -> bool:
@@ -67,7 +82,23 @@ class Axes:
         return self.names == self.mesh + self.mapped
 
     def index(self) -> jax.Array:
-        return lax.axis_index(self.names)
+        if self.devices.size == self.devices.total:
+            return lax.axis_index(self.names)
+        return self.devices.index() * self.rows + self.local_index()
+
+    def local_index(self) -> Any:
+        return lax.axis_index(self.mapped) if self.mapped else 0
+
+    def own_row(self, rows: jax.Array) -> jax.Array:
+        """This replica's row of a result that was computed for all replicas on the device."""
+        return rows[0] if len(rows) == 1 else rows[self.local_index()]
+
+    def require_contiguous(self, what: str) -> None:
+        if not self.contiguous:
+            raise UsageError(
+                f"{what} needs each device to hold consecutive replicas, but axis_name={self.names} "
+                f"has a vmap axis before a mesh axis. Use {self.mesh + self.mapped}."
+            )
 
     def local_rows(self, x: jax.Array) -> jax.Array:
         """`x` of the replicas on this device, flattened to a row each."""
@@ -78,10 +109,7 @@ class Axes:
         x = self.varying(x)
         if not self.contiguous:
             return _stack(x.reshape(1, -1), self.names)
-        rows = self.local_rows(x)
-        if self.devices > 1:
-            rows = lax.all_gather(rows, self.mesh, tiled=True)
-        return self.invariant(rows)
+        return self.invariant(self.devices.all_gather(self.local_rows(x)))
 
     def varying(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: as_varying(x, self.mesh), tree) if self.checked else tree
@@ -103,6 +131,16 @@ class Axes:
                     f"with respect to jax.lax.pcast(params, {same[0]!r}, to='varying'), or pass "
                     "check_vma=False to shard_map."
                 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Subgroup:
+    """An `axis_name` for only some of a mesh axis's devices, which JAX cannot name."""
+
+    axes: Axes
+
+    def __repr__(self) -> str:
+        return "<a group of rules.two_level: use fnpar.collectives on it, not jax.lax>"
 
 
 def is_bound(name: Hashable) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from typing import Any
 
@@ -30,10 +31,20 @@ def require_floats(tree: PyTree, operation: str, *, complex_too: bool = False) -
             )
 
 
-def positive_int(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise UsageError(f"{name}={value!r} must be a whole number of at least 1.")
+def whole_number(name: str, value: Any, *, least: int = 0) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name}={value!r} must be a whole number of at least {least}.")
     return operator.index(value)
+
+
+def positive_int(name: str, value: Any) -> int:
+    return whole_number(name, value, least=1)
+
+
+def fraction(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise UsageError(f"{name}={value!r} must be a number from 0 up to, but not including, 1.")
+    return float(value)
 
 
 def require_groups(group_size: int, replicas: int) -> None:

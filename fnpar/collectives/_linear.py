@@ -61,13 +61,17 @@ def _is_narrow(x: jax.Array) -> bool:
 def _psum(leaves: Leaves, axes: Axes) -> Leaves:
     leaves = axes.varying(leaves)
     with jax.named_scope("fnpar/all_reduce"):
-        for names in filter(None, (axes.mapped, axes.mesh)):
-            leaves = lax.psum(leaves, names)
-    return leaves
+        if axes.mapped:
+            leaves = lax.psum(leaves, axes.mapped)
+        # Even over one device: that is how a checked shard_map learns that the sum is invariant.
+        return lax.psum(leaves, axes.mesh) if axes.checked else axes.devices.sum(leaves)
 
 
 def _wide_sum(leaves: Leaves, axes: Axes) -> Leaves:
-    return _psum([x.astype(jnp.float32) if _is_narrow(x) else x for x in leaves], axes)
+    def widen(x: jax.Array) -> jax.Array:
+        return x.astype(jnp.float32 if _is_narrow(x) else jnp.int32 if x.dtype == bool else x.dtype)
+
+    return _psum([widen(x) for x in leaves], axes)
 
 
 def _wide_mean(leaves: Leaves, axes: Axes) -> Leaves:

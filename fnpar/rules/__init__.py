@@ -2,5 +2,9 @@
 
 from fnpar.rules._base import Rule
 from fnpar.rules._dense import adasum, mean, sum
+from fnpar.rules._power_sgd import power_sgd
+from fnpar.rules._quantized import one_bit
+from fnpar.rules._top_k import top_k
+from fnpar.rules._two_level import two_level
 
-__all__ = ["Rule", "adasum", "mean", "sum"]
+__all__ = ["Rule", "adasum", "mean", "one_bit", "power_sgd", "sum", "top_k", "two_level"]

@@ -46,6 +46,11 @@ class Rule:
         resize: `(state, replicas) -> state` carries a state, in which `PerReplica` leaves have a
             leading replica axis, over to another count. By default each new replica copies the
             old one at the same relative position.
+        residual: For a rule that estimates the mean: `(tree, state) -> tree` gives what it still
+            holds back, so that its outputs and this add up to the means of its inputs. `tree` gives
+            the shapes, and `state` has the replica axis. `fnpar.testing` checks it.
+        by_slices: Whether the rule may be given slices of leaves as if they were leaves, so that
+            the devices of a group can share its work. Not so for Adasum, which needs whole norms.
         kernel: The kernel that the rule asks for, if it uses one. Runs report it.
     """
 
@@ -53,7 +58,14 @@ class Rule:
     combine: Combine
     init: Callable[[PyTree], PyTree] = lambda tree: ()
     resize: Callable[[PyTree, int], PyTree] = inherit
+    residual: Callable[[PyTree, PyTree], PyTree] | None = None
+    by_slices: bool = False
     kernel: KernelChoice | None = None
+
+
+def require_rule(rule: Any, role: str = "rule") -> None:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"{role} must be a rule such as fnpar.rules.mean(), but is {rule!r}.")
 
 
 def all_weights(weight: Any, axes: Axes) -> jax.Array:

@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Literal, get_args
+
 import jax
 import jax.numpy as jnp
 
 from fnpar import collectives, kernels
+from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._leaves import positive_int, require_floats, require_groups
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule, all_weights, ratio, scaled
+from fnpar.rules._compressed import Reduction
+from fnpar.rules._half import Half
+from fnpar.rules._quantized import EightBit
+
+Wire = Literal["bfloat16", "float16", "int8"]
 
 
-def mean() -> Rule:
-    """The mean of the replicas' trees, weighted by `w / sum(w)`. Costs one all-reduce."""
+def mean(*, wire: Wire | None = None, min_size: int = 1024, warmup_steps: int = 0) -> Rule:
+    """The mean of the replicas' trees, weighted by `w / sum(w)`. Costs one all-reduce.
+
+    Args:
+        wire: A narrower format to send. "bfloat16" and "float16" halve the bytes, by rounding;
+            "float16" first scales each leaf into its range, which takes one more small round.
+            "int8" quarters them, with a scale for each output unit and error feedback.
+        min_size: With `wire`, leaves with fewer values are sent as they are.
+        warmup_steps: With `wire`, this many exchanges at the start send everything as it is.
+    """
+    if wire is not None:
+        return _narrowed(wire, "mean", min_size, warmup_steps, "auto")
+    _require_no_warm_up(warmup_steps)
 
     def combine(
         tree: PyTree, state: PyTree, *, axis_name: AxisName, weight: jax.Array | None = None
@@ -25,7 +45,10 @@ def mean() -> Rule:
         undiluted = ratio(weights.max() * len(weights), weights.sum())
         return scaled(collectives.mean(tree, axis_name), undiluted), state
 
-    return Rule(name="mean", combine=combine)
+    def nothing(tree: PyTree, state: PyTree) -> PyTree:
+        return jax.tree.map(jnp.zeros_like, tree)
+
+    return Rule(name="mean", combine=combine, residual=nothing, by_slices=True)
 
 
 def sum() -> Rule:
@@ -38,21 +61,36 @@ def sum() -> Rule:
             tree, _ = _by_largest_weight(tree, weight, axis_name)
         return collectives.sum(tree, axis_name), state
 
-    return Rule(name="sum", combine=combine)
+    return Rule(name="sum", combine=combine, by_slices=True)
 
 
 def adasum(
-    *, kernel: KernelChoice = "auto", group_size: int = 1, bucket_bytes: int | None = None
+    *,
+    kernel: KernelChoice = "auto",
+    group_size: int = 1,
+    bucket_bytes: int | None = None,
+    wire: Wire | None = None,
+    min_size: int = 1024,
+    warmup_steps: int = 0,
 ) -> Rule:
     """Adasum of the replicas' trees, each scaled by `w / max(w)`. Costs an all-reduce's bytes.
 
     With a `group_size`, each group's weighted mean is scaled by the group's total weight over the
-    largest total. The arguments are those of `fnpar.collectives.adasum`.
+    largest total. The first three arguments are those of `fnpar.collectives.adasum`, and the
+    others those of `mean`.
     """
     kernels.resolve(kernel)
     positive_int("group_size", group_size)
     if bucket_bytes is not None:
         positive_int("bucket_bytes", bucket_bytes)
+    if wire is not None:
+        if group_size > 1 or bucket_bytes:
+            raise UsageError(
+                f"wire={wire!r} has an exchange of its own, without group_size or bucket_bytes. "
+                "For groups, use rules.two_level(rules.mean(), rules.adasum(wire=...), group_size=)."
+            )
+        return _narrowed(wire, "adasum", min_size, warmup_steps, kernel)
+    _require_no_warm_up(warmup_steps)
 
     def combine(
         tree: PyTree, state: PyTree, *, axis_name: AxisName, weight: jax.Array | None = None
@@ -66,6 +104,23 @@ def adasum(
 
     name = "adasum" if group_size == 1 else f"adasum(group_size={group_size})"
     return Rule(name=name, combine=combine, kernel=kernel)
+
+
+def _narrowed(
+    wire: Wire, combine: Reduction, min_size: int, warmup_steps: int, kernel: KernelChoice
+) -> Rule:
+    if wire not in get_args(Wire):
+        raise UsageError(f"wire={wire!r} must be one of {get_args(Wire)}, or None.")
+    narrow = EightBit if wire == "int8" else functools.partial(Half, dtype=wire)
+    compressor = narrow(
+        combine=combine, min_size=min_size, warmup_steps=warmup_steps, kernel=kernel
+    )
+    return compressor.rule(wire, conserves=wire == "int8")
+
+
+def _require_no_warm_up(warmup_steps: int) -> None:
+    if warmup_steps:
+        raise UsageError(f"warmup_steps={warmup_steps} delays a narrower format; give wire= too.")
 
 
 def _by_largest_weight(

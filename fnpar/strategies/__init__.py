@@ -2,7 +2,29 @@
 
 from fnpar.strategies._base import Outcome, Strategy
 from fnpar.strategies._local import local
-from fnpar.strategies._named import adasum, mean
+from fnpar.strategies._named import (
+    adasum,
+    bmuf,
+    dgc,
+    diloco,
+    local_sgd,
+    mean,
+    one_bit_sgd,
+    power_sgd,
+)
 from fnpar.strategies._synchronous import synchronous
 
-__all__ = ["Outcome", "Strategy", "adasum", "local", "mean", "synchronous"]
+__all__ = [
+    "Outcome",
+    "Strategy",
+    "adasum",
+    "bmuf",
+    "dgc",
+    "diloco",
+    "local",
+    "local_sgd",
+    "mean",
+    "one_bit_sgd",
+    "power_sgd",
+    "synchronous",
+]

@@ -80,7 +80,8 @@ class Strategy:
             the last exchange. Needed for a period above 1.
         synchronize: `(state, params, *, axis_name)` is like `update`, but takes no step and
             exchanges at once. Needed for a period above 1.
-        kernel: The kernel that the strategy asks for, if it uses one. Runs report it.
+        current_period: From the state to the period now in force, if that can be below `period`.
+        rule: The rule that it combines by, if there is one.
     """
 
     name: str
@@ -90,7 +91,12 @@ class Strategy:
     period: int = 1
     local_params: Callable[[PyTree, PyTree], PyTree] | None = None
     synchronize: SynchronizeFn | None = None
-    kernel: KernelChoice | None = None
+    current_period: Callable[[PyTree], jax.Array] | None = None
+    rule: Rule | None = None
+
+    @property
+    def kernel(self) -> KernelChoice | None:
+        return self.rule.kernel if self.rule else None
 
     def __post_init__(self) -> None:
         if self.period > 1 and not (self.local_params and self.synchronize):
@@ -109,11 +115,6 @@ def require_strategy(strategy: Any) -> None:
             f"Expected a strategy, but got a {type(strategy).__name__}. Wrap an Optax optimizer in "
             "one, such as fnpar.strategies.adasum(optax.adam(1e-3))."
         )
-
-
-def require_rule(rule: Any) -> None:
-    if not isinstance(rule, Rule):
-        raise TypeError(f"Expected a rule such as fnpar.rules.mean(), but got {rule!r}.")
 
 
 def as_optimizer(optimizer: Any, role: str = "optimizer") -> optax.GradientTransformationExtraArgs:
@@ -205,12 +206,12 @@ def consensus(tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:
     """One value for all replicas: floats' weighted mean, and replica 0's other arrays."""
     leaves, structure = jax.tree.flatten(tree)
     floats = axes.varying([x for x in leaves if _is_inexact(x)])
-    means = iter(rules.mean().combine(floats, (), axis_name=axes.names, weight=weight)[0])
+    means = iter(rules.mean().combine(floats, (), axis_name=axes.name, weight=weight)[0])
 
     def agree(x: Any) -> Any:
         if _is_inexact(x):
             return next(means)
-        return collectives.broadcast(x, axes.names) if isinstance(x, jax.Array) else x
+        return collectives.broadcast(x, axes.name) if isinstance(x, jax.Array) else x
 
     return structure.unflatten(map(agree, leaves))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +11,15 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree
 from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._leaves import positive_int
 from fnpar.rules import Rule
-from fnpar.rules._base import inherit, ratio
+from fnpar.rules._base import inherit, ratio, require_rule
 from fnpar.strategies import _base as base
 from fnpar.strategies._base import Outcome, Strategy, Update
+from fnpar.strategies._period import Clock, Period
 
 
 class Pending(NamedTuple):
@@ -33,9 +36,8 @@ class LocalState(NamedTuple):
     rule: PyTree
     outer: PyTree
     pending: PerReplica[Pending] | None = None
-    """None at period 1, as is `phase`."""
-    phase: jax.Array | None = None
-    """Calls since the last sync. Shared, so that all replicas take the same branch."""
+    """None at period 1, as is `clock`."""
+    clock: Clock | None = None
 
 
 def local(
@@ -54,25 +56,35 @@ def local(
     >>> fnpar.strategies.local(optax.adam(1e-3), fnpar.rules.mean(), period=8)
     <Strategy local(mean, period=8)>
     """
-    base.require_rule(rule)
-    shape = _Local(
-        base.as_optimizer(optimizer),
-        rule,
-        positive_int("period", period),
-        None if outer is None else base.as_optimizer(outer, "outer"),
-    )
-    name = f"local({rule.name}, period={period})"
+    fixed = None if outer is None else base.as_optimizer(outer, "outer")
+    return build(optimizer, rule, Period(positive_int("period", period)), lambda _: fixed)
+
+
+def build(
+    optimizer: optax.GradientTransformation,
+    rule: Rule,
+    period: Period,
+    outer: Callable[[int], optax.GradientTransformation | None] = lambda _: None,
+    *,
+    reset_optimizer: bool = False,
+    name: str = "local",
+) -> Strategy:
+    """`local` with all that the named methods need; `outer` is given the number of replicas."""
+    require_rule(rule)
+    shape = _Local(base.as_optimizer(optimizer), rule, period, outer, reset_optimizer)
+    name = f"{name}({rule.name}, period={'adaptive' if period.adaptive else period.length})"
     strategy = Strategy(
-        name=name, init=shape.init, update=shape.every_step, resize=shape.resize, kernel=rule.kernel
+        name=name, init=shape.init, update=shape.every_step, resize=shape.resize, rule=rule
     )
-    if period == 1:
+    if period.longest == 1:
         return strategy
     return dataclasses.replace(
         strategy,
         update=shape.every_period,
-        period=shape.period,
+        period=period.longest,
         local_params=shape.local_params,
         synchronize=shape.synchronize,
+        current_period=(lambda state: state.clock.period) if period.adaptive else None,
     )
 
 
@@ -80,18 +92,20 @@ def local(
 class _Local:
     optimizer: optax.GradientTransformationExtraArgs
     rule: Rule
-    period: int
-    outer: optax.GradientTransformationExtraArgs | None
+    period: Period
+    outer: Callable[[int], optax.GradientTransformation | None]
+    reset_optimizer: bool
 
     def init(self, params: PyTree) -> LocalState:
+        outer = self.outer(1)
         state = LocalState(
             PerReplica(self.optimizer.init(params)),
             self.rule.init(params),
-            self.outer.init(params) if self.outer else (),
+            outer.init(params) if outer else (),
         )
-        if self.period == 1:
+        if self.period.longest == 1:
             return state
-        return state._replace(pending=_nothing_pending(params), phase=jnp.int32(0))
+        return state._replace(pending=_nothing_pending(params), clock=self.period.init())
 
     def every_step(
         self,
@@ -123,13 +137,17 @@ class _Local:
         **extra_args: Any,
     ) -> Update:
         assert state.pending is not None
-        assert state.phase is not None
+        assert state.clock is not None
+        if self.period.adaptive and "value" not in extra_args:
+            raise UsageError(
+                "An adaptive period follows the loss: apply_gradients(..., value=loss)."
+            )
         axes = Axes.of(axis_name)
         weight = base.check_inputs(grads, params, weight, axes)
         own = self.local_params(state, params)
         moved, optimizer, faulty = self._step(grads, state, own, weight, extra_args)
         weight = jnp.float32(1) if weight is None else weight
-        before, phase = state.pending.value, state.phase + 1
+        before, clock = state.pending.value, state.clock.tick()
         pending = before._replace(
             displacement=jax.tree.map(jnp.add, before.displacement, moved),
             weight=before.weight + weight,
@@ -146,17 +164,23 @@ class _Local:
                 ),
             )
             outcome = Outcome(False, kept=~faulty & (weight > 0), weight=pending.weight)
-            new = new._replace(pending=PerReplica(counted), phase=phase)
+            new = new._replace(pending=PerReplica(counted), clock=clock)
             return jax.tree.map(jnp.zeros_like, before.displacement), new, _as_arrays(outcome)
 
         def at_sync() -> Update:
-            updates, new, outcome = self._end_period(stepped, state, params, faulty, axes)
+            loss = None
+            if self.period.adaptive:
+                loss = base.consensus(jnp.asarray(extra_args["value"], jnp.float32), weight, axes)
+            ending = stepped._replace(clock=self.period.restart(clock, loss))
+            updates, new, outcome = self._end_period(ending, state, params, faulty, axes)
             return updates, new, outcome._replace(kept=outcome.applied & (weight > 0))
 
-        return lax.cond(phase >= self.period, at_sync, between_syncs)
+        return lax.cond(self.period.is_over(clock), at_sync, between_syncs)
 
     def synchronize(self, state: LocalState, params: PyTree, *, axis_name: AxisName) -> Update:
-        return self._end_period(state, state, params, jnp.bool_(False), Axes.of(axis_name))
+        assert state.clock is not None
+        ending = state._replace(clock=self.period.restart(state.clock, None))
+        return self._end_period(ending, state, params, jnp.bool_(False), Axes.of(axis_name))
 
     def local_params(self, state: LocalState, params: PyTree) -> PyTree:
         assert state.pending is not None
@@ -195,7 +219,10 @@ class _Local:
             moved, new = self.optimizer.update(grads, old, params, **extra_args)
         faulty = base.is_faulty((grads, moved, extra_args), weight)
         if weight is not None:
-            moved, new = base.zero_unless(weight > 0, moved), _unless_idle(weight > 0, new, old)
+            moved, new = (
+                base.zero_unless(weight > 0, moved),
+                _but_for_schedules(weight > 0, new, old),
+            )
         return moved, PerReplica(new), faulty
 
     def _sync(
@@ -203,14 +230,20 @@ class _Local:
     ) -> tuple[PyTree, LocalState]:
         with jax.named_scope("fnpar/combine"):
             updates, rule = self.rule.combine(
-                axes.varying(moved), state.rule, axis_name=axes.names, weight=weight
+                axes.varying(moved), state.rule, axis_name=axes.name, weight=weight
             )
-        if self.outer is None:
-            return updates, state._replace(rule=rule)
+        state = state._replace(rule=rule)
+        if self.reset_optimizer:
+            own = _but_for_schedules(
+                jnp.bool_(False), state.optimizer, PerReplica(self.optimizer.init(params))
+            )
+            state = state._replace(optimizer=own)
+        if (outer := self.outer(axes.size)) is None:
+            return updates, state
         with jax.named_scope("fnpar/outer_optimizer"):
             gradient = jax.tree.map(jnp.negative, updates)
-            updates, outer = self.outer.update(gradient, state.outer, params)
-        return updates, state._replace(rule=rule, outer=outer)
+            updates, outer_state = outer.update(gradient, state.outer, params)
+        return updates, state._replace(outer=outer_state)
 
     def _end_period(
         self, stepped: LocalState, before: LocalState, params: PyTree, faulty: jax.Array, axes: Axes
@@ -239,7 +272,7 @@ class _Local:
         )
         state = base.select(
             outcome.applied,
-            new._replace(pending=fresh, phase=jnp.int32(0)),
+            new._replace(pending=fresh),
             before._replace(pending=PerReplica(reported)),
         )
         return updates, state, _as_arrays(outcome)
@@ -257,15 +290,17 @@ def _as_arrays(outcome: Outcome) -> Outcome:
     return Outcome(*map(jnp.asarray, outcome, dtypes))
 
 
-def _unless_idle(active: jax.Array, new: PyTree, old: PyTree) -> PyTree:
-    """A replica without examples keeps its optimizer's state, but its schedules keep time."""
+def _but_for_schedules(active: jax.Array, new: PyTree, old: PyTree) -> PyTree:
+    """An optimizer's state: `new` if `active` and else `old`, except that schedules keep time."""
 
     def is_clock(node: Any) -> bool:
         return isinstance(node, optax.ScaleByScheduleState | optax.InjectStatefulHyperparamsState)
 
     def one(new: Any, old: Any) -> Any:
         if isinstance(new, optax.InjectStatefulHyperparamsState):
-            return new._replace(inner_state=_unless_idle(active, new.inner_state, old.inner_state))
+            return new._replace(
+                inner_state=_but_for_schedules(active, new.inner_state, old.inner_state)
+            )
         return new if is_clock(new) else base.select(active, new, old)
 
     return jax.tree.map(one, new, old, is_leaf=is_clock)

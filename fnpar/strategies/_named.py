@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
 import optax
 
 from fnpar import rules
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree
+from fnpar.collectives._axes import Axes, AxisName
+from fnpar.collectives._leaves import fraction, positive_int, whole_number
 from fnpar.kernels import KernelChoice
-from fnpar.strategies._base import Strategy
-from fnpar.strategies._local import local
+from fnpar.rules import Rule
+from fnpar.strategies._base import Strategy, Update
+from fnpar.strategies._local import build, local
+from fnpar.strategies._period import Period
 from fnpar.strategies._synchronous import synchronous
 
 
@@ -34,3 +48,185 @@ def adasum(
     """
     rule = rules.adasum(kernel=kernel, group_size=group_size, bucket_bytes=bucket_bytes)
     return local(optimizer, rule, period, outer)
+
+
+def one_bit_sgd(
+    optimizer: optax.GradientTransformation,
+    *,
+    min_size: int = 1024,
+    warmup_steps: int = 0,
+    kernel: KernelChoice = "auto",
+) -> Strategy:
+    """CNTK's 1-bit SGD: gradients travel as `rules.one_bit`, which describes the options."""
+    rule = rules.one_bit(min_size=min_size, warmup_steps=warmup_steps, kernel=kernel)
+    return synchronous(optimizer, rule)
+
+
+def power_sgd(
+    optimizer: optax.GradientTransformation,
+    rank: int = 4,
+    *,
+    min_size: int = 1024,
+    warmup_steps: int = 0,
+) -> Strategy:
+    """PowerSGD: gradients travel as `rules.power_sgd`, which describes the options."""
+    rule = rules.power_sgd(rank, min_size=min_size, warmup_steps=warmup_steps)
+    return synchronous(optimizer, rule)
+
+
+def dgc(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: float = 0.9,
+    sparsity: float | Sequence[float] = 0.999,
+    *,
+    nesterov: bool = False,
+    clip_norm: float | None = None,
+    weight_decay: float = 0.0,
+    ramp_steps: int | None = None,
+    min_size: int = 1024,
+    warmup_steps: int = 0,
+) -> Strategy:
+    """Paddle's Deep Gradient Compression (Lin et al., arXiv:1712.01887).
+
+    Each replica clips its gradient, adds weight decay and applies momentum; `rules.top_k`, which
+    describes the other options, sends the largest values; and plain SGD applies their mean. It
+    takes a learning rate and not an optimizer, because momentum must not be applied again.
+
+    Args:
+        clip_norm: Each leaf of a replica's gradient is clipped to this times the square root of
+            the number of replicas, so that a mean of independent gradients has about this norm.
+        weight_decay: The factor of the L2 term that is added after clipping.
+    """
+    if isinstance(learning_rate, optax.GradientTransformation):
+        raise TypeError(
+            "dgc takes a learning rate or a schedule, not an optimizer: it applies momentum itself, "
+            "before it selects. For another optimizer, use synchronous(optimizer, rules.top_k(...))."
+        )
+    if clip_norm is not None:
+        _require_positive("clip_norm", clip_norm)
+    if weight_decay:
+        _require_positive("weight_decay", weight_decay)
+    rule = rules.top_k(
+        sparsity,
+        ramp_steps=ramp_steps,
+        momentum=momentum,
+        nesterov=nesterov,
+        min_size=min_size,
+        warmup_steps=warmup_steps,
+    )
+    plain = synchronous(optax.sgd(learning_rate), rule)
+
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree, *, axis_name: AxisName, **others: Any
+    ) -> Update:
+        if clip_norm is not None:
+            limit = clip_norm * math.sqrt(Axes.of(axis_name).size)
+            grads = jax.tree.map(lambda x: _clipped(x, limit), grads)
+        if weight_decay:
+            grads, _ = optax.add_decayed_weights(weight_decay).update(
+                grads, optax.EmptyState(), params
+            )
+        return plain.update(grads, state, params, axis_name=axis_name, **others)
+
+    return dataclasses.replace(plain, name=f"dgc({rule.name})", update=update)
+
+
+def local_sgd(
+    optimizer: optax.GradientTransformation,
+    period: int,
+    *,
+    warmup_steps: int = 0,
+    adaptive: bool = False,
+    learning_rate: optax.ScalarOrSchedule = 1.0,
+    rule: Rule | None = None,
+) -> Strategy:
+    """Paddle's local SGD: replicas train on their own, and average every `period` steps.
+
+    Args:
+        warmup_steps: The replicas sync after each of this many first steps.
+        adaptive: The period starts at `period`, k0, and after each sync becomes
+            `clip(ceil(sqrt(k0 (lr0 / lr) (loss / loss0))), 1, 16)`, where 0 marks the first step.
+            The step must then call `apply_gradients(..., value=loss)`.
+        learning_rate: For that formula, the optimizer's schedule, if it has one.
+        rule: What combines the displacements, in place of the mean.
+    """
+    warmup_steps = whole_number("warmup_steps", warmup_steps)
+    schedule = Period(positive_int("period", period), warmup_steps, adaptive, learning_rate)
+    return build(optimizer, rule or rules.mean(), schedule)
+
+
+def bmuf(
+    optimizer: optax.GradientTransformation,
+    period: int,
+    *,
+    block_momentum: float | None = None,
+    block_learning_rate: float = 1.0,
+    nesterov: bool = True,
+    form: Literal["paper", "cntk"] = "paper",
+    reset_optimizer: bool = True,
+    rule: Rule | None = None,
+) -> Strategy:
+    """Block momentum (Chen and Huo, 2016): local steps, with momentum on their mean displacement.
+
+    With N replicas, mean displacement `d`, block momentum `m` and rate `z`, `v <- m v + d`, and the
+    parameters move by
+
+        paper:  z (d + m v)                 without `nesterov`:  z v
+        cntk:   z N (1 - m) (1 + m) v                            z N (1 - m) v
+
+    CNTK never takes its look-ahead back, so in the long run it moves `1 + m` times as far.
+
+    Args:
+        block_momentum: By default `1 - 1 / N`.
+        reset_optimizer: Whether each sync clears the local optimizers' state, schedules aside.
+        rule: What combines the displacements, in place of the mean.
+    """
+    if form not in ("paper", "cntk"):
+        raise UsageError(f'form={form!r} must be "paper" or "cntk".')
+    if block_momentum is not None:
+        fraction("block_momentum", block_momentum)
+    _require_positive("block_learning_rate", block_learning_rate)
+
+    def outer(replicas: int) -> optax.GradientTransformation:
+        momentum = 1 - 1 / replicas if block_momentum is None else block_momentum
+        if form == "paper":
+            return optax.sgd(block_learning_rate, momentum, nesterov)
+        gain = replicas * (1 - momentum) * (1 + momentum if nesterov else 1)
+        return optax.sgd(block_learning_rate * gain, momentum)
+
+    schedule = Period(positive_int("period", period))
+    name = "bmuf" if form == "paper" else "cntk_bmuf"
+    rule = rule or rules.mean()
+    return build(optimizer, rule, schedule, outer, reset_optimizer=reset_optimizer, name=name)
+
+
+def diloco(
+    optimizer: optax.GradientTransformation,
+    period: int,
+    outer: optax.GradientTransformation | None = None,
+    *,
+    rule: Rule | None = None,
+) -> Strategy:
+    """DiLoCo (Douillard et al., arXiv:2311.08105): local steps, then an outer optimizer's.
+
+    Args:
+        outer: By default SGD at rate 0.7, with Nesterov momentum of 0.9.
+        rule: What combines the displacements, in place of the mean.
+    """
+    outer = optax.sgd(0.7, 0.9, nesterov=True) if outer is None else outer
+    return local(optimizer, rule or rules.mean(), period, outer)
+
+
+def _clipped(x: jax.Array, limit: float) -> jax.Array:
+    """An infinite value becomes NaN, so the update is still skipped."""
+    norm = jnp.linalg.norm(x.reshape(-1).astype(jnp.promote_types(x.dtype, jnp.float32)))
+    return (x * (limit / jnp.maximum(norm, limit))).astype(x.dtype)
+
+
+def _require_positive(name: str, value: Any) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 < float(value) < math.inf
+    ):
+        raise UsageError(f"{name}={value!r} must be a finite number above 0.")

@@ -9,7 +9,7 @@ import optax
 
 from fnpar._trees import PyTree
 from fnpar.collectives._axes import Axes, AxisName
-from fnpar.rules import Rule
+from fnpar.rules._base import Rule, require_rule
 from fnpar.strategies import _base as base
 from fnpar.strategies._base import Strategy, Update
 
@@ -29,7 +29,7 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
     <Strategy synchronous(adasum)>
     """
     shared = base.as_optimizer(optimizer)
-    base.require_rule(rule)
+    require_rule(rule)
 
     def init(params: PyTree) -> SynchronousState:
         return SynchronousState(shared.init(params), rule.init(params))
@@ -62,4 +62,4 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
         return state._replace(rule=rule.resize(state.rule, replicas))
 
     name = f"synchronous({rule.name})"
-    return Strategy(name=name, init=init, update=update, resize=resize, kernel=rule.kernel)
+    return Strategy(name=name, init=init, update=update, resize=resize, rule=rule)

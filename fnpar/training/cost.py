@@ -15,7 +15,8 @@ def exchange_cost(state: TrainState) -> Traffic:
     """What one device sends per step, once any warm-up is over, and the rounds of one exchange.
 
     It is counted from the traced program: all that `apply_gradients` sends, the model state
-    included and metrics aside. With a period, a sync's bytes are spread over its steps.
+    included and metrics aside. With a period, a sync's bytes are spread over its steps;
+    an adaptive one counts as it now stands.
     """
 
     def exchange(tree: Any, _: None, replica: jax.Array) -> tuple[TrainState]:
@@ -26,4 +27,7 @@ def exchange_cost(state: TrainState) -> Traffic:
 
     traced = jax.jit(lambda state: map_replicas(exchange, state.layout, state)).trace(state)
     sync = count(traced.jaxpr, state.mesh.shape)
-    return sync._replace(bytes=round(sync.bytes / state.strategy.period))
+    period, current = state.strategy.period, state.strategy.current_period
+    if current and isinstance(state.step, jax.Array):
+        period = int(current(state.strategy_state))
+    return sync._replace(bytes=round(sync.bytes / period))

@@ -192,7 +192,7 @@ def test_a_users_strategy():
     ("build", "error", "message"),
     [
         (lambda: strategies.mean(optax.sgd), TypeError, "must be an Optax transformation"),
-        (lambda: strategies.local(optax.sgd(1), rules.mean), TypeError, "Expected a rule"),
+        (lambda: strategies.local(optax.sgd(1), rules.mean), TypeError, "must be a rule"),
         (lambda: strategies.adasum(optax.sgd(1), period=0), fnpar.UsageError, "period=0"),
         (lambda: strategies.adasum(optax.sgd(1), kernel="gpu"), fnpar.UsageError, "gpu"),
         (lambda: create(optax.sgd(1)), TypeError, "Wrap an Optax optimizer"),

@@ -1,0 +1,168 @@
+"""What all compressors share: small leaves, weights, the warm-up and residuals."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnpar import collectives, kernels
+from fnpar._errors import UsageError
+from fnpar._trees import PerReplica, PyTree, map_per_replica
+from fnpar.collectives._axes import Axes, AxisName
+from fnpar.collectives._leaves import require_floats, whole_number
+from fnpar.kernels import KernelChoice
+from fnpar.rules._base import Rule, all_weights, ratio, scaled
+
+Reduction = Literal["mean", "adasum"]
+Leaves = list[jax.Array]
+Exchanged = tuple[Leaves, list[Any]]
+
+
+class CompressedState(NamedTuple):
+    step: jax.Array
+    """Exchanges so far."""
+    leaves: list[Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Compressor(abc.ABC):
+    """Exchanges lists of float32 leaves, each with its own state. `rule` makes a rule of it."""
+
+    combine: Reduction
+    min_size: int
+    warmup_steps: int
+    kernel: KernelChoice
+
+    def __post_init__(self) -> None:
+        if self.combine not in ("mean", "adasum"):
+            raise UsageError(f'combine={self.combine!r} must be "mean" or "adasum".')
+        whole_number("min_size", self.min_size)
+        whole_number("warmup_steps", self.warmup_steps)
+        kernels.resolve(self.kernel)
+
+    @abc.abstractmethod
+    def init(self, shape: tuple[int, ...]) -> Any:
+        """The state of a leaf that is compressed."""
+
+    @abc.abstractmethod
+    def exchange(self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes) -> Exchanged:
+        """`step` counts from the end of the warm-up."""
+
+    def residual(self, state: Any) -> jax.Array:
+        """What the replicas' mean lacks so far, from a leaf's state with a leading replica axis."""
+        return state.residual.value.mean(0)
+
+    def pays_for(self, shape: tuple[int, ...]) -> bool:
+        return True
+
+    def init_dense(self, shape: tuple[int, ...]) -> Any:
+        return None
+
+    def exchange_dense(self, leaves: Leaves, states: list[Any], axes: Axes) -> Exchanged:
+        """For the leaves that are not compressed, and for all during the warm-up."""
+        return self.reduce(leaves, axes), states
+
+    def resize(self, state: Any, replicas: int) -> Any:
+        """Every new replica starts from the mean of the old ones, which keeps the residual."""
+        return map_per_replica(
+            lambda x: jnp.broadcast_to(x.mean(0), (replicas, *x.shape[1:])), state
+        )
+
+    def reduce(self, leaves: Leaves, axes: Axes) -> Leaves:
+        if self.combine == "mean":
+            return collectives.mean(axes.varying(leaves), axes.name)
+        return collectives.adasum(axes.varying(leaves), axes.name, self.kernel)
+
+    def rule(self, name: str, *, uses_kernel: bool = False, conserves: bool = True) -> Rule:
+        by_mean = self.combine == "mean"
+        return Rule(
+            name=name if by_mean else f"adasum({name})",
+            init=self._init,
+            combine=self._combine,
+            resize=lambda state, n: state._replace(
+                leaves=[self.resize(x, n) for x in state.leaves]
+            ),
+            residual=self._residual if by_mean and conserves else None,
+            by_slices=by_mean,
+            kernel=self.kernel if uses_kernel or not by_mean else None,
+        )
+
+    def _compresses(self, leaf: Any) -> bool:
+        return jnp.size(leaf) >= max(self.min_size, 1) and self.pays_for(jnp.shape(leaf))
+
+    def _init(self, tree: PyTree) -> CompressedState:
+        require_floats(tree, "A compressed rule")
+        states = [
+            (self.init if self._compresses(leaf) else self.init_dense)(jnp.shape(leaf))
+            for leaf in jax.tree.leaves(tree)
+        ]
+        return CompressedState(jnp.int32(0), states)
+
+    def _residual(self, tree: PyTree, state: CompressedState) -> PyTree:
+        leaves, structure = jax.tree.flatten(tree)
+        return structure.unflatten(
+            self.residual(own).reshape(x.shape) if self._compresses(x) else jnp.zeros(x.shape)
+            for x, own in zip(leaves, state.leaves, strict=True)
+        )
+
+    def _combine(
+        self,
+        tree: PyTree,
+        state: CompressedState,
+        *,
+        axis_name: AxisName,
+        weight: jax.Array | None = None,
+    ) -> tuple[PyTree, CompressedState]:
+        axes = Axes.of(axis_name)
+        require_floats(tree, "A compressed rule")
+        axes.require_varying(tree)
+        given, structure = jax.tree.flatten(tree)
+        large = [self._compresses(x) for x in given]
+        leaves = [
+            x.astype(jnp.float32 if big else jnp.promote_types(x.dtype, jnp.float32))
+            for x, big in zip(given, large, strict=True)
+        ]
+        if weight is not None:
+            weights = all_weights(weight, axes)
+            unit = weights.mean() if self.combine == "mean" else weights.max()
+            leaves = scaled(leaves, ratio(jnp.asarray(weight, jnp.float32), unit))
+
+        def part(items: list[Any], big: bool) -> list[Any]:
+            return [item for item, flag in zip(items, large, strict=True) if flag == big]
+
+        def typed(exchanged: Exchanged) -> Exchanged:
+            return exchanged[0], map_per_replica(axes.varying, exchanged[1])
+
+        def compressed(leaves: Leaves, states: list[Any]) -> Exchanged:
+            step = state.step - self.warmup_steps
+            return typed(self.exchange(leaves, states, step, axes) if leaves else ([], []))
+
+        def dense(leaves: Leaves, states: list[Any]) -> Exchanged:
+            return typed(self.exchange_dense(leaves, states, axes))
+
+        operands = axes.varying(part(leaves, True)), part(state.leaves, True)
+        if self.warmup_steps:
+            big = lax.cond(state.step >= self.warmup_steps, compressed, dense, *operands)
+        else:
+            big = compressed(*operands)
+        small = dense(part(leaves, False), part(state.leaves, False))
+        sources = {True: zip(*big, strict=True), False: zip(*small, strict=True)}
+        merged = [next(sources[flag]) for flag in large]
+        results = [new.astype(x.dtype) for (new, _), x in zip(merged, given, strict=True)]
+        states = [own for _, own in merged]
+        return structure.unflatten(results), CompressedState(state.step + 1, states)
+
+
+def own_zeros(*shape: int) -> PerReplica[jax.Array]:
+    return PerReplica(jnp.zeros(shape, jnp.float32))
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """A column for each output unit, which Flax and Haiku keep in the last axis."""
+    return math.prod(shape[:-1]), math.prod(shape[-1:])

@@ -1,0 +1,33 @@
+"""Sixteen bits a value, by rounding. Too little is lost for a residual to be worth its memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnpar.collectives._axes import Axes
+from fnpar.rules._compressed import Compressor, Exchanged, Leaves
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Half(Compressor):
+    dtype: str
+
+    def init(self, shape: tuple[int, ...]) -> None:
+        return None
+
+    def exchange(self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes) -> Exchanged:
+        scales = [1.0] * len(leaves) if self.dtype == "bfloat16" else _into_range(leaves, axes)
+        narrow = [(x * scale).astype(self.dtype) for x, scale in zip(leaves, scales, strict=True)]
+        pairs = zip(self.reduce(narrow, axes), scales, strict=True)
+        return [x.astype(jnp.float32) / scale for x, scale in pairs], states
+
+
+def _into_range(leaves: Leaves, axes: Axes) -> list[Any]:
+    """A power of two for each leaf, agreed by all, that fits the replicas' sum into float16."""
+    largest = axes.all_rows(jnp.stack([jnp.abs(x).max() for x in leaves])).max(0)
+    exponents = 14 - (axes.size - 1).bit_length() - jnp.frexp(largest)[1]
+    return list(jnp.ldexp(jnp.float32(1), jnp.clip(exponents, -126, 126)))

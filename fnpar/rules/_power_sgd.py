@@ -1,0 +1,105 @@
+"""Sends each matrix as two thin factors."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fnpar import collectives
+from fnpar._trees import PerReplica
+from fnpar.collectives._axes import Axes
+from fnpar.collectives._leaves import positive_int
+from fnpar.kernels import KernelChoice
+from fnpar.rules._base import Rule
+from fnpar.rules._compressed import (
+    Compressor,
+    Exchanged,
+    Leaves,
+    Reduction,
+    matrix_shape,
+    own_zeros,
+)
+
+_product = functools.partial(jnp.matmul, precision="highest")
+
+
+def power_sgd(
+    rank: int = 4,
+    *,
+    combine: Reduction = "mean",
+    min_size: int = 1024,
+    warmup_steps: int = 0,
+    kernel: KernelChoice = "auto",
+) -> Rule:
+    """PowerSGD (Vogels et al., arXiv:1905.13727): a step of power iteration in each exchange.
+
+    With `M` a replica's leaf plus its residual, as a matrix with a column for each output unit:
+
+        P = orthonormalize(mean(M Q));  Q = mean(M^T P);  the result is P Q^T
+
+    `Q` is kept for the next exchange, and each replica keeps `M - P (M^T P)^T`. An n by m matrix
+    costs two all-reduces, of `rank (n + m)` values in all. It is sent whole, as vectors are, unless
+    that is less than half.
+
+    Args:
+        rank: The number of columns of each factor.
+        combine: How the replicas' `M^T P` are combined: by their "mean" or by "adasum". As `P` is
+            orthonormal, the latter is the Adasum of the replicas' approximations.
+        min_size: Leaves with fewer values are sent whole.
+        warmup_steps: This many exchanges at the start send everything.
+        kernel: For "adasum", as for `fnpar.collectives.adasum`.
+    """
+    options = {"min_size": min_size, "warmup_steps": warmup_steps}
+    compressor = LowRank(rank=positive_int("rank", rank), combine=combine, kernel=kernel, **options)
+    return compressor.rule(f"power_sgd(rank={rank})")
+
+
+class Factored(NamedTuple):
+    residual: PerReplica[jax.Array]
+    factor: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LowRank(Compressor):
+    rank: int
+
+    def pays_for(self, shape: tuple[int, ...]) -> bool:
+        rows, columns = matrix_shape(shape)
+        return 2 * (rows + columns) * min(self.rank, rows, columns) < rows * columns
+
+    def init(self, shape: tuple[int, ...]) -> Factored:
+        rows, columns = matrix_shape(shape)
+        return Factored(own_zeros(rows, columns), jnp.zeros((columns, self.rank), jnp.float32))
+
+    def exchange(self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes) -> Exchanged:
+        pairs = zip(leaves, states, strict=True)
+        matrices = [x.reshape(s.residual.value.shape) + s.residual.value for x, s in pairs]
+        with jax.named_scope("fnpar/left_factor"):
+            starts = [_orthonormal(_revived(state.factor)) for state in states]
+            sketches = collectives.mean(list(map(_product, matrices, starts)), axes.name)
+            lefts = list(map(_orthonormal, sketches))
+        with jax.named_scope("fnpar/right_factor"):
+            own = [_product(m.T, left) for m, left in zip(matrices, lefts, strict=True)]
+            rights = self.reduce(own, axes)
+        results, states = [], []
+        for leaf, matrix, left, mine, right in zip(
+            leaves, matrices, lefts, own, rights, strict=True
+        ):
+            results.append(_product(left, right.T).reshape(leaf.shape))
+            states.append(Factored(PerReplica(matrix - _product(left, mine.T)), right))
+        return results, states
+
+
+def _orthonormal(x: jax.Array) -> jax.Array:
+    """By Householder reflections, which give orthonormal columns even where `x` lacks the rank."""
+    return jnp.linalg.qr(x)[0]
+
+
+def _revived(factor: jax.Array) -> jax.Array:
+    """Draws the columns that are zero: at the start, and after a gradient of zero."""
+    drawn = jax.random.normal(jax.random.key(0, impl="threefry2x32"), factor.shape, factor.dtype)
+    return jnp.where((factor == 0).all(0), drawn, factor)

@@ -1,0 +1,173 @@
+"""Sends each leaf's largest values, and keeps the rest for later."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fnpar import collectives
+from fnpar._errors import UsageError
+from fnpar._trees import PerReplica
+from fnpar.collectives import _buckets as buckets
+from fnpar.collectives._axes import Axes
+from fnpar.collectives._leaves import fraction, positive_int
+from fnpar.kernels import KernelChoice
+from fnpar.rules._base import Rule
+from fnpar.rules._compressed import Compressor, Exchanged, Leaves, Reduction, own_zeros
+
+_STEPS_A_LEVEL = 20
+
+
+def top_k(
+    sparsity: float | Sequence[float] = 0.999,
+    *,
+    ramp_steps: int | None = None,
+    momentum: float = 0.0,
+    nesterov: bool = False,
+    combine: Reduction = "mean",
+    min_size: int = 1024,
+    warmup_steps: int = 0,
+    kernel: KernelChoice = "auto",
+) -> Rule:
+    """Each replica sends the k values of largest magnitude of each leaf, as (index, value) pairs.
+
+    `k = max(1, trunc(size (1 - sparsity)))`, and what is not sent is added to the next input. A
+    device receives `8 k (replicas - 1)` bytes, so the saving shrinks as replicas are added.
+
+    Args:
+        sparsity: The share of values held back, or a ramp of such shares.
+        ramp_steps: The exchanges over which a ramp climbs, in equal stairs; 20 a level by default.
+        momentum: Above 0, each replica applies momentum before it selects, and clears the velocity
+            of what it sends (Lin et al., arXiv:1712.01887). The optimizer must then have none.
+        nesterov: Whether that momentum is Nesterov's.
+        combine: How the contributions are combined: by their "mean" or by "adasum".
+        min_size: Leaves with fewer values are sent whole.
+        warmup_steps: This many exchanges at the start send everything; a ramp starts after them.
+        kernel: For "adasum", as for `fnpar.collectives.adasum`.
+    """
+    ramp = sparsity if isinstance(sparsity, Sequence) else [sparsity]
+    if not ramp:
+        raise UsageError(
+            "sparsity is an empty ramp; give a number such as 0.999, or a list of them."
+        )
+    levels = tuple(fraction("sparsity", level) for level in ramp)
+    if ramp_steps is None:
+        ramp_steps = _STEPS_A_LEVEL * len(levels)
+    compressor = TopK(
+        levels=levels,
+        ramp_steps=positive_int("ramp_steps", ramp_steps),
+        momentum=fraction("momentum", momentum),
+        nesterov=nesterov,
+        combine=combine,
+        min_size=min_size,
+        warmup_steps=warmup_steps,
+        kernel=kernel,
+    )
+    return compressor.rule("top_k(momentum)" if momentum else "top_k", conserves=not momentum)
+
+
+class Unsent(NamedTuple):
+    """Both are flat. A leaf that is sent whole has no residual, and a shared velocity."""
+
+    residual: PerReplica[jax.Array] | None
+    velocity: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TopK(Compressor):
+    levels: tuple[float, ...]
+    ramp_steps: int
+    momentum: float
+    nesterov: bool
+
+    def init(self, shape: tuple[int, ...]) -> Unsent:
+        size = int(np.prod(shape))
+        return Unsent(own_zeros(size), own_zeros(size) if self.momentum else None)
+
+    def init_dense(self, shape: tuple[int, ...]) -> Unsent | None:
+        return Unsent(None, jnp.zeros(int(np.prod(shape)), jnp.float32)) if self.momentum else None
+
+    def exchange_dense(self, leaves: Leaves, states: list[Any], axes: Axes) -> Exchanged:
+        """Ordinary momentum. The velocity of a warm-up carries over."""
+        combined = self.reduce(leaves, axes)
+        if not self.momentum:
+            return combined, states
+        results, new_states = [], []
+        for x, state in zip(combined, states, strict=True):
+            before = state.velocity
+            if state.residual is not None:  # In a warm-up every replica holds the same velocity.
+                before = axes.invariant(axes.local_rows(before.value)[0])
+            velocity = self.momentum * before + x.reshape(-1).astype(jnp.float32)
+            step = x.reshape(-1) + self.momentum * velocity if self.nesterov else velocity
+            results.append(step.reshape(x.shape))
+            kept = velocity if state.residual is None else PerReplica(velocity)
+            new_states.append(state._replace(velocity=kept))
+        return results, new_states
+
+    def exchange(self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes) -> Exchanged:
+        states = [self._accumulate(x.reshape(-1), s) for x, s in zip(leaves, states, strict=True)]
+        # k is an array's length, so each level of the ramp is a branch of its own.
+        branches = [functools.partial(self._send, level, axes) for level in self.levels]
+        level = jnp.minimum(step, self.ramp_steps) * len(self.levels) // self.ramp_steps
+        flat, states = lax.switch(level, branches, states)
+        return [x.reshape(leaf.shape) for x, leaf in zip(flat, leaves, strict=True)], states
+
+    def _accumulate(self, x: jax.Array, state: Any) -> Unsent:
+        if not self.momentum:
+            return Unsent(PerReplica(state.residual.value + x), None)
+        if self.nesterov:
+            velocity = self.momentum * (state.velocity.value + x)
+            return Unsent(PerReplica(state.residual.value + velocity + x), PerReplica(velocity))
+        velocity = self.momentum * state.velocity.value + x
+        return Unsent(PerReplica(state.residual.value + velocity), PerReplica(velocity))
+
+    def _send(self, sparsity: float, axes: Axes, states: list[Any]) -> Exchanged:
+        words, kept = [], []
+        with jax.named_scope("fnpar/select"):
+            for state in states:
+                values = state.residual.value
+                _, indices = lax.top_k(jnp.abs(values), count_sent(len(values), sparsity))
+                words += [indices, lax.bitcast_convert_type(values[indices], jnp.int32)]
+                kept.append(jax.tree.map(lambda x, at=indices: x.at[at].set(0), state))
+        with jax.named_scope("fnpar/all_gather"):
+            received = buckets.split(axes.all_rows(jnp.concatenate(words)), list(map(len, words)))
+        combine = (
+            _mean if self.combine == "mean" else functools.partial(_adasum, kernel=self.kernel)
+        )
+        results = [
+            combine(indices, lax.bitcast_convert_type(bits, jnp.float32), len(state.residual.value))
+            for indices, bits, state in zip(received[::2], received[1::2], states, strict=True)
+        ]
+        return results, kept
+
+
+def count_sent(size: int, sparsity: float) -> int:
+    """In float32, as Paddle computes it: 99 of 100,000 values at 0.999."""
+    return int(np.clip(int(np.float32(size) * (np.float32(1) - np.float32(sparsity))), 1, size))
+
+
+def _mean(indices: jax.Array, values: jax.Array, size: int) -> jax.Array:
+    """A replica at a time: in one scatter, a GPU would add in another order on each device."""
+
+    def add(total: jax.Array, sent: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return total.at[sent[0]].add(sent[1], unique_indices=True), None
+
+    zeros = jnp.zeros_like(values, shape=size)
+    return lax.scan(add, zeros, (indices, values / len(values)))[0]
+
+
+def _adasum(indices: jax.Array, values: jax.Array, size: int, kernel: KernelChoice) -> jax.Array:
+    """On the positions that some replica sent, which are far fewer than the leaf's."""
+    used = min(indices.size, size)
+    positions, columns = jnp.unique(indices, return_inverse=True, size=used, fill_value=size)
+    rows = jnp.zeros_like(values, shape=(len(values), used))
+    rows = rows.at[jnp.arange(len(values))[:, None], columns.reshape(indices.shape)].set(values)
+    combined = collectives.adasum_stacked(rows, kernel)
+    return jnp.zeros_like(values, shape=size).at[positions].set(combined, mode="drop")

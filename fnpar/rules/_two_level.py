@@ -1,0 +1,218 @@
+"""One rule within groups of replicas, and another across the groups."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnpar import collectives
+from fnpar._errors import UsageError
+from fnpar._trees import PerReplica, PyTree, by_marker, is_per_replica, map_per_replica
+from fnpar.collectives._axes import Axes, AxisName
+from fnpar.collectives._buckets import from_wire, to_wire
+from fnpar.collectives._leaves import positive_int, require_groups
+from fnpar.rules._base import Rule, require_rule
+
+_GROUP, _MEMBER = "fnpar_group", "fnpar_member"
+
+
+def two_level(within: Rule, across: Rule, *, group_size: int) -> Rule:
+    """Combines each run of `group_size` replicas by `within`, and the results by `across`.
+
+    A group weighs as much as its replicas together. The usual use is the mean inside a host and a
+    compressor between hosts: make `group_size` the replicas of one host.
+
+    If `across` estimates the mean, each member of a group takes a slice of every leaf's last axis
+    across, so the group sends one message in all. The slices count as leaves: `min_size` and
+    top-k's choice apply to each. Any other rule is run whole by every member; for the mean within
+    and Adasum across, `rules.adasum(group_size=)` sends less.
+
+    >>> from fnpar import rules
+    >>> rules.two_level(rules.mean(), rules.one_bit(), group_size=8).name
+    'two_level(mean, one_bit, group_size=8)'
+    """
+    for role, rule in {"within": within, "across": across}.items():
+        require_rule(rule, role)
+        if rule.name.startswith("two_level("):
+            raise UsageError(f"{role} is itself {rule.name}, but only two levels are supported.")
+    levels = _TwoLevel(within, across, positive_int("group_size", group_size))
+    return Rule(
+        name=f"two_level({within.name}, {across.name}, group_size={group_size})",
+        init=levels.init,
+        combine=levels.combine,
+        resize=levels.resize,
+        residual=levels.residual if within.residual and across.residual else None,
+        kernel=across.kernel or within.kernel,
+    )
+
+
+class Levels(NamedTuple):
+    within: PyTree
+    across: PyTree
+
+
+class GroupShared(NamedTuple):
+    """What a rule shares among the replicas it runs on, and so differs from those of other runs."""
+
+    value: PerReplica[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class _TwoLevel:
+    within: Rule
+    across: Rule
+    size: int
+
+    def init(self, tree: PyTree) -> Levels:
+        own = jax.tree.map(lambda x: self._slices(x)[0], tree)
+        return _marked(Levels(self.within.init(tree), self.across.init(own)))
+
+    def combine(
+        self, tree: PyTree, state: Levels, *, axis_name: AxisName, weight: jax.Array | None = None
+    ) -> tuple[PyTree, Levels]:
+        axes = Axes.of(axis_name)
+        require_groups(self.size, axes.size)
+        axes.require_contiguous("rules.two_level")
+        if axes.checked:
+            raise UsageError(
+                "rules.two_level exchanges within groups of devices, which a checked shard_map "
+                "cannot type. Pass check_vma=False to shard_map."
+            )
+        # Where groups straddle devices unevenly, every device works through all replicas.
+        aligned = self.size % axes.rows == 0 or axes.rows % self.size == 0
+        rows = axes.rows if aligned else axes.size
+        devices = axes.devices if aligned else axes.devices.split(1)
+        members = math.gcd(rows, self.size)
+        span = self.size // members
+        inside = Axes((*axes.mesh, _MEMBER), devices.split(span), False)
+        between = Axes((*axes.mesh, _GROUP), devices.split(devices.size // span, span), False)
+
+        def grid(x: jax.Array) -> jax.Array:
+            stacked = (axes.local_rows if aligned else axes.all_rows)(x)
+            return stacked.reshape(rows // members, members, *jnp.shape(x))
+
+        def own(x: jax.Array) -> jax.Array:
+            stacked = x.reshape(rows, *x.shape[2:])
+            return axes.own_row(stacked) if aligned else stacked[axes.index()]
+
+        def one(tree: PyTree, state: Levels, weight: jax.Array | None) -> tuple[PyTree, Levels]:
+            return self._one_replica(tree, state, weight, inside, between)
+
+        mapped = by_marker(state, per_replica=0, shared=None)
+        for name in (_MEMBER, _GROUP):
+            one = jax.vmap(one, (0, mapped, 0), (0, mapped), axis_name=name)
+        tree, weight = jax.tree.map(grid, (tree, weight))
+        tree, state = one(tree, map_per_replica(grid, state), weight)
+        return jax.tree.map(lambda x: x[0, 0], tree), map_per_replica(own, state)
+
+    def resize(self, state: Levels, replicas: int) -> Levels:
+        """`across` resizes for each position in a group. New groups start from the old ones' mean."""
+        require_groups(self.size, replicas)
+        groups = replicas // self.size
+
+        def repeat(x: jax.Array) -> jax.Array:
+            grid = x.reshape(-1, self.size, *x.shape[1:])
+            typical = grid.mean(0) if jnp.issubdtype(x.dtype, jnp.inexact) else grid[0]
+            return jnp.concatenate([typical] * groups)
+
+        def interleave(*positions: Any) -> Any:
+            if not is_per_replica(positions[0]):
+                return positions[0]
+            return jax.tree.map(lambda *x: jnp.stack(x, 1).reshape(-1, *x[0].shape[1:]), *positions)
+
+        resized = [
+            _marked(
+                self.across.resize(_of_run(state.across, slice(i, None, self.size)), groups), groups
+            )
+            for i in range(self.size)
+        ]
+        across = jax.tree.map(interleave, *resized, is_leaf=is_per_replica)
+        return Levels(map_per_replica(repeat, state.within), across)
+
+    def residual(self, tree: PyTree, state: Levels) -> PyTree:
+        assert self.within.residual
+        assert self.across.residual
+        own = jax.tree.leaves([*filter(is_per_replica, jax.tree.leaves(state, is_per_replica))])
+        replicas = len(own[0]) if own else self.size
+        groups = [
+            self.within.residual(tree, _of_run(state.within, slice(start, start + self.size)))
+            for start in range(0, replicas, self.size)
+        ]
+        part = jax.tree.map(lambda x: self._slices(x)[0], tree)
+        positions = [
+            self.across.residual(part, _of_run(state.across, slice(i, None, self.size)))
+            for i in range(self.size)
+        ]
+        inner = jax.tree.map(lambda *x: sum(x) / len(x), *groups)
+        return jax.tree.map(lambda x, *p: x + self._whole(jnp.stack(p), x), inner, *positions)
+
+    def _one_replica(
+        self, tree: PyTree, state: Levels, weight: jax.Array | None, inside: Axes, between: Axes
+    ) -> tuple[PyTree, Levels]:
+        within, across = _unmarked(state)
+        whole, within = self.within.combine(tree, within, axis_name=inside.name, weight=weight)
+        if weight is not None:
+            weight = collectives.sum(weight, inside.name)
+        part = jax.tree.map(lambda x: self._own_slice(x, inside), whole)
+        part, across = self.across.combine(part, across, axis_name=between.name, weight=weight)
+        if self.across.by_slices:
+
+            def gathered(x: jax.Array, like: jax.Array) -> jax.Array:
+                rows = from_wire(inside.all_rows(to_wire(x)), x.dtype)
+                return self._whole(rows.reshape(self.size, *x.shape), like)
+
+            part = jax.tree.map(gathered, part, whole)
+        return part, _marked(Levels(within, across))
+
+    def _slices(self, x: jax.Array) -> jax.Array:
+        """What each member of a group takes across, along a new leading axis."""
+        if not self.across.by_slices:
+            return jnp.asarray(x)[None]
+        x = jnp.atleast_1d(x)
+        width = -(-x.shape[-1] // self.size)
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, self.size * width - x.shape[-1])])
+        return jnp.moveaxis(x.reshape(*x.shape[:-1], self.size, width), -2, 0)
+
+    def _own_slice(self, x: jax.Array, inside: Axes) -> jax.Array:
+        if not self.across.by_slices:
+            return x
+        return lax.dynamic_index_in_dim(self._slices(x), inside.index(), keepdims=False)
+
+    def _whole(self, slices: jax.Array, like: jax.Array) -> jax.Array:
+        if not self.across.by_slices:
+            return slices[0]
+        joined = jnp.moveaxis(slices, 0, -2).reshape(
+            *slices.shape[1:-1], self.size * slices.shape[-1]
+        )
+        return joined[..., : math.prod(like.shape[-1:])].reshape(like.shape)
+
+
+def _marked(state: PyTree, replicas: int | None = None) -> PyTree:
+    """Integers stay shared by all: rules branch on their counters, and all must branch alike."""
+
+    def mark(node: Any) -> Any:
+        if is_per_replica(node) or jnp.issubdtype(jnp.result_type(node), jnp.integer):
+            return node
+        copies = node if replicas is None else jnp.broadcast_to(node, (replicas, *node.shape))
+        return GroupShared(PerReplica(copies))
+
+    return jax.tree.map(mark, state, is_leaf=is_per_replica)
+
+
+def _unmarked(state: PyTree, pick: Any = ...) -> PyTree:
+    def is_marked(node: Any) -> bool:
+        return isinstance(node, GroupShared)
+
+    return jax.tree.map(
+        lambda x: x.value.value[pick] if is_marked(x) else x, state, is_leaf=is_marked
+    )
+
+
+def _of_run(state: PyTree, replicas: slice) -> PyTree:
+    """The state of the replicas that ran a rule together, as that rule knows it."""
+    return _unmarked(map_per_replica(lambda x: x[replicas], state), 0)
