@@ -31,8 +31,10 @@ _NOISE_ROUNDINGS = 2
 
 
 def gram(blocks: Sequence[Block]) -> jax.Array:
-    matrices, exponents = zip(*map(_block_gram, blocks), strict=True)
-    matrix = jnp.concatenate(matrices, dtype=jnp.result_type(*matrices))
+    # One float64 block widens all, as `solve` judges rounding noise by one precision.
+    dtype = np.result_type(*{_working_dtype(block) for block in blocks})
+    matrices, exponents = zip(*(_block_gram(block, dtype) for block in blocks), strict=True)
+    matrix = jnp.concatenate(matrices)
     first, second = np.triu_indices(matrix.shape[-1])
     upper = matrix[:, first, second]
     if upper.dtype == jnp.float32:
@@ -186,9 +188,9 @@ def _masked(windows: jax.Array, spans: jax.Array) -> jax.Array:
     return lax.select((column >= begins) & (column < ends), windows, lax.full_like(windows, 0))
 
 
-@jax.jit
-def _block_gram(block: Block) -> tuple[jax.Array, jax.Array]:
-    rows = _rows(block).astype(_working_dtype(block))
+@functools.partial(jax.jit, static_argnums=1)
+def _block_gram(block: Block, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    rows = _rows(block).astype(dtype)
     if len(block.sizes) == 1 or not block.columns:
         return _scaled_gram(lax.broadcast(rows, [len(block.sizes)]))
     octaves = list(_windows(block.sizes))
@@ -252,7 +254,7 @@ def _combine(factors: jax.Array, leaves: jax.Array) -> jax.Array:
         factor = lax.index_in_dim(factors, index, axis=1, keepdims=False)
         leaves = lax.mul(leaves, lax.broadcast_in_dim(factor, leaves.shape, [0, 1]))
     # Adding halves fuses into one pass. XLA's CPU back end takes 100 times as long for a reduction.
-    leftovers = []
+    leftovers: list[jax.Array] = []
     while (rows := leaves.shape[1]) > 1:
         first, second, *odd = lax.split(leaves, [rows // 2] * 2 + [1] * (rows % 2), axis=1)
         leaves, leftovers = lax.add(first, second), leftovers + odd

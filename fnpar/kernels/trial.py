@@ -33,10 +33,10 @@ def failure(platform: str) -> str | None:
 
 def _compare(platform: str) -> str | None:
     random = np.random.default_rng(0)
-    blocks = [
-        Block((random.normal(1, 1, (_ROWS, sum(sizes))).astype(dtype),), sizes, np.dtype(dtype))
-        for dtype, sizes, _ in _CASES
-    ]
+    blocks = []
+    for dtype, sizes, _ in _CASES:
+        rows = jax.device_put(random.normal(1, 1, (_ROWS, sum(sizes))).astype(dtype))
+        blocks.append(Block((rows,), sizes, rows.dtype))
     ours = jax.jit(functools.partial(_native, platform))(blocks)
     whole, pairs = jax.jit(_portable)(blocks)
     for (name, results), expected in zip(sorted(ours.items()), (whole, pairs, whole), strict=True):

@@ -186,12 +186,12 @@ inline SolveProblem ReadSolve(const ffi::RemainingRets& results, const Words3& p
   FNPAR_HANDLER(fnpar_adasum, ReadAdasum, Context, traits,                                      \
                 RemainingArgs().Attr<Layout>("layout").Attr<int64_t>("group"))
 
-#define FNPAR_HANDLER(symbol, Read, Context, traits, arguments)                         \
+#define FNPAR_HANDLER(symbol, Read, Context, traits, arguments)                               \
   constexpr auto symbol##_body = [](auto context, ffi::RemainingRets results, auto... rest) { \
-    return Guarded([&] { Run(Read(results, rest...), results, context); });             \
-  };                                                                                    \
-  FNPAR_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);                               \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, symbol##_body,                                  \
-                                ffi::Ffi::Bind().Ctx<Context>().RemainingRets().arguments, traits);
+    return Guarded([&] { Run(Read(results, rest...), results, context); });                   \
+  };                                                                                          \
+  FNPAR_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);                                     \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                              \
+      symbol, symbol##_body, ffi::Ffi::Bind().Ctx<Context>().RemainingRets().arguments, traits);
 
 }  // namespace fnpar

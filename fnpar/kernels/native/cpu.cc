@@ -19,9 +19,7 @@ namespace {
 constexpr int64_t kTaskValues = 1 << 17;
 constexpr int64_t kTasksPerWorker = 2;  // fewer do not repay waking a thread
 
-int64_t ChunkColumns(int rows) {
-  return std::max<int64_t>(kTaskValues / rows / 1024 * 1024, 8192);
-}
+int64_t ChunkColumns(int rows) { return std::max<int64_t>(kTaskValues / rows / 1024 * 1024, 8192); }
 
 int64_t Chunks(const Leaf& leaf) {
   return (leaf.size + ChunkColumns(leaf.rows) - 1) / ChunkColumns(leaf.rows);

@@ -20,9 +20,8 @@ struct Avx512 {
     const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(at));
     if (F == kF16) return _mm512_cvtps_pd(_mm256_cvtph_ps(bits));
     // With the eight values in both halves, one byte shuffle widens them; -1 gives a zero.
-    const __m256i widen =
-        _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
-                          -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
+    const __m256i widen = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
+                                            -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
     const __m256i singles = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), widen);
     return _mm512_cvtps_pd(_mm256_castsi256_ps(singles));
   }

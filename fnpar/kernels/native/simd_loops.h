@@ -17,9 +17,9 @@
 namespace fnpar {
 namespace {
 
-constexpr int kPanel = 4;             // rows on one side of a tile of the Gram matrix
+constexpr int kPanel = 4;              // rows on one side of a tile of the Gram matrix
 constexpr int64_t kStripBytes = 1024;  // of each row: all tiles read it while it is in L1
-constexpr int64_t kAheadBytes = 2048;  // how far the prefetches run ahead
+constexpr int64_t kAheadBytes = 1024;  // how far the prefetches run ahead
 constexpr int kLineBytes = 64;
 
 constexpr int Min(int a, int b) { return a < b ? a : b; }
