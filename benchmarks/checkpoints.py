@@ -117,7 +117,7 @@ def forget(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def speed(root, mib, repeats, leaves, defaults):
+def speed(root, mib, repeats, leaves):
     strategy = fnpar.strategies.mean(optax.sgd(0.1))
     state = random_state(leaves, (mib << 18) // leaves, strategy, 1)
     folder, times = root / "run", collections.defaultdict(lambda: collections.defaultdict(list))
@@ -131,8 +131,9 @@ def speed(root, mib, repeats, leaves, defaults):
             lambda: checkpoints.restore(state),
         )
 
-    def with_orbax(**options):
-        orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(**options))
+    def with_orbax():
+        handler = ocp.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False)
+        orbax = ocp.AsyncCheckpointer(handler)
         like = ocp.checkpoint_utils.construct_restore_args(state.params)
         return (
             orbax,
@@ -144,13 +145,8 @@ def speed(root, mib, repeats, leaves, defaults):
     ways = {
         "fnpar": (contextlib.nullcontext, with_fnpar),
         "fnpar without checksums": (without_checksums, with_fnpar),
-        "Orbax, same format": (
-            contextlib.nullcontext,
-            lambda: with_orbax(use_zarr3=True, use_compression=False),
-        ),
+        "Orbax, same format": (contextlib.nullcontext, with_orbax),
     }
-    if defaults:
-        ways["Orbax, its defaults"] = (contextlib.nullcontext, with_orbax)
 
     for _ in range(repeats + 1):  # The ways take turns, and the first round is not counted.
         for name, (setting, make) in ways.items():
@@ -185,7 +181,6 @@ def main():
     parser.add_argument("--mib", type=int, default=1024)
     parser.add_argument("--leaves", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--defaults", action="store_true", help="also time Orbax's own settings")
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     arguments = parser.parse_args()
     fnpar.init(cpu_devices=4)
@@ -193,9 +188,7 @@ def main():
         if arguments.study == "damage":
             damage(Path(root), arguments.trials)
         else:
-            speed(
-                Path(root), arguments.mib, arguments.repeats, arguments.leaves, arguments.defaults
-            )
+            speed(Path(root), arguments.mib, arguments.repeats, arguments.leaves)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from fnpar.training.together import on_first_process
 _FILE = ".lock"
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-_held: weakref.WeakSet[FolderLock] = weakref.WeakSet()
+_held: dict[int, weakref.finalize] = {}
 
 
 def is_local(path: epath.PathLike) -> bool:
@@ -38,29 +38,22 @@ class FolderLock:
     """
 
     def __init__(self, path: epath.PathLike) -> None:
-        self._descriptor: int | None = None
         self.path = epath.Path(path)
+        self._release: weakref.finalize | None = None
 
     def __enter__(self) -> Self:
         on_first_process(self._take)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._descriptor is not None:
-            # Removed while still locked, so whoever opened it meanwhile sees that it is stale.
-            with contextlib.suppress(OSError):
-                if self._is_current(self._descriptor):
-                    self._file.unlink()
-            self._let_go()
-
-    def __del__(self) -> None:
-        self.__exit__()
+        if self._release:
+            self._release()
 
     def _take(self) -> None:
         if not is_local(self.path):
             return
         self._file = Path(self.path).expanduser().absolute() / _FILE
-        while self._descriptor is None:
+        while True:
             descriptor = self._open()
             if descriptor is None:
                 return
@@ -70,15 +63,14 @@ class FolderLock:
                 holder = os.read(descriptor, 200).decode(errors="replace").strip()
                 os.close(descriptor)
                 return self._refused(error, holder if holder.isprintable() else "")
-            if self._is_current(descriptor):
-                self._descriptor = descriptor
-            else:
-                os.close(descriptor)
+            if _is_current(descriptor, self._file):
+                break
+            os.close(descriptor)
         _release_in_forks()
-        _held.add(self)
+        self._release = _held[descriptor] = weakref.finalize(self, _unlock, descriptor, self._file)
         with contextlib.suppress(OSError):  # Only for the message; the disk may be full.
-            os.ftruncate(self._descriptor, 0)
-            os.write(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
     def _open(self) -> int | None:
         """The lock file, or None in a folder that we can only read and that nobody has locked."""
@@ -113,17 +105,21 @@ class FolderLock:
             stacklevel=2,
         )
 
-    def _is_current(self, descriptor: int) -> bool:
-        try:
-            return os.path.samestat(os.fstat(descriptor), self._file.stat())
-        except FileNotFoundError:
-            return False
 
-    def _let_go(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        self._descriptor = None
-        _held.discard(self)
+def _is_current(descriptor: int, file: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), file.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _unlock(descriptor: int, file: Path) -> None:
+    # Removed while still locked, so whoever opened it meanwhile sees that it is stale.
+    with contextlib.suppress(OSError):
+        if _is_current(descriptor, file):
+            file.unlink()
+    del _held[descriptor]
+    os.close(descriptor)
 
 
 @functools.cache
@@ -131,7 +127,9 @@ def _release_in_forks() -> None:
     """A forked data loader would otherwise inherit the lock, and keep it after the run's death."""
 
     def let_all_go() -> None:
-        for lock in list(_held):
-            lock._let_go()
+        while _held:
+            descriptor, release = _held.popitem()
+            release.detach()
+            os.close(descriptor)
 
     os.register_at_fork(after_in_child=let_all_go)

@@ -118,8 +118,9 @@ def test_a_failed_write_is_raised_by_the_next_call_and_can_be_repeated(tmp_path)
             with pytest.raises(OSError, match=r"save step 2 .*too large.*intact") as caught:
                 checkpoints.save(filled(shapes, 3))
         assert caught.value.errno == errno.EFBIG
-        assert names(tmp_path) == [".lock", "1"]
+        assert checkpoints.steps() == [1]
         checkpoints.save(second)
+    assert names(tmp_path) == ["2"]
     assert_same_bits(restore(tmp_path, shapes), second)
 
 

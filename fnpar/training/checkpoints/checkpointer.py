@@ -205,15 +205,20 @@ class Checkpointer:
             self.wait()
         finally:
             if self._lock is not None and self._pending is None:
+                self._sweep()  # Writes of a failed save can land after its own clean-up.
                 self._lock.__exit__()
                 self._lock, self._saved, self._rewound_to = None, {}, None
 
     def _claim(self) -> FolderLock:
         if self._lock is None:
             self._lock = FolderLock(self._store.directory).__enter__()
-            if jax.process_index() == 0:
-                self._store.sweep()
+            self._sweep()
         return self._lock
+
+    def _sweep(self) -> None:
+        if jax.process_index() == 0:
+            with contextlib.suppress(OSError):
+                self._store.sweep()
 
     def _begin(self, members: list[list[Member]]) -> str:
         """On process 0: makes sure that the step will be the folder's newest, and opens it."""

@@ -6,6 +6,7 @@ number of devices, and need neither a gather nor a compilation.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -19,7 +20,6 @@ from fnpar.training.checkpoints.manifest import Damage, File
 from fnpar.training.lock import is_local
 
 _BLOCK = 32 << 20  # Part of the format.
-_THREADS = 8  # Even on fewer cores, to keep the disk busy.
 _PIECE = 4 << 20  # Still in the processor's cache when it is summed, and few turns at the GIL.
 
 
@@ -73,7 +73,7 @@ def _blocks(files: Mapping[str, File]) -> list[tuple[str, int]]:
 
 
 def _checksums(folder: epath.Path, blocks: Iterable[tuple[str, int]]) -> list[int]:
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         return list(pool.map(lambda block: _checksum(folder / block[0], block[1]), blocks))
 
 
