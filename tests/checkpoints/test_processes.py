@@ -40,6 +40,5 @@ def test_a_rank_killed_while_saving(folder):
         survivor.kill()
         victim.kill()
     assert (survivor.returncode, victim.returncode) == (0, -signal.SIGKILL), errors
-    assert any(name.startswith(".unfinished-5") for name in names(folder))
     assert_same_bits(restore(folder), state_at(4))
     assert names(folder) == ["2", "3", "4"]

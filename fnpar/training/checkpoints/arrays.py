@@ -14,6 +14,7 @@ import math
 import os
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -166,6 +167,7 @@ def _silence() -> None:
     ours = re.compile(r"orbax/checkpoint|OCDBT").search
     logging.getLogger("absl").addFilter(lambda record: not ours(record.pathname))
     logging.getLogger("asyncio").addFilter(lambda record: not ours(record.getMessage()))
+    warnings.filterwarnings("ignore", "coroutine 'async_serialize_from_host.* never awaited")
     report = sys.unraisablehook
 
     def unless_late_write(event: Any) -> None:
