@@ -42,14 +42,16 @@ def build_strategy(config: Config) -> Any:
     factory = factories.find("strategy", section.name, factories.exported(strategies))
     rate = build_schedule(optimizer.learning_rate, config.schedule)
     takes = factories.parameters(factory)
-    if "optimizer" in takes:
-        supplied = {"optimizer": _build_optimizer("optimizer", optimizer, rate)}
-    else:
+    supplied: dict[str, Any] = {"optimizer": _build_optimizer("optimizer", optimizer, rate)}
+    if "optimizer" not in takes:
         # Such a method has its own SGD built in, and takes that optimizer's settings directly.
         supplied = optimizer.model_dump(exclude={"name"}, exclude_none=True)
         supplied["learning_rate"] = rate
+        if "momentum" in takes:  # As for any other "sgd", whatever the method's own default.
+            supplied.setdefault("momentum", 0.0)
         if optimizer.name != "sgd" or supplied.keys() - takes.keys():
-            usable = [key for key in ("learning_rate", "momentum", "clip_norm") if key in takes]
+            keys = ("learning_rate", "momentum", "nesterov", "clip_norm")
+            usable = [key for key in keys if key in takes]
             raise UsageError(
                 f'The strategy {show(section.name)} needs an [optimizer] with name = "sgd" and no '
                 f"other keys than {', '.join(usable)}."

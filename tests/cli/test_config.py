@@ -206,11 +206,15 @@ def test_new_factories_work_from_a_config(export):
         strategy_of(*settings, "strategy.rule.inner.name=maen")
 
 
-def test_a_strategy_with_its_own_sgd_takes_the_optimizers_settings(export):
-    def built_in(learning_rate, *, momentum=0.0):
+def test_a_strategy_with_its_own_sgd_takes_the_optimizers_settings(export, tmp_path):
+    def built_in(learning_rate, *, momentum=0.5):
         return learning_rate, momentum
 
     export(strategies, built_in)
     assert strategy_of("strategy.name=built_in", "schedule.decay=none")[1] == 0.9
+    (tmp_path / "c.toml").write_text(DIGITS.read_text().replace("momentum = 0.9", ""))
+    assert strategy_of("strategy.name=built_in", path=tmp_path / "c.toml")[1] == 0
+    with pytest.raises(UsageError, match="must be a number"):
+        strategy_of("strategy.name=built_in", "optimizer.momentum=high")
     with pytest.raises(UsageError, match="no other keys than learning_rate, momentum"):
         strategy_of("strategy.name=built_in", "optimizer.nesterov=true")
