@@ -26,6 +26,7 @@ _EXPONENT_OFFSET = 2048
 # A back end may add up a dot product term by term, which over millions of them loses digits.
 _TILE_COLUMNS = 2048
 _SMALL_BLOCK_COLUMNS = 1 << 15
+_GRID = 32
 # A squared norm below this many roundings of the terms that made it is noise.
 _NOISE_ROUNDINGS = 2
 
@@ -143,9 +144,11 @@ def _solve_tree(matrix: jax.Array, exponents: jax.Array) -> tuple[jax.Array, jax
         bounds, node_exponents = (abs(factors) * bounds).sum(axis=2), larger
         factors = factors.reshape(leaves, nodes)
         weights *= jnp.repeat(factors, weights.shape[1] // nodes, axis=1)
-        matrix = matrix * factors[:, :, None] * factors[:, None, :]
+        # One side at a time: what cancels has then done so before the second round of products.
+        for _ in range(2):
+            matrix = matrix * factors[:, :, None]
+            matrix = (matrix[:, ::2] + matrix[:, 1::2]).mT
         nodes //= 2
-        matrix = matrix.reshape(leaves, nodes, 2, nodes, 2).sum(axis=(2, 4))
     return weights[:, :rows], node_exponents - exponents
 
 
@@ -211,9 +214,19 @@ def _scaled_gram(leaves: jax.Array) -> tuple[jax.Array, jax.Array]:
     filling = [(0, 0, 0), (0, 0, 0), (0, tiles * width - columns, 0)]
     scaled = lax.pad(scaled, np.zeros((), leaves.dtype), filling)
     scaled = lax.transpose(lax.reshape(scaled, (count, rows, tiles, width)), (0, 2, 1, 3))
+    if columns > _SMALL_BLOCK_COLUMNS:
+        return _dots(scaled, scaled), exponents
+    # Short rows are the ones that cancel by chance, which magnifies each rounding in their matrix.
+    # Products of values on a coarse grid add up exactly, and what the grid leaves out is small.
+    coarse = lax.round(scaled * _GRID) / _GRID
+    rest = _dots(scaled - coarse, (scaled + coarse) / 2)
+    return _dots(coarse, coarse) + (rest + rest.mT), exponents
+
+
+def _dots(left: jax.Array, right: jax.Array) -> jax.Array:
+    """All products between the rows of two `[leaves, tiles, n, width]`, as `[leaves, n, n]`."""
     numbers = (((3,), (3,)), ((0, 1), (0, 1)))
-    products = lax.dot_general(scaled, scaled, numbers, precision=lax.Precision.HIGHEST)
-    return lax.reduce_sum(products, [1]), exponents
+    return lax.reduce_sum(lax.dot_general(left, right, numbers, lax.Precision.HIGHEST), [1])
 
 
 @jax.jit

@@ -28,6 +28,15 @@ def test_matches_horovod(ops, world):
             reference.assert_matches_horovod(name, ours, inputs, expected, ops.name)
 
 
+def test_a_cancelling_pair_matches_whatever_the_order_of_its_columns(ops):
+    inputs, expected = reference.horovod_cases(8)["antiparallel_scaled"]
+    rng = np.random.default_rng(0)
+    orders = [rng.permutation(len(expected)) for _ in range(30)]
+    for order, ours in zip(orders, whole(ops, [inputs[:, x] for x in orders]), strict=True):
+        case = "antiparallel_scaled", ours, inputs, expected[order], ops.name
+        reference.assert_matches_horovod(*case)
+
+
 def test_blocks_may_mix_dtypes_wire_formats_and_empty_leaves(ops):
     sizes = {"float32": [0, 3, 0, 61, 1, 0], "bfloat16": [45, 9], "float16": [33], "float64": [5]}
     leaves = [random_leaves(3, sizes, dtype) for dtype, sizes in sizes.items()]
