@@ -13,7 +13,7 @@ class Pulse(NamedTuple):
     """One rank's report.
 
     Attributes:
-        count: Grows with every report, for as long as the process runs and can be reached.
+        serial: Grows with every report, for as long as the process runs and can be reached.
         steps: Training steps dispatched.
         calls: Other calls that every rank makes in the same order.
         waiting: Whether it is in a call that needs the other ranks.
@@ -22,7 +22,7 @@ class Pulse(NamedTuple):
         place: The line that its main thread is at.
     """
 
-    count: int = 0
+    serial: int = 0
     steps: int = 0
     calls: int = 0
     waiting: bool = False
@@ -71,8 +71,8 @@ class Judge:
         """Takes each rank's latest report, and returns a verdict if the job is lost."""
         pulses = [reports.get(rank, Pulse()) for rank in range(self.size)]
         for rank, pulse in enumerate(pulses):
-            if rank not in self._heard or self._heard[rank][0] != pulse.count:
-                self._heard[rank] = pulse.count, now
+            if rank not in self._heard or self._heard[rank][0] != pulse.serial:
+                self._heard[rank] = pulse.serial, now
         quiet = {rank: now - heard for rank, (_, heard) in self._heard.items()}
         if silent := [rank for rank in quiet if quiet[rank] >= self.timeout]:
             return silence(silent, self.timeout)
@@ -94,8 +94,8 @@ class Judge:
 
 def _is_excused(pulses: list[Pulse]) -> bool:
     # A rank that has run ahead into a save is waiting there, perhaps for one that is stuck.
-    fewest = min(pulse.steps for pulse in pulses)
-    return any(pulse.excused and pulse.steps == fewest for pulse in pulses)
+    last = min((pulse.steps, pulse.calls) for pulse in pulses)
+    return any(pulse.excused and (pulse.steps, pulse.calls) == last for pulse in pulses)
 
 
 def _finished_early(pulses: list[Pulse]) -> Verdict | None:

@@ -69,7 +69,7 @@ def meeting() -> contextlib.AbstractContextManager[None]:
 def excused(reason: str) -> Iterator[None]:
     """Marks work that may take longer than the stall time-out. Nests, and works on any thread.
 
-    A rank that stops or dies meanwhile is still found, and so is one stuck at an earlier step.
+    A rank that stops or dies meanwhile is still found, and so is one stuck at an earlier point.
     """
     _progress.excuses.append(reason)
     try:

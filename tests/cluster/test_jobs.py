@@ -135,6 +135,16 @@ def test_a_job_may_be_suspended_and_a_rank_may_finish_long_before_another(start)
     assert len(job.exits_with(0).find("clean exit")) == 2
 
 
+def test_a_program_may_leave_the_job_and_go_on(start):
+    program = python("""
+        import jax, fnpar
+        fnpar.init(stall_timeout=3)
+        jax.distributed.shutdown()
+        time.sleep(4 * RANK)
+    """)
+    start.launch("-n 2 --max-restarts 0", *program).exits_with(0)
+
+
 def test_a_program_may_use_jax_distributed_itself(start):
     program = python("""
         import jax, fnpar._compat

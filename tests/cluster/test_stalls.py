@@ -17,7 +17,7 @@ def watch(pulses, *, frozen=(), seconds=150):
     judge = Judge(len(pulses), TIMEOUT)
     for now in range(seconds):
         reports = {
-            rank: pulse._replace(count=min(now, 2) if rank in frozen else now)
+            rank: pulse._replace(serial=min(now, 2) if rank in frozen else now)
             for rank, pulse in enumerate(pulses)
         }
         if verdict := judge.review(now, reports):
@@ -32,6 +32,7 @@ def watch(pulses, *, frozen=(), seconds=150):
         # Dispatch is asynchronous, so the others may be waiting for a result in their own code.
         ([Pulse(steps=6), Pulse(steps=5)], 10, [1], "rank 1 made no progress"),
         ([Pulse(steps=5), Pulse(steps=9, excused=True)], 10, [0], "rank 0 made no progress"),
+        ([Pulse(steps=5), WAITS._replace(calls=1, excused=True)], 10, [0], "rank 0 made no"),
         ([WAITS, WAITS], 10, [], "every rank has waited"),
         ([WAITS, Pulse(steps=5, finished=True)], 10, [1], "Unequal step counts: rank 1"),
         ([Pulse(steps=5, finished=True), Pulse(steps=6)], 0, [0], "after 5 steps.* step 6"),
@@ -49,6 +50,7 @@ def test_a_stall_is_blamed_on_the_rank_behind(pulses, when, blamed, words):
     [
         [Pulse(steps=5), Pulse(steps=5)],
         [WAITS, Pulse(steps=5, excused=True)],
+        [WAITS._replace(calls=1), Pulse(steps=5, excused=True)],
         [Pulse(steps=5), Pulse(steps=5, finished=True)],
     ],
 )

@@ -39,6 +39,14 @@ class Exit:
         """Whether it ended because someone asked it to."""
         return self.code - 128 in STOP_SIGNALS
 
+    @property
+    def is_killed(self) -> bool:
+        """Whether a signal other than an abort killed it, which no other rank can have caused.
+
+        JAX aborts a rank that loses its coordinator.
+        """
+        return self.status < 0 and self.status != -signal.SIGABRT
+
     def __str__(self) -> str:
         if self.status >= 0:
             cause = f": {self.cause}" if self.cause else "."
@@ -82,7 +90,8 @@ class Report:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Report":
-        return cls(**fields | {"exits": [Exit(**entry) for entry in fields["exits"]]})
+        exits = [Exit(**entry) for entry in fields["exits"]]
+        return dataclasses.replace(cls(**fields), exits=exits)
 
 
 @dataclasses.dataclass(frozen=True)

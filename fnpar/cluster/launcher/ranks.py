@@ -85,7 +85,7 @@ class Rank:
         return Exit(
             self.number,
             self._process.returncode,
-            age=time.time() - self.notes.get("time", self._ended_at),
+            age=time.time() - self.notes.get("time", self._ended_at or 0.0),
             cause=" ".join(self.notes.get("cause", self._last_error).split())[:1000],
             blamed=self.notes.get("blamed"),
         )

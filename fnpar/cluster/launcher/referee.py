@@ -165,7 +165,8 @@ class Referee:
         if stopping and self._deadline is None and any(report.ended for report in reports):
             self._deadline = now + STRAGGLER_SECONDS
 
-        failed = any(entry.age >= SETTLE_SECONDS and not entry.is_stop for entry in exits)
+        settled = [entry for entry in exits if entry.is_killed or entry.age >= SETTLE_SECONDS]
+        failed = any(not entry.is_stop for entry in settled)
         over = len(reports) == len(self._players) and not any(r.running for r in reports)
         if not (failed or over or (self._deadline is not None and now > self._deadline)):
             return
@@ -198,11 +199,8 @@ class Referee:
 
 
 def _suspicion(entry: Exit) -> tuple[int, float]:
-    """Sorts causes before their effects, which may be noticed first.
-
-    No rank's failure kills another by a signal, except that JAX aborts on losing its coordinator.
-    """
-    if entry.status < 0 and entry.status != -signal.SIGABRT:
+    """Sorts causes before their effects, which may be noticed first."""
+    if entry.is_killed:
         kind = 1 if entry.is_stop else 0
     elif entry.code == USAGE_CODE:
         kind = 2
