@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fnpar import collectives, data, models, rules, strategies
+    from fnpar import collectives, data, models, rules, strategies, testing
     from fnpar._errors import UsageError
     from fnpar._trees import PerReplica
     from fnpar.cluster.preemption import should_stop
@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from fnpar.training.batches import global_batch, local_rows
     from fnpar.training.checkpoints import Checkpointer
     from fnpar.training.evaluation import evaluate
+    from fnpar.training.gradients import gradients
     from fnpar.training.layout import REPLICA_AXES
     from fnpar.training.loop import StepReport, Stopped, fit
+    from fnpar.training.precision import Precision
+    from fnpar.training.sharding import fully_sharded
     from fnpar.training.state import TrainState
     from fnpar.training.step import parallelize
 
@@ -27,6 +30,7 @@ __all__ = [
     "REPLICA_AXES",
     "Checkpointer",
     "PerReplica",
+    "Precision",
     "StepReport",
     "Stopped",
     "TrainState",
@@ -36,7 +40,9 @@ __all__ = [
     "distributed_optimizer",
     "evaluate",
     "fit",
+    "fully_sharded",
     "global_batch",
+    "gradients",
     "init",
     "local_rows",
     "models",
@@ -45,12 +51,14 @@ __all__ = [
     "should_stop",
     "state_specs",
     "strategies",
+    "testing",
 ]
 
 _HOMES = {
     "REPLICA_AXES": "training.layout",
     "Checkpointer": "training.checkpoints",
     "PerReplica": "_trees",
+    "Precision": "training.precision",
     "StepReport": "training.loop",
     "Stopped": "training.loop",
     "TrainState": "training.state",
@@ -58,7 +66,9 @@ _HOMES = {
     "distributed_optimizer": "strategies._optax",
     "evaluate": "training.evaluation",
     "fit": "training.loop",
+    "fully_sharded": "training.sharding",
     "global_batch": "training.batches",
+    "gradients": "training.gradients",
     "init": "cluster.startup",
     "local_rows": "training.batches",
     "parallelize": "training.step",

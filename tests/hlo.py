@@ -70,3 +70,7 @@ def _reached(text, root, also=""):
             )
             pending += re.findall(r"%([\w.\-]+)", " ".join(uses))
     return "\n".join(reached.values())
+
+
+def loop_bodies(text):
+    return [_reached(text, name) for name in re.findall(r"body=%([\w.\-]+)", text)]

@@ -64,6 +64,8 @@ for module in pkgutil.walk_packages(fnpar.__path__, "fnpar."):
         importlib.import_module(module.name)
 for name in fnpar.__all__:
     getattr(fnpar, name)
+fnpar.strategies.adasum(optax.sgd(1))
+fnpar.strategies.one_bit_sgd(optax.sgd(1))
 assert settings() == before
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a back end is up.
 """

@@ -62,7 +62,7 @@ class Task:
             return loss, _split(model)[3]
 
         (loss, model_state), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
-        return state.apply_gradients(grads, model_state=model_state), {"loss": loss}
+        return state.apply_gradients(grads, model_state=model_state, value=loss), {"loss": loss}
 
     def measure(self, state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
         """Each example's scores, for `evaluate`."""

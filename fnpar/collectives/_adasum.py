@@ -16,6 +16,8 @@ from fnpar._trees import PyTree, named_leaves
 from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._exchange import Leaves, combine, reduce_stacked
 from fnpar.collectives._leaves import as_arrays, positive_int, require_floats, require_groups
+from fnpar.collectives._shards import on_shards
+from fnpar.collectives._slices import Reducer
 from fnpar.kernels import KernelChoice
 
 
@@ -84,15 +86,17 @@ def adasum_stacked(tree: PyTree, kernel: KernelChoice = "auto", *, group_size: i
 def _over_axes(
     leaves: Leaves, axes: Axes, group_size: int, bucket_bytes: int | None, kernel: KernelChoice
 ) -> Leaves:
-    options = {"group_size": group_size, "bucket_bytes": bucket_bytes, "kernel": kernel}
-    return _without_derivative(functools.partial(combine, axes=axes, **options))(leaves)  # type: ignore[arg-type]
+    exchange = functools.partial(
+        combine, group_size=group_size, bucket_bytes=bucket_bytes, kernel=kernel
+    )
+    return _without_derivative(lambda leaves: on_shards(exchange, leaves, axes))(leaves)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _over_rows(leaves: Leaves, group_size: int, kernel: KernelChoice) -> Leaves:
     def reduce(leaves: Leaves) -> Leaves:
         rows = [_whole(leaf).reshape(len(leaf), -1) for leaf in leaves if leaf.size]
-        reduced = iter(reduce_stacked(rows, group_size, kernel))
+        reduced = iter(reduce_stacked(rows, group_size, Reducer(kernel)))
         return [
             next(reduced).reshape(x.shape[1:]) if x.size else jnp.zeros(x.shape[1:], x.dtype)
             for x in leaves

@@ -17,6 +17,18 @@ from fnpar.collectives._devices import Devices
 from fnpar.collectives._varying import as_invariant, as_varying, varying_axes
 
 AxisName = Hashable | tuple[Hashable, ...]
+ShardedLeaves = tuple[tuple[tuple[int, ...], jax.sharding.PartitionSpec], ...]
+
+
+class ShardedAxes(tuple):
+    """Axis names, good for `jax.lax` too, that tell collectives how the parameters are split."""
+
+    leaves: ShardedLeaves
+
+    def __new__(cls, names: tuple[Hashable, ...], leaves: ShardedLeaves) -> ShardedAxes:
+        self = super().__new__(cls, names)
+        self.leaves = leaves
+        return self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +40,10 @@ class Axes:
     """Along those of the axes that a mesh has. The others belong to a `vmap`."""
     checked: bool
     """Whether a `shard_map` with `check_vma=True` binds the mesh axes."""
+    leaves: ShardedLeaves = ()
+    """The parameters' shapes and specs, where a replica spans devices."""
+    shards: tuple[Hashable, ...] = ()
+    """Where the arrays at hand are shards: the mesh axes along which the rest of them lie."""
 
     @classmethod
     def of(cls, axis_name: AxisName) -> Axes:
@@ -51,13 +67,15 @@ class Axes:
                 f"axis_name={axis_name!r} mixes mesh and vmap axes, and JAX has no collectives "
                 "over a vmap axis inside a checked shard_map. Pass check_vma=False to shard_map."
             )
-        total = math.prod(map(lax.axis_size, mesh))
-        return cls(names, Devices(mesh, total, total), checked)
+        leaves = axis_name.leaves if isinstance(axis_name, ShardedAxes) else ()
+        return cls(names, Devices.along(mesh), checked, leaves)
 
     @property
     def name(self) -> AxisName:
         """What to pass on as `axis_name`."""
-        return self.names if self.devices.size == self.devices.total else Subgroup(self)
+        if self.devices.size < self.devices.total:
+            return Subgroup(self)
+        return ShardedAxes(self.names, self.leaves) if self.leaves else self.names
 
     @property
     def mesh(self) -> tuple[Hashable, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -21,6 +22,11 @@ class Devices:
     total: int
     size: int
     stride: int = 1
+
+    @classmethod
+    def along(cls, names: tuple[Hashable, ...]) -> Devices:
+        total = math.prod(map(lax.axis_size, names))
+        return cls(names, total, total)
 
     def split(self, size: int, stride: int = 1) -> Devices:
         """Smaller groups within each of these."""
@@ -64,3 +70,6 @@ class Devices:
         span = self.size * self.stride
         starts = (run + i for run in range(0, self.total, span) for i in range(self.stride))
         return [list(range(start, start + span, self.stride)) for start in starts]
+
+
+ALONE = Devices((), 1, 1)

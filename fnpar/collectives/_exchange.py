@@ -1,7 +1,8 @@
-"""Carries out a schedule: moves rows between devices and calls the kernels on them."""
+"""Carries out a schedule: moves rows between devices, a bucket at a time, and reduces them."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from fnpar.collectives._axes import Axes
 from fnpar.collectives._buckets import from_wire, to_wire
 from fnpar.collectives._devices import Devices
 from fnpar.collectives._schedule import Reduction, Stage, plan
-from fnpar.collectives._slices import mean_of_runs, reduce_slices
+from fnpar.collectives._slices import Reducer
 from fnpar.kernels import Block, KernelChoice
 
 # Up to this many bytes over all replicas, one round of latency outweighs the redundant traffic,
@@ -29,78 +30,60 @@ def combine(
     leaves: Leaves, axes: Axes, *, group_size: int, bucket_bytes: int | None, kernel: KernelChoice
 ) -> Leaves:
     """The mean within runs of `group_size` replicas, then Adasum across the runs, leaf by leaf."""
-    filled = [i for i, leaf in enumerate(leaves) if leaf.size]
-    devices = axes.devices.size
-    gather = not axes.contiguous or axes.size * sum(x.nbytes for x in leaves) <= GATHER_BYTES
-    rows = [axes.local_rows(axes.varying(leaves[i])) for i in filled]
-    if devices == 1 or not filled:
-        flat = reduce_stacked(rows, group_size, kernel)
+    devices, reducer = axes.devices, Reducer(kernel, shards=Devices.along(axes.shards))
+    rows = [axes.local_rows(axes.varying(leaf)) for leaf in leaves if leaf.size]
+    if devices.size == 1:
+        flat = reduce_stacked(rows, group_size, reducer)
     else:
-        if gather:
-            exchange = functools.partial(_gather, axes=axes, group_size=group_size, kernel=kernel)
+        if not axes.contiguous or axes.size * sum(x.nbytes for x in leaves) <= GATHER_BYTES:
+            exchange = functools.partial(_gather, axes=axes, group_size=group_size)
         else:
-            local, *stages = plan(len(rows[0]), devices, group_size)
-            rows = _reduce_locally(rows, local.reductions, kernel)
-            exchange = functools.partial(
-                _exchange, stages=tuple(stages), devices=axes.devices, kernel=kernel
-            )
+            stages = plan(axes.rows, devices.size, group_size)
+            exchange = functools.partial(_exchange, stages=stages, devices=devices)
         flat = list(rows)
-        for bucket in buckets.assign(rows, bucket_bytes or buckets.default_bucket_bytes(devices)):
-            for i, leaf in zip(bucket, exchange([rows[i] for i in bucket]), strict=True):
-                flat[i] = leaf
-    combined = list(leaves)
-    for i, leaf in zip(filled, flat, strict=True):
-        combined[i] = leaf
+        size = bucket_bytes or buckets.default_bucket_bytes(devices.size)
+        for bucket in buckets.assign(rows, size):
+            results = exchange([rows[i] for i in bucket], reducer=reducer)
+            for i, result in zip(bucket, results, strict=True):
+                flat[i] = result
+    filled = iter(flat)
     return axes.invariant(
-        [
-            new.reshape(old.shape) if old.size else jnp.zeros(old.shape, old.dtype)
-            for new, old in zip(combined, leaves, strict=True)
-        ]
+        [next(filled).reshape(x.shape) if x.size else jnp.zeros(x.shape, x.dtype) for x in leaves]
     )
 
 
-def reduce_stacked(leaves: Leaves, group_size: int, kernel: KernelChoice) -> Leaves:
+def reduce_stacked(leaves: Leaves, group_size: int, reducer: Reducer) -> Leaves:
     """Reduces `[rows, size]` leaves that hold every replica to one row."""
     if not leaves:
         return []
     (stage,) = plan(len(leaves[0]), 1, group_size)
-    return _reduce_locally(leaves, stage.reductions, kernel)
+    return reducer.reduce_leaves(leaves, stage.reductions)
 
 
-def _reduce_locally(
-    leaves: Leaves, reductions: Sequence[Reduction], kernel: KernelChoice
-) -> Leaves:
-    with jax.named_scope("fnpar/reduce_locally"):
-        for kind, run in reductions:
-            if kind == "mean":
-                leaves = [mean_of_runs(leaf, run) for leaf in leaves]
-            else:
-                blocks = [Block((leaf,), (leaf.shape[1],), leaf.dtype) for leaf in leaves]
-                leaves = kernels.adasum(blocks, group=run, kernel=kernel)
-    return leaves
-
-
-def _gather(leaves: Leaves, *, axes: Axes, group_size: int, kernel: KernelChoice) -> Leaves:
+def _gather(leaves: Leaves, *, axes: Axes, group_size: int, reducer: Reducer) -> Leaves:
     """One round, in which every device gets every row."""
     with jax.named_scope("fnpar/all_gather"):
-        packed = to_wire(lax.concatenate(leaves, 1))
-        rows = axes.devices.all_gather(packed)
+        rows = axes.devices.all_gather(to_wire(lax.concatenate(leaves, 1)))
     if not axes.contiguous:
         arrived = axes.mesh + axes.mapped
         grid = rows.reshape(*map(lax.axis_size, arrived), -1)
         rows = grid.transpose(*map(arrived.index, axes.names), -1).reshape(rows.shape)
-    whole = buckets.split(from_wire(rows, leaves[0].dtype), [leaf.shape[1] for leaf in leaves])
-    return reduce_stacked(whole, group_size, kernel)
+    block = Block((rows,), tuple(leaf.shape[1] for leaf in leaves), leaves[0].dtype)
+    (row,) = reducer.reduce([block], plan(axes.size, 1, group_size)[0].reductions)
+    return buckets.split(from_wire(row, block.dtype), block.sizes)
 
 
 # Jitted so that buckets of equal shapes, which most models repeat, are traced and lowered once.
-@functools.partial(jax.jit, static_argnames=("stages", "devices", "kernel"))
+@functools.partial(jax.jit, static_argnames=("stages", "devices", "reducer"))
 def _exchange(
-    leaves: Leaves, *, stages: tuple[Stage, ...], devices: Devices, kernel: KernelChoice
+    leaves: Leaves, *, stages: tuple[Stage, ...], devices: Devices, reducer: Reducer
 ) -> Leaves:
-    if stages == (Stage(2, (Reduction("adasum", 2),)),) and len(leaves[0]) == 1:
-        return _swap(leaves, devices, kernel)
-    return _deal(leaves, stages, devices, 1, kernel)
+    local, *later = stages
+    leaves = reducer.reduce_leaves(leaves, local.reductions)
+    one_pair = later == [Stage(2, (Reduction("adasum", 2),))] and len(leaves[0]) == 1
+    if one_pair and reducer.shards.size == 1:
+        return _swap(leaves, devices, reducer.kernel)
+    return _deal(leaves, later, devices, reducer)
 
 
 def _swap(leaves: Leaves, partners: Devices, kernel: KernelChoice) -> Leaves:
@@ -115,25 +98,21 @@ def _swap(leaves: Leaves, partners: Devices, kernel: KernelChoice) -> Leaves:
     return buckets.split(row, sizes)
 
 
-def _deal(
-    leaves: Leaves, stages: Sequence[Stage], devices: Devices, sharing: int, kernel: KernelChoice
-) -> Leaves:
-    """All-to-all, reduce the slices, run the later stages on the result, and all-gather.
-
-    After earlier stages, runs of `sharing` devices hold slices of the same rows.
-    """
+def _deal(leaves: Leaves, stages: Sequence[Stage], devices: Devices, reducer: Reducer) -> Leaves:
+    """All-to-all, reduce the slices, run the later stages on the result, and all-gather."""
     (count, reductions), *later = stages
-    dtype = leaves[0].dtype
-    group, sharing = devices.split(count, sharing), sharing * count
+    dtype, sharing = leaves[0].dtype, reducer.sharers.size
+    group = devices.split(count, sharing)
+    reducer = dataclasses.replace(reducer, sharers=devices.split(sharing * count))
     with jax.named_scope("fnpar/all_to_all"):
         parts, widths = buckets.stripe([to_wire(leaf) for leaf in leaves], count)
         dealt = group.all_to_all(parts)
     # XLA's CPU all-to-all fills a buffer for each sender, and joining them would be one more copy.
     pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, dealt.shape[2]),)
-    row = reduce_slices(Block(pieces, widths, dtype), reductions, devices.split(sharing), kernel)
+    (row,) = reducer.reduce([Block(pieces, widths, dtype)], reductions)
     if later:
         slices = buckets.split(from_wire(row, dtype), widths)
-        row = lax.concatenate(_deal(slices, later, devices, sharing, kernel), 0)
+        row = lax.concatenate(_deal(slices, later, devices, reducer), 0)
     with jax.named_scope("fnpar/all_gather"):
         whole = group.all_gather(to_wire(row.reshape(-1))).reshape(count, -1)
         return buckets.unstripe(from_wire(whole, dtype), widths, [x.shape[1] for x in leaves])

@@ -13,6 +13,7 @@ from fnpar._trees import PyTree
 from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._exchange import Leaves, combine
 from fnpar.collectives._leaves import as_arrays, require_floats
+from fnpar.collectives._shards import on_shards
 
 
 def sum(tree: PyTree, axis_name: AxisName) -> PyTree:
@@ -27,7 +28,7 @@ def sum(tree: PyTree, axis_name: AxisName) -> PyTree:
     leaves, structure = as_arrays(tree)
     return structure.unflatten(
         total if leaf.dtype == bool else total.astype(leaf.dtype)
-        for leaf, total in zip(leaves, _wide_sum(leaves, axes), strict=True)
+        for leaf, total in zip(leaves, on_shards(_wide_sum, leaves, axes), strict=True)
     )
 
 
@@ -40,9 +41,7 @@ def mean(tree: PyTree, axis_name: AxisName) -> PyTree:
     axes = Axes.of(axis_name)
     axes.require_varying(tree)
     leaves, structure = as_arrays(tree)
-    narrow = iter(_narrow_mean([x for x in leaves if _is_narrow(x)], axes))
-    wide = iter(_wide_mean([x for x in leaves if not _is_narrow(x)], axes))
-    return structure.unflatten(next(narrow if _is_narrow(x) else wide) for x in leaves)
+    return structure.unflatten(on_shards(_mean, leaves, axes))
 
 
 def broadcast(tree: PyTree, axis_name: AxisName, *, root: int = 0) -> PyTree:
@@ -72,6 +71,12 @@ def _wide_sum(leaves: Leaves, axes: Axes) -> Leaves:
         return x.astype(jnp.float32 if _is_narrow(x) else jnp.int32 if x.dtype == bool else x.dtype)
 
     return _psum([widen(x) for x in leaves], axes)
+
+
+def _mean(leaves: Leaves, axes: Axes) -> Leaves:
+    narrow = iter(_narrow_mean([x for x in leaves if _is_narrow(x)], axes))
+    wide = iter(_wide_mean([x for x in leaves if not _is_narrow(x)], axes))
+    return [next(narrow if _is_narrow(x) else wide) for x in leaves]
 
 
 def _wide_mean(leaves: Leaves, axes: Axes) -> Leaves:

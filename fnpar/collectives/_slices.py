@@ -1,7 +1,8 @@
-"""Reduces rows of which each device of a group holds only some columns."""
+"""Reduces rows on one device, which may hold only some of their columns."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -11,48 +12,75 @@ from jax import lax
 
 from fnpar import kernels
 from fnpar.collectives._buckets import from_wire
-from fnpar.collectives._devices import Devices
+from fnpar.collectives._devices import ALONE, Devices
 from fnpar.collectives._schedule import Reduction
 from fnpar.kernels import Block, KernelChoice
 
 
-def reduce_slices(
-    block: Block, reductions: Sequence[Reduction], sharers: Devices, kernel: KernelChoice
-) -> jax.Array:
-    """This device's columns of the reduced rows; `sharers` hold the others."""
-    for kind, run in reductions:
-        if kind == "mean":
-            rows = mean_of_runs(from_wire(lax.concatenate(block.pieces, 0), block.dtype), run)
-        else:
-            rows = _adasum_of_runs(block, run, sharers, kernel)
-        block = Block((rows,), block.sizes, block.dtype)
-    (rows,) = block.pieces
-    return rows
+@dataclasses.dataclass(frozen=True)
+class Reducer:
+    """A leaf's dot products are added over all the devices that hold a part of it."""
+
+    kernel: KernelChoice
+    sharers: Devices = ALONE
+    """Those among which an exchange has dealt the columns out."""
+    shards: Devices = ALONE
+    """Those among which each replica is split in the first place."""
+
+    def reduce(self, blocks: Sequence[Block], reductions: Sequence[Reduction]) -> list[jax.Array]:
+        """Each block's remaining rows, possibly still as the integers that came off the wire."""
+        for kind, run in reductions:
+            if kind == "mean":
+                results = [_mean_of_runs(block, run) for block in blocks]
+            elif self.sharers.size == self.shards.size == 1:
+                with jax.named_scope("fnpar/adasum"):
+                    results = kernels.adasum(blocks, group=run, kernel=self.kernel)
+            else:
+                results = self._adasum_of_parts(blocks, run)
+            blocks = [Block((x,), b.sizes, b.dtype) for x, b in zip(results, blocks, strict=True)]
+        return [lax.concatenate(block.pieces, 0) for block in blocks]
+
+    def reduce_leaves(
+        self, leaves: Sequence[jax.Array], reductions: Sequence[Reduction]
+    ) -> list[jax.Array]:
+        blocks = [Block((leaf,), (leaf.shape[1],), leaf.dtype) for leaf in leaves]
+        return self.reduce(blocks, reductions) if blocks else []
+
+    def _adasum_of_parts(self, wholes: Sequence[Block], run: int) -> list[jax.Array]:
+        blocks = [block for whole in wholes for block in _runs(whole, run)]
+        with jax.named_scope("fnpar/gram"):
+            partial = kernels.gram(blocks, kernel=self.kernel)
+        with jax.named_scope("fnpar/solve"):
+            weights = self._solve(self.shards.all_gather(partial[None]), blocks)
+        with jax.named_scope("fnpar/weighted_sum"):
+            rows = kernels.weighted_sum(weights, blocks, overwrite=True, kernel=self.kernel)
+        runs = len(blocks) // len(wholes)
+        return [jnp.stack(rows[start : start + runs]) for start in range(0, len(rows), runs)]
+
+    def _solve(self, partials: jax.Array, blocks: Sequence[Block]) -> jax.Array:
+        wide = any(block.dtype == jnp.float64 for block in blocks)
+        solve = functools.partial(kernels.solve, rows=blocks[0].rows, wide=wide, kernel=self.kernel)
+        (_, leaves, words), devices = partials.shape, self.sharers.size
+        payload = sum(piece.nbytes for block in blocks for piece in block.pieces)
+        if 1 in (leaves, devices) or devices * partials.nbytes <= payload // 32:
+            return solve(self.sharers.all_gather(partials))
+        # Everyone's matrices would be a burden to everyone: each device solves some leaves.
+        padded = jnp.pad(partials, ((0, 0), (0, -leaves % devices), (0, 0)))
+        shares = padded.reshape(len(partials), devices, -1, words).swapaxes(0, 1)
+        received = self.sharers.all_to_all(shares).reshape(-1, *shares.shape[2:])
+        return self.sharers.all_gather(solve(received))[:leaves]
 
 
-def mean_of_runs(rows: jax.Array, run: int) -> jax.Array:
-    wide = jnp.promote_types(rows.dtype, jnp.float32)
-    return (rows.reshape(-1, run, rows.shape[1]).sum(1, dtype=wide) / run).astype(rows.dtype)
-
-
-def _adasum_of_runs(block: Block, run: int, sharers: Devices, kernel: KernelChoice) -> jax.Array:
-    blocks = _runs(block, run)
-    with jax.named_scope("fnpar/gram"):
-        partial = kernels.gram(blocks, kernel=kernel)
-    with jax.named_scope("fnpar/solve"):
-        solve = functools.partial(
-            kernels.solve, rows=run, wide=block.dtype == jnp.float64, kernel=kernel
+def _mean_of_runs(block: Block, run: int) -> jax.Array:
+    wide = jnp.promote_types(block.dtype, jnp.float32)
+    if len(block.pieces) == block.rows == run:  # One pass, without joining the pieces first.
+        total = functools.reduce(
+            jnp.add, (from_wire(x, block.dtype).astype(wide) for x in block.pieces)
         )
-        leaves, payload = len(partial), sum(piece.nbytes for piece in block.pieces)
-        if leaves == 1 or sharers.size * partial.nbytes <= payload // 32:
-            weights = solve(sharers.all_gather(partial[None]))
-        else:
-            # Everyone's matrices would be a burden to everyone: each device solves some leaves.
-            padded = jnp.pad(partial, ((0, -leaves % sharers.size), (0, 0)))
-            shares = padded.reshape(sharers.size, -1, partial.shape[1])
-            weights = sharers.all_gather(solve(sharers.all_to_all(shares)))[:leaves]
-    with jax.named_scope("fnpar/weighted_sum"):
-        return jnp.stack(kernels.weighted_sum(weights, blocks, overwrite=True, kernel=kernel))
+    else:
+        rows = from_wire(lax.concatenate(block.pieces, 0), block.dtype)
+        total = rows.reshape(-1, run, block.columns).sum(1, dtype=wide)
+    return (total / run).astype(block.dtype)
 
 
 def _runs(block: Block, run: int) -> list[Block]:

@@ -1,7 +1,7 @@
 """Adasum's arithmetic on one device: XLA custom calls and their portable twins."""
 
 from fnpar.kernels.blocks import Block
-from fnpar.kernels.choice import KernelChoice, resolve, unavailable_reason
+from fnpar.kernels.choice import KernelChoice, require_known, resolve, unavailable_reason
 from fnpar.kernels.operations import adasum, gram, pair, solve, weighted_sum
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "adasum",
     "gram",
     "pair",
+    "require_known",
     "resolve",
     "solve",
     "unavailable_reason",

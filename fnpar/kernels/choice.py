@@ -16,14 +16,19 @@ KernelChoice = Literal["auto", "native", "xla"]
 _PLATFORMS = ("cpu", "cuda")
 
 
+def require_known(kernel: KernelChoice) -> None:
+    """Checks the name alone. Unlike `resolve` it starts no back end, so it may precede `init`."""
+    if kernel not in get_args(KernelChoice):
+        raise UsageError(f'Unknown kernel {kernel!r}; use "auto", "native" or "xla".')
+
+
 def resolve(kernel: KernelChoice) -> Literal["native", "xla"]:
     """What `kernel` runs on the default back end.
 
     Raises:
         UsageError: For an unknown name, or for "native" where there is no native kernel.
     """
-    if kernel not in get_args(KernelChoice):
-        raise UsageError(f'Unknown kernel {kernel!r}; use "auto", "native" or "xla".')
+    require_known(kernel)
     if kernel == "xla":
         return "xla"
     reason = unavailable_reason()

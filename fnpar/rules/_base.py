@@ -51,6 +51,8 @@ class Rule:
             the shapes, and `state` has the replica axis. `fnpar.testing` checks it.
         by_slices: Whether the rule may be given slices of leaves as if they were leaves, so that
             the devices of a group can share its work. Not so for Adasum, which needs whole norms.
+        on_shards: Whether it accepts parameters that `param_specs` splits. It sees them as whole
+            arrays, and `fnpar.collectives` exchange them without gathering.
         kernel: The kernel that the rule asks for, if it uses one. Runs report it.
     """
 
@@ -60,6 +62,7 @@ class Rule:
     resize: Callable[[PyTree, int], PyTree] = inherit
     residual: Callable[[PyTree, PyTree], PyTree] | None = None
     by_slices: bool = False
+    on_shards: bool = True
     kernel: KernelChoice | None = None
 
 

@@ -44,7 +44,7 @@ class Compressor(abc.ABC):
             raise UsageError(f'combine={self.combine!r} must be "mean" or "adasum".')
         whole_number("min_size", self.min_size)
         whole_number("warmup_steps", self.warmup_steps)
-        kernels.resolve(self.kernel)
+        kernels.require_known(self.kernel)
 
     @abc.abstractmethod
     def init(self, shape: tuple[int, ...]) -> Any:
@@ -90,6 +90,7 @@ class Compressor(abc.ABC):
             ),
             residual=self._residual if by_mean and conserves else None,
             by_slices=by_mean,
+            on_shards=False,
             kernel=self.kernel if uses_kernel or not by_mean else None,
         )
 

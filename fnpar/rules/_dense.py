@@ -79,7 +79,7 @@ def adasum(
     largest total. The first three arguments are those of `fnpar.collectives.adasum`, and the
     others those of `mean`.
     """
-    kernels.resolve(kernel)
+    kernels.require_known(kernel)
     positive_int("group_size", group_size)
     if bucket_bytes is not None:
         positive_int("bucket_bytes", bucket_bytes)

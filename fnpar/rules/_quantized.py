@@ -15,7 +15,7 @@ from fnpar._trees import PerReplica
 from fnpar.collectives import _buckets as buckets
 from fnpar.collectives._axes import Axes
 from fnpar.collectives._schedule import plan
-from fnpar.collectives._slices import reduce_slices
+from fnpar.collectives._slices import Reducer
 from fnpar.kernels import Block, KernelChoice
 from fnpar.kernels import one_bit as one_bit_kernel
 from fnpar.rules._base import Rule
@@ -123,7 +123,9 @@ class Quantizer(Compressor):
         rows = [x.reshape(axes.size, -1) for x in decoded]
         sizes = tuple(x.shape[1] for x in rows)
         block = Block((lax.concatenate(rows, 1),), sizes, jnp.dtype("float32"))
-        row = reduce_slices(block, plan(axes.size, 1)[0].reductions, axes.devices, self.kernel)
+        (row,) = Reducer(self.kernel, axes.devices).reduce(
+            [block], plan(axes.size, 1)[0].reductions
+        )
         pairs = zip(buckets.split(row, sizes), decoded, strict=True)
         return [flat.reshape(x.shape[1:]) for flat, x in pairs]
 

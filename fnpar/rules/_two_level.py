@@ -47,6 +47,7 @@ def two_level(within: Rule, across: Rule, *, group_size: int) -> Rule:
         combine=levels.combine,
         resize=levels.resize,
         residual=levels.residual if within.residual and across.residual else None,
+        on_shards=False,
         kernel=across.kernel or within.kernel,
     )
 

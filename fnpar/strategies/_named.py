@@ -19,7 +19,7 @@ from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._leaves import fraction, positive_int, whole_number
 from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule
-from fnpar.strategies._base import Strategy, Update
+from fnpar.strategies._base import Strategy, Update, as_optimizer
 from fnpar.strategies._local import build, local
 from fnpar.strategies._period import Period
 from fnpar.strategies._synchronous import synchronous
@@ -214,7 +214,8 @@ def diloco(
         rule: What combines the displacements, in place of the mean.
     """
     outer = optax.sgd(0.7, 0.9, nesterov=True) if outer is None else outer
-    return local(optimizer, rule or rules.mean(), period, outer)
+    fixed, schedule = as_optimizer(outer, "outer"), Period(positive_int("period", period))
+    return build(optimizer, rule or rules.mean(), schedule, lambda _: fixed, name="diloco")
 
 
 def _clipped(x: jax.Array, limit: float) -> jax.Array:

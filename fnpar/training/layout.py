@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
+from fnpar.collectives._axes import AxisName, ShardedAxes
 from fnpar.collectives._leaves import positive_int
 from fnpar.strategies._optax import state_specs
+from fnpar.training.sharding import DATA_AXIS, Placed
 
-DATA_AXIS = "data"
 LOCAL_AXIS = "fnpar_local"
 
 REPLICA_AXES = (DATA_AXIS, LOCAL_AXIS)
@@ -28,6 +32,10 @@ class Layout:
 
     mesh: Mesh | AbstractMesh
     replicas: int
+    params: tuple[Placed, ...] = ()
+    """Every parameter, where a replica spans the mesh's other axes; and else none."""
+    extras: tuple[Placed, ...] = ()
+    batch_axis: str | None = None
 
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh | None, replicas: int | None) -> Layout:
@@ -68,10 +76,79 @@ class Layout:
         fits = self.replicas % self.devices == 0
         return NamedSharding(self.mesh, PartitionSpec(DATA_AXIS)) if fits else self.replicated
 
-    def shardings(self, tree: PyTree) -> PyTree:
-        """Each leaf's sharding: by replica under a `PerReplica` marker, and else replicated."""
-        specs = state_specs(tree, DATA_AXIS)
-        return jax.tree.map(lambda spec: self.by_replica if spec else self.replicated, specs)
+    def sharded(
+        self, params: tuple[Placed, ...], extras: tuple[Placed, ...], batch_axis: str | None
+    ) -> Layout:
+        """The layout in which each replica spans the mesh's other axes.
+
+        They become Auto axes, so that XLA partitions a step that says nothing of them.
+        """
+        if self.mesh.axis_names == (DATA_AXIS,):
+            return self
+        mesh = self.mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.axis_names))
+        return dataclasses.replace(
+            self, mesh=mesh, params=params, extras=extras, batch_axis=batch_axis
+        )
+
+    @property
+    def axis_name(self) -> AxisName:
+        """`REPLICA_AXES`, with what collectives need to exchange the parameters in shards."""
+        leaves = tuple((leaf.shape, leaf.spec) for leaf in self.params)
+        return ShardedAxes(REPLICA_AXES, leaves) if leaves else REPLICA_AXES
+
+    @property
+    def manual_axes(self) -> set[Any]:
+        """The axes to give `shard_map`. XLA partitions what runs inside over the others."""
+        return {DATA_AXIS} if self.params else set(self.mesh.axis_names)
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """Sets aside a `jax.set_mesh` of the same devices with other axis types."""
+        current = jax.sharding.get_abstract_mesh()
+        if current.empty or not isinstance(self.mesh, Mesh) or current == self.mesh.abstract_mesh:
+            return contextlib.nullcontext()
+        return jax.set_mesh(self.mesh)
+
+    def split_batch(self, batch: PyTree) -> PyTree:
+        """Inside a step: one replica's batch, split among its devices if the policy says so."""
+        if self.batch_axis is None:
+            return batch
+        ways, spec = self.mesh.shape[self.batch_axis], PartitionSpec(self.batch_axis)
+
+        def split(x: jax.Array) -> jax.Array:
+            return lax.with_sharding_constraint(x, spec) if x.ndim and len(x) % ways == 0 else x
+
+        return jax.tree.map(split, batch)
+
+    def like_params(self, tree: PyTree) -> PyTree:
+        """Inside a step: a tree like the parameters, split as they are."""
+        leaves, structure = jax.tree.flatten(tree)
+        if [jnp.shape(x) for x in leaves] != [leaf.shape for leaf in self.params]:
+            return tree
+        specs = [leaf.spec for leaf in self.params]
+        return structure.unflatten(map(lax.with_sharding_constraint, leaves, specs))
+
+    def shardings(self, tree: PyTree, *, stacked: bool = True) -> PyTree:
+        """The sharding of each leaf of a state, whose `PerReplica` leaves may be `stacked`.
+
+        A leaf whose path ends like a parameter's, and that has its shape, is split like it. So an
+        optimizer's moments follow their parameters, and so does a moving average in `extras`.
+        """
+        leaders = {(leaf.path, leaf.shape): leaf.spec for leaf in self.params}
+        extras = jax.tree_util.GetAttrKey("extras")
+        leaders |= {((extras, *leaf.path), leaf.shape): leaf.spec for leaf in self.extras}
+
+        def sharding(path: tuple[Any, ...], leaf: Any, marked: PartitionSpec) -> NamedSharding:
+            own = bool(marked) and stacked
+            shape = np.shape(leaf)
+            keys = ((path[i:], shape[own:]) for i in range(len(path) + 1))
+            spec = next((leaders[key] for key in keys if key in leaders), None) if leaders else None
+            if not spec or not any(spec):
+                return self.by_replica if own else self.replicated
+            if own:
+                spec = PartitionSpec(*self.by_replica.spec or [None], *spec)
+            return NamedSharding(self.mesh, spec)
+
+        return jax.tree.map_with_path(sharding, tree, state_specs(tree, DATA_AXIS))
 
 
 def nearest_multiples(value: int, factor: int) -> str:

@@ -18,7 +18,7 @@ from jax.profiler import StepTraceAnnotation, TraceAnnotation
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
-from fnpar.cluster import agreement, notes, preemption, watchdog
+from fnpar.cluster import agreement, preemption, watchdog
 from fnpar.training.batches import count_examples, read_batches
 from fnpar.training.consistency import check_drift
 from fnpar.training.folder import RunFolder
@@ -157,7 +157,6 @@ def fit(
 
     first, epoch_size = _train_states(state)[0], count_examples(data)
     batch_size = batch_size_per_replica * first.replicas
-    notes.declare_replicas(first.replicas, devices=first.mesh.shape["data"])
     if jax.process_count() > 1:  # The state and the step compare parameters and program themselves.
         settings: dict[str, Any] = {
             **counts,

@@ -62,7 +62,7 @@ def map_replicas(
 
     @jax.jit  # So that `function` is traced once, though it may be mapped twice.
     def one(shared: _Shared, own: list[Any], batch: PyTree, index: jax.Array) -> Any:
-        return _split(function(_merge(shared, own), batch, index))
+        return _split(function(_merge(shared, own), layout.split_batch(batch), index))
 
     def guarded(*args: Any) -> Any:
         shared, own = one(*args)
@@ -91,6 +91,7 @@ def map_replicas(
         mesh=layout.mesh,
         in_specs=(whole, split, split),
         out_specs=(whole, split),
+        axis_names=layout.manual_axes,
         check_vma=False,
     )
     return _merge(*mapped(*_split(tree), batch))

@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import Mesh
 
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica
+from fnpar.cluster import notes
 from fnpar.collectives._axes import Axes
 from fnpar.rules._base import inherit
 from fnpar.strategies import Outcome, Strategy
-from fnpar.strategies._base import consensus, require_strategy, select
-from fnpar.training import inputs
-from fnpar.training.layout import REPLICA_AXES, Layout
+from fnpar.strategies._base import consensus, select
+from fnpar.training import building, inputs
+from fnpar.training.layout import REPLICA_AXES, Layout, place
+from fnpar.training.precision import LossScale, Precision, initial_scale, next_scale
 from fnpar.training.replicate import map_replicas
 
 # Keeps the steps' keys apart from those that a function of `params` splits off the same root.
@@ -69,6 +72,7 @@ class TrainState:
         extras: The user's own shared values.
         strategy_state: The state of the optimizers and the rule.
         health: `skipped`, `streak` and `replica`: how many updates were not finite, and whose.
+        loss_scale: With a float16 `precision`, the current `scale` and its counters.
     """
 
     step: jax.Array
@@ -78,10 +82,12 @@ class TrainState:
     strategy_state: PyTree
     seed: jax.Array
     health: Health
+    loss_scale: LossScale | None = None
     local_model_state: PerReplica[PyTree] | None = None
     in_step: InStep | None = None
     strategy: Strategy = dataclasses.field(metadata={"static": True})
     layout: Layout = dataclasses.field(metadata={"static": True})
+    precision: Precision | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def create(
@@ -91,8 +97,11 @@ class TrainState:
         *,
         mesh: Mesh | None = None,
         replicas: int | None = None,
+        param_specs: PyTree = None,
         model_state: PyTree = None,
         extras: PyTree = None,
+        extras_specs: PyTree = None,
+        precision: Precision | None = None,
         seed: int = 0,
     ) -> TrainState:
         """A state at step 0. Arrays are copied, so that donating it never deletes the caller's.
@@ -103,35 +112,49 @@ class TrainState:
             mesh: A mesh with a "data" axis. By default, all devices.
             replicas: A multiple of that axis's size, which is the default. The result depends on
                 this and not on the number of devices.
+            param_specs: Splits each replica over the mesh's other axes: a tree like `params` of
+                `PartitionSpec`s, or `fnpar.fully_sharded(axis)`. Optimizer state follows, and a
+                function of `params` runs sharded.
             model_state: Averaged at each sync; integers are taken from replica 0.
             extras: Checkpointed but never exchanged: frozen weights, an EMA, a target network.
+            extras_specs: As `param_specs`. Without it, an array of `extras` that is already split
+                over the mesh stays so, and a tree like `params` is split like them.
+            precision: The type that `fnpar.gradients` computes in; `params` are kept in float32.
             seed: The root of `state.key`, and the key that a function of `params` is given.
         """
-        layout = Layout.of(mesh, replicas)
-        build = _builder(params, strategy, layout)
-        values = inputs.initial_values(params, model_state, extras, seed, layout)
-        build = jax.jit(build)
-        shardings = layout.shardings(build.eval_shape(values))
-        state = jax.jit(build, out_shardings=shardings)(values)
-        inputs.require_same_on_all_processes(state.params, state.model_state, state.extras, seed)
+        recipe = building.recipe(
+            params,
+            strategy,
+            mesh=mesh,
+            replicas=replicas,
+            param_specs=param_specs,
+            model_state=model_state,
+            extras=extras,
+            extras_specs=extras_specs,
+            precision=precision,
+            seed=seed,
+        )
+        layout, build = recipe.layout, jax.jit(functools.partial(_build, recipe))
+        notes.declare_replicas(layout.replicas, devices=layout.devices)
+        with layout.context():
+            values = jax.tree.map(
+                place, recipe.values, layout.shardings(recipe.values, stacked=False)
+            )
+            shardings = layout.shardings(build.eval_shape(values))
+            state = jax.jit(build, out_shardings=shardings)(values)
+            building.require_same_on_all_processes(values._replace(params=state.params))
         return state
 
     @classmethod
-    def abstract(
-        cls,
-        params: PyTree | Callable[[jax.Array], PyTree],
-        strategy: Strategy,
-        *,
-        mesh: Mesh | AbstractMesh | None = None,
-        replicas: int | None = None,
-        model_state: PyTree = None,
-        extras: PyTree = None,
-        seed: int = 0,
-    ) -> TrainState:
-        """Like `create`, but from shapes to shapes: for `step.lower` and `Checkpointer.restore`."""
-        layout = Layout.of(mesh, replicas)
-        values = inputs.initial_values(params, model_state, extras, seed, None)
-        return _with_shardings(jax.eval_shape(_builder(params, strategy, layout), values))
+    def abstract(cls, params: Any, strategy: Strategy, **options: Any) -> TrainState:
+        """Like `create`, but from shapes to shapes: for `step.lower` and `Checkpointer.restore`.
+
+        The mesh may be an `AbstractMesh`.
+        """
+        recipe = building.recipe(params, strategy, **options)
+        return _with_shardings(
+            jax.eval_shape(functools.partial(_build, recipe), _bare(recipe.values))
+        )
 
     @property
     def mesh(self) -> Any:
@@ -210,10 +233,10 @@ class TrainState:
             model_state = self.model_state
         inputs.require_like(model_state, self.model_state, "model_state", check_dtypes=False)
         update = self.strategy.update(
-            grads,
+            self.layout.like_params(grads),
             self.strategy_state,
             self.synced_params,
-            axis_name=REPLICA_AXES,
+            axis_name=self.layout.axis_name,
             weight=weight,
             **extra_args,
         )
@@ -221,25 +244,30 @@ class TrainState:
         assert state.in_step
         weight = jnp.asarray(1 if weight is None else weight, jnp.float32)
         in_step = state.in_step._replace(weight=jnp.where(weight > 0, weight, 0))
-        return dataclasses.replace(state, step=self.step + 1, in_step=in_step)
+        scale = self.loss_scale
+        if scale and self.precision:
+            scale = next_scale(scale, self.precision, update[2], self.strategy.period)
+        return dataclasses.replace(state, step=self.step + 1, loss_scale=scale, in_step=in_step)
 
     def synchronized(self) -> TrainState:
         """The state as if the replicas synced now. It is pure: the run goes on from `self`."""
         self._require_outside("synchronized()")
-        return _each_replica(self, _synchronize)[0] if self.strategy.period > 1 else self
+        if self.strategy.period == 1:
+            return self
+        with self.layout.context():
+            return _synchronized(self)
 
     def resized(self, replicas: int) -> TrainState:
         """The state for another number of replicas; the strategy says what becomes of theirs."""
         self._require_outside("resized()")
-        resize = functools.partial(_resize, layout=Layout.of(self.mesh, replicas))
+        resize = functools.partial(_resize, replicas=Layout.of(self.mesh, replicas).replicas)
         shapes = _with_shardings(jax.eval_shape(resize, self))
         return jax.jit(resize, out_shardings=jax.tree.map(lambda x: x.sharding, shapes))(self)
 
     def abstract_resized(self, replicas: int) -> TrainState:
         """The shapes of this state at a count of replicas that need not fit the mesh."""
-        resize = functools.partial(_resize, layout=Layout(self.mesh, replicas))
-        bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self)
-        return _with_shardings(jax.eval_shape(resize, bare))
+        resize = functools.partial(_resize, replicas=replicas)
+        return _with_shardings(jax.eval_shape(resize, _bare(self)))
 
     @property
     def _synced(self) -> tuple[PyTree, PyTree]:
@@ -310,28 +338,29 @@ def _agreed(model_state: PyTree, synced: PyTree, outcome: Outcome) -> PyTree:
     return structure.unflatten(nodes)
 
 
-def _builder(params: Any, strategy: Strategy, layout: Layout) -> Callable[[Any], TrainState]:
-    require_strategy(strategy)
+def _build(recipe: building.Recipe, values: building.Values) -> TrainState:
+    params, strategy = recipe.params(values), recipe.strategy
+    state = TrainState(
+        step=jnp.int32(0),
+        params=params,
+        model_state=values.model_state,
+        extras=values.extras,
+        strategy_state=strategy.init(params),
+        seed=values.seed,
+        health=Health(jnp.int32(0), jnp.int32(0), jnp.int32(-1)),
+        loss_scale=initial_scale(recipe.precision),
+        local_model_state=PerReplica(values.model_state) if strategy.local_params else None,
+        strategy=strategy,
+        layout=recipe.layout,
+        precision=recipe.precision,
+    )
+    state = jax.tree.map(lambda x: jnp.copy(inputs.strongly_typed(x)), state)
+    return map_per_replica(lambda x: jnp.broadcast_to(x, (state.replicas, *x.shape)), state)
 
-    def build(values: inputs.InitialValues) -> TrainState:
-        initial = inputs.initial_params(params, values)
-        own = PerReplica(values.model_state) if strategy.local_params else None
-        state = TrainState(
-            step=jnp.int32(0),
-            params=initial,
-            model_state=values.model_state,
-            extras=values.extras,
-            strategy_state=strategy.init(initial),
-            seed=values.seed,
-            health=Health(jnp.int32(0), jnp.int32(0), jnp.int32(-1)),
-            local_model_state=own,
-            strategy=strategy,
-            layout=layout,
-        )
-        state = jax.tree.map(lambda x: jnp.copy(inputs.strongly_typed(x)), state)
-        return map_per_replica(lambda x: jnp.broadcast_to(x, (layout.replicas, *x.shape)), state)
 
-    return build
+def _bare(tree: PyTree) -> PyTree:
+    """Shapes and dtypes, without shardings."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), tree)
 
 
 def _for_each_replica(tree: PyTree, replicas: int) -> PerReplica[PyTree]:
@@ -351,9 +380,10 @@ def _with_shardings(shapes: TrainState) -> TrainState:
     )
 
 
-def _resize(state: TrainState, layout: Layout) -> TrainState:
-    rest = inherit(dataclasses.replace(state, strategy_state=None), layout.replicas)
-    strategy_state = state.strategy.resize(state.strategy_state, layout.replicas)
+def _resize(state: TrainState, replicas: int) -> TrainState:
+    layout = dataclasses.replace(state.layout, replicas=replicas)
+    rest = inherit(dataclasses.replace(state, strategy_state=None), replicas)
+    strategy_state = state.strategy.resize(state.strategy_state, replicas)
     return dataclasses.replace(rest, strategy_state=strategy_state, layout=layout)
 
 
@@ -366,9 +396,15 @@ def _own_values(state: TrainState) -> PerReplica[tuple[PyTree, PyTree]]:
     return PerReplica((state.params, state.model_state))
 
 
+@jax.jit
+def _synchronized(state: TrainState) -> TrainState:
+    (synced,) = _each_replica(state, _synchronize)
+    return lax.with_sharding_constraint(synced, state.layout.shardings(synced))
+
+
 def _synchronize(state: TrainState) -> tuple[TrainState]:
     assert state.strategy.synchronize
     update = state.strategy.synchronize(
-        state.strategy_state, state.synced_params, axis_name=REPLICA_AXES
+        state.strategy_state, state.synced_params, axis_name=state.layout.axis_name
     )
     return (leave(state._updated(*update, state.model_state)),)

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree, named_leaves
+from fnpar._trees import PerReplica, PyTree, named_leaves
 from fnpar.cluster import agreement, watchdog
 from fnpar.training import inputs
 from fnpar.training.layout import Layout, nearest_multiples, place
-from fnpar.training.metrics import reduce_metrics, unmarked
+from fnpar.training.metrics import Unreduced, reduce_metrics, unmarked
 from fnpar.training.replicate import map_replicas
 from fnpar.training.state import TrainState, enter, leave
 
@@ -80,15 +80,34 @@ class _Program:
 class ParallelStep:
     """What `parallelize` returns: call it like the step, or `lower` it like a jitted function."""
 
-    def __init__(self, step: StepFunction, *, static_argnames: tuple[str, ...], donate: bool):
+    def __init__(
+        self,
+        step: StepFunction,
+        *,
+        static_argnames: tuple[str, ...],
+        donate: bool,
+        reduces_metrics: bool = True,
+    ) -> None:
         functools.update_wrapper(self, step)
         self._step = step
         self._donate = donate
+        self._static_argnames = static_argnames
+        self._reduces_metrics = reduces_metrics
         self._static = _static_slots(step, static_argnames)
         self._programs: dict[Any, _Program] = {}
 
     def __call__(self, state: Any, batch: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         program, arguments = self._prepare(state, batch, args, kwargs)
+        with program.layout.context():
+            return self._run(program, arguments)
+
+    @functools.cached_property
+    def _unreduced(self) -> ParallelStep:
+        """The same step, but its metrics are left on their replicas, for `reduce_steps`."""
+        names, donate = self._static_argnames, self._donate
+        return ParallelStep(self._step, static_argnames=names, donate=donate, reduces_metrics=False)
+
+    def _run(self, program: _Program, arguments: tuple[Any, Any, Any]) -> tuple[Any, Any]:
         leaves, structure = jax.tree.flatten(arguments[1:])
         form = structure, tuple(map(jax.typeof, leaves))
         if form in program.compiled_for:
@@ -109,7 +128,8 @@ class ParallelStep:
     def trace(self, state: Any, batch: Any, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As `jax.jit(...).trace`: its `lower` takes `lowering_platforms`. Shapes will do."""
         program, arguments = self._prepare(state, batch, args, kwargs)
-        return program.jitted.trace(*arguments)
+        with program.layout.context():
+            return program.jitted.trace(*arguments)
 
     def lower(self, state: Any, batch: Any, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The step lowered for these arguments, or their shapes, without running it."""
@@ -155,16 +175,18 @@ class ParallelStep:
             args = [others.pop(key) for key in positional]
             entered = _map_states(lambda state: enter(state, replica), before)
             after, metrics = _checked_result(self._step(entered, batch, *args, **others), entered)
-            return _map_states(leave, after), reduce_metrics(metrics, _weight_of(after))
+            own = Unreduced(jax.tree.map(jnp.asarray, metrics), _weight_of(after))
+            metrics = reduce_metrics(*own) if self._reduces_metrics else PerReplica(own)
+            return _map_states(leave, after), metrics
 
         def all_replicas(state: Any, batch: Any, others: Any) -> Any:
             state, metrics = map_replicas(one_replica, layout, (state, others), batch)
             # An output that the next step is not given, and so does not delete, to wait on.
             done = _states(state)[0].step + 0
-            return state, unmarked(metrics), done
+            return state, unmarked(metrics) if self._reduces_metrics else metrics, done
 
         all_replicas.__name__ = getattr(self._step, "__name__", "step")
-        shardings = layout.shardings(state)
+        shardings = _map_states(lambda one: one.layout.shardings(one), state)
         jitted = jax.jit(
             all_replicas,
             out_shardings=(shardings, None, layout.replicated),
@@ -206,11 +228,11 @@ def _common_layout(tree: Any) -> Layout:
         )
     if any(state.in_step for state in states):
         raise UsageError("A parallel step cannot call another. Call the plain function instead.")
-    layouts = {state.layout for state in states}
-    if len(layouts) > 1:
+    layouts = [state.layout for state in states]
+    if len({(layout.mesh, layout.replicas) for layout in layouts}) > 1:
         found = " and ".join(f"{x.replicas} replicas on {dict(x.mesh.shape)}" for x in layouts)
         raise UsageError(f"One step's states need the same mesh and replicas, but have {found}.")
-    return layouts.pop()
+    return max(layouts, key=lambda layout: (bool(layout.batch_axis), bool(layout.params)))
 
 
 def _weight_of(tree: Any) -> jax.Array:

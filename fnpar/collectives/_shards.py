@@ -1,0 +1,45 @@
+"""Runs a collective on the shards of leaves that are split over further mesh axes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable
+
+import jax
+from jax.sharding import PartitionSpec
+
+from fnpar.collectives._axes import Axes
+
+Leaves = list[jax.Array]
+
+
+def axes_of(spec: PartitionSpec) -> tuple[Hashable, ...]:
+    parts = (part if isinstance(part, tuple) else (part,) for part in spec if part is not None)
+    return tuple(name for part in parts for name in part)
+
+
+def on_shards(function: Callable[[Leaves, Axes], Leaves], leaves: Leaves, axes: Axes) -> Leaves:
+    """Calls `function` on each device's shards of the leaves that are split alike.
+
+    Its `Axes.shards` says which devices hold the rest of them. Leaves other than those that `axes`
+    describes are passed whole, for XLA to partition: the result is the same.
+    """
+    if not leaves or [x.shape for x in leaves] != [shape for shape, _ in axes.leaves]:
+        return function(leaves, dataclasses.replace(axes, leaves=()))
+    specs = [spec for _, spec in axes.leaves]
+    mesh = jax.sharding.get_abstract_mesh()
+    split = [tuple(n for n in mesh.axis_names if n in axes_of(spec)) for spec in specs]
+
+    def on_device(shards: Leaves) -> Leaves:
+        results = list(shards)
+        for names in dict.fromkeys(split):
+            alike = [i for i, own in enumerate(split) if own == names]
+            inner = dataclasses.replace(axes, leaves=(), shards=names)
+            for i, result in zip(alike, function([shards[i] for i in alike], inner), strict=True):
+                results[i] = result
+        return results
+
+    others = set(mesh.axis_names) - set(mesh.manual_axes)
+    return jax.shard_map(
+        on_device, in_specs=(specs,), out_specs=specs, axis_names=others, check_vma=False
+    )(leaves)
