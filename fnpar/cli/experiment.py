@@ -69,7 +69,7 @@ class _Experiment:
             params, strategy, replicas=run.replicas, model_state=model_state
         )
         self.folder = folder
-        self._begun = False
+        folder.on_start = self._begin
         self._evaluation: Mapping[str, float] | None = None
 
     def train(self, *, resize: bool, profile: tuple[int, int] | None) -> None:
@@ -103,7 +103,6 @@ class _Experiment:
                 epochs=run.epochs,
                 evaluation=self._evaluate,
                 eval_every=run.eval_every or (run.checkpoint_every if run.keep_best else None),
-                callbacks=[self._begin],
                 directory=self.folder,
                 checkpointer=checkpointer,
                 checkpoint_every=run.checkpoint_every,
@@ -124,18 +123,17 @@ class _Experiment:
         )
         return self._evaluation
 
-    def _begin(self, report: fnpar.StepReport) -> None:
+    def _begin(self, steps: int) -> None:
         """Records the config once a step has run, and so once `fit` has nothing left to refuse."""
-        if self._begun or jax.process_index():
+        if jax.process_index():
             return
-        self._begun = True
         (self.folder.path / "summary.json").unlink(missing_ok=True)
         write_atomically(self.folder.path / "config.toml", self.config.to_toml().encode())
         schedule = self.config.schedule
-        if schedule.decay != "none" and schedule.steps and report.steps > schedule.steps:
+        if schedule.decay != "none" and schedule.steps and steps > schedule.steps:
             _say(
                 f"Warning: the schedule ends at step {schedule.steps} and the run at step "
-                f"{report.steps}; the learning rate is 0 in between. For a longer schedule, start "
+                f"{steps}; the learning rate is 0 in between. For a longer schedule, start "
                 "a new run."
             )
 

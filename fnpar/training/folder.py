@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Self
 
 from etils import epath
@@ -30,6 +31,9 @@ class RunFolder:
 
     All processes enter it together. The nesting lets a caller hold the folder round `fit`.
     """
+
+    on_start: Callable[[int], None] | None = None
+    """`fit` calls it with the run's last step once the first has run, and nothing can be refused."""
 
     def __init__(self, path: epath.PathLike) -> None:
         self.path = epath.Path(path)

@@ -169,10 +169,10 @@ def fit(
         agreement.require_same({name: str(value) for name, value in settings.items()})
 
     with contextlib.ExitStack() as stack:
-        path = None
+        path, on_start = None, None
         if directory is not None:
             folder = directory if isinstance(directory, RunFolder) else RunFolder(directory)
-            path = stack.enter_context(folder).path
+            path, on_start = stack.enter_context(folder).path, folder.on_start
             checkpointer = checkpointer or stack.enter_context(_default_checkpointer(path))
         position = None
         if checkpointer is not None:
@@ -216,6 +216,7 @@ def fit(
             max_skipped=max_skipped,
             check_drift_every=check_drift_every,
             window=window,
+            on_start=on_start,
         ).run(state, batches)
 
 
@@ -238,6 +239,7 @@ class _Loop:
     max_skipped: int | None
     check_drift_every: int | None
     window: ProfileWindow | None
+    on_start: Callable[[int], None] | None
 
     def run(self, state: Any, batches: Iterator[PyTree]) -> Any:
         position, origin = self.position, None
@@ -250,6 +252,8 @@ class _Loop:
                 state, metrics = self.step(state, batch)
             if origin is None:  # The clock leaves out the compilation.
                 check_names(metrics)
+                if self.on_start:
+                    self.on_start(self.last)
                 origin = time.monotonic() - position.seconds
             position.step += 1
             position.examples += self.batch_size
