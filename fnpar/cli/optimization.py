@@ -43,7 +43,7 @@ def build_strategy(config: Config) -> Any:
     rate = build_schedule(optimizer.learning_rate, config.schedule)
     takes = factories.parameters(factory)
     supplied: dict[str, Any] = {"optimizer": _build_optimizer("optimizer", optimizer, rate)}
-        supplied["learning_rate"] = rate  # For a period that adapts to it.
+    supplied["learning_rate"] = rate  # For a period that adapts to it.
     if "optimizer" not in takes:
         # Such a method has its own SGD built in, and takes that optimizer's settings directly.
         supplied = optimizer.model_dump(exclude={"name"}, exclude_none=True)
