@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,12 @@ class Clock(NamedTuple):
 
     def tick(self) -> Clock:
         return self._replace(steps=self.steps + 1, phase=self.phase + 1)
+
+
+def find_clock(strategy_state: Any) -> Clock | None:
+    """The clock of a strategy that is built on `local`, however it is wrapped."""
+    nodes = jax.tree.leaves(strategy_state, is_leaf=lambda node: isinstance(node, Clock))
+    return next((node for node in nodes if isinstance(node, Clock)), None)
 
 
 @dataclasses.dataclass(frozen=True)

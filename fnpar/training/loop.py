@@ -21,6 +21,7 @@ from fnpar._trees import PyTree, named_leaves
 from fnpar.cluster import agreement, preemption, watchdog
 from fnpar.training.batches import count_examples, read_batches
 from fnpar.training.consistency import check_drift
+from fnpar.training.deferral import DeferredMetrics, merged
 from fnpar.training.folder import RunFolder
 from fnpar.training.journal import Journal
 from fnpar.training.position import Position
@@ -28,6 +29,7 @@ from fnpar.training.profiling import ProfileWindow
 from fnpar.training.records import check_names
 from fnpar.training.sampling import shuffled_batches
 from fnpar.training.state import TrainState
+from fnpar.training.step import ParallelStep
 from fnpar.training.timer import SharedTimer
 
 if TYPE_CHECKING:
@@ -57,6 +59,16 @@ class StepReport:
     state: Any
     metrics: PyTree
     evaluation: Mapping[str, float] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class AfterFirstStep:
+    """A callback for the first step of a `fit` alone. It must do without the report's metrics."""
+
+    callback: Callable[[StepReport], object]
+
+    def __call__(self, report: StepReport) -> None:
+        self.callback(dataclasses.replace(report, metrics=None))
 
 
 class Stopped(SystemExit):
@@ -104,6 +116,9 @@ def fit(
     uninterrupted run. The order of examples follows from the state's seed alone, whatever the
     devices and processes. With several processes all make this call, and each reads only the rows
     of its own replicas.
+
+    With a period above 1, metrics are reduced and logged at syncs, and no collective runs in
+    between. Callbacks need every step's metrics, so with them each step has a small all-reduce.
 
     Args:
         step: A function made by `parallelize`, whose metrics are a dict.
@@ -200,8 +215,16 @@ def fit(
         batches = read_batches(data, itertools.islice(order, last - position.step), first.mesh)
         stack.callback(batches.close)
         stack.enter_context(preemption.catching())
+        deferred = None
+        if (
+            isinstance(step, ParallelStep)
+            and all(one.strategy.period > 1 for one in _train_states(state))
+            and all(isinstance(callback, AfterFirstStep) for callback in callbacks)
+        ):
+            step, deferred = step._unreduced, DeferredMetrics(_train_states(state))
         return _Loop(
             step=step,
+            deferred=deferred,
             position=position,
             last=last,
             batch_size=batch_size,
@@ -225,6 +248,7 @@ class _Loop:
     """The steps of a run that is set up. Whatever it decides, all processes decide alike."""
 
     step: Step
+    deferred: DeferredMetrics | None
     position: Position
     last: int
     batch_size: int
@@ -242,6 +266,16 @@ class _Loop:
     on_start: Callable[[int], None] | None
 
     def run(self, state: Any, batches: Iterator[PyTree]) -> Any:
+        try:
+            return self._run(state, batches)
+        except Exception:
+            # Other processes may not have met this error, and would not join the reduction.
+            if jax.process_count() == 1:
+                with contextlib.suppress(Exception):
+                    self._sync_log()
+            raise
+
+    def _run(self, state: Any, batches: Iterator[PyTree]) -> Any:
         position, origin = self.position, None
         while position.step < self.last:
             with TraceAnnotation("fnpar/data"):
@@ -251,7 +285,7 @@ class _Loop:
             with StepTraceAnnotation("fnpar/step", step_num=position.step + 1):
                 state, metrics = self.step(state, batch)
             if origin is None:  # The clock leaves out the compilation.
-                check_names(metrics)
+                check_names(metrics.value.metrics if self.deferred else metrics)
                 if self.on_start:
                     self.on_start(self.last)
                 origin = time.monotonic() - position.seconds
@@ -282,9 +316,9 @@ class _Loop:
         for callback in self.callbacks:
             with TraceAnnotation("fnpar/callback"):
                 callback(report)
+        self.callbacks = [x for x in self.callbacks if not isinstance(x, AfterFirstStep)]
         with TraceAnnotation("fnpar/log"):
-            record = {**dataclasses.asdict(self.position), **(metrics or {})}
-            self.journal.add(record if evaluation is None else {**record, "eval": evaluation})
+            self._log(state, metrics, evaluation)
 
         rings = self.timer is not None and self.timer.rings(self.position.step)
         saving = self.checkpointer is not None and (rings or self._due(self.checkpoint_every))
@@ -293,12 +327,32 @@ class _Loop:
         ):
             self._check_health(state, self.max_skipped)
         if self.check_drift_every and (saving or closing or self._due(self.check_drift_every)):
+            self._release()
             with TraceAnnotation("fnpar/drift_check"):
                 for one in _train_states(state):
                     shared = {"params": one.params, "model_state": one.model_state}
                     check_drift({**shared, "extras": one.extras}, one.mesh, self.position.step)
         if saving or closing:
             self._save(state, evaluation)
+
+    def _log(self, state: Any, metrics: PyTree, evaluation: Mapping[str, float] | None) -> None:
+        record = dataclasses.asdict(self.position)
+        if evaluation is not None:
+            record["eval"] = evaluation
+        if self.deferred is None:
+            self.journal.add(merged(record, metrics))
+            return
+        self.deferred.hold(record, metrics)
+        if self.deferred.is_due(_train_states(state), self.position.step) or "eval" in record:
+            self._release()
+
+    def _release(self) -> None:
+        for record in self.deferred.release() if self.deferred else ():
+            self.journal.add(record)
+
+    def _sync_log(self) -> None:
+        self._release()
+        self.journal.sync()
 
     def _due(self, every: int | None) -> bool:
         return every is not None and self.position.step % every == 0
@@ -316,7 +370,7 @@ class _Loop:
         for one in _train_states(state):
             streak, step = int(one.health.streak), self.position.step
             if streak >= limit:
-                self.journal.sync()
+                self._sync_log()
                 replica = int(one.health.replica)
                 source = f"from replica {replica}" if replica >= 0 else "in the combined update"
                 raise UsageError(
@@ -329,7 +383,7 @@ class _Loop:
         if self.checkpointer is None:
             return
         with TraceAnnotation("fnpar/checkpoint"):
-            self.journal.sync()  # First, or a kill could leave a checkpoint beyond the log.
+            self._sync_log()  # First, or a kill could leave a checkpoint beyond the log.
             jax.block_until_ready(state)
             extra = self.position.to_extra(self.epoch_size)
             self.checkpointer.save(state, extra=extra, metrics=evaluation)
@@ -337,7 +391,7 @@ class _Loop:
             self.timer.restart()
 
     def _finish(self, state: Any) -> None:
-        self.journal.sync()
+        self._sync_log()
         if skipped := sum(int(one.health.skipped) for one in _train_states(state)):
             self.journal.say(f"Updates skipped for non-finite values: {skipped}.")
         if self.checkpointer is not None:
