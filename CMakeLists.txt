@@ -20,7 +20,7 @@ set(xla_headers "${jaxlib}/include")
 set(native "${CMAKE_CURRENT_SOURCE_DIR}/fnpar/kernels/native")
 
 add_library(fnpar_cpu MODULE "${native}/cpu_handlers.cc" "${native}/cpu.cc"
-                             "${native}/simd_baseline.cc")
+                             "${native}/one_bit.cc" "${native}/simd_baseline.cc")
 target_include_directories(fnpar_cpu SYSTEM PRIVATE "${xla_headers}")
 target_compile_features(fnpar_cpu PRIVATE cxx_std_17)
 # Contraction or fast math would make the bits depend on the instruction set.

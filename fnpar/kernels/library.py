@@ -14,7 +14,8 @@ import fnpar
 
 # `kInterface` in native/call.h. It rises whenever the handlers' arguments change.
 _INTERFACE = 1
-_HANDLERS = ("gram", "solve", "weighted_sum", "adasum")
+_ADASUM = ("gram", "solve", "weighted_sum", "adasum")
+_HANDLERS = {"cpu": (*_ADASUM, "one_bit"), "cuda": _ADASUM}
 _REMEDIES = {
     "cpu": "install a C++17 compiler, then reinstall fnpar",
     "cuda": "put the CUDA toolkit's nvcc on the PATH, then reinstall fnpar",
@@ -43,7 +44,7 @@ def load(platform: str) -> ctypes.CDLL | Unavailable:
 
 
 def register(library: ctypes.CDLL, platform: str, *, back_end: str) -> None:
-    for name in _HANDLERS:
+    for name in _HANDLERS[platform]:
         handler = jax.ffi.pycapsule(getattr(library, f"fnpar_{name}"))
         jax.ffi.register_ffi_target(target(platform, name), handler, back_end)
 
@@ -93,7 +94,8 @@ def _open(platform: str) -> ctypes.CDLL:
         interface, *built = (ctypes.c_int * 3).in_dll(library, "fnpar_versions")
     except (OSError, ValueError) as error:
         raise Unavailable(f"{path} does not load ({error}); reinstall fnpar") from error
-    if interface != _INTERFACE:
+    complete = all(hasattr(library, f"fnpar_{handler}") for handler in _HANDLERS[platform])
+    if interface != _INTERFACE or not complete:
         raise Unavailable(f"{path} was built from another version of fnpar; rebuild it")
     # XLA fails to start its whole back end when given a handler from its future.
     installed = _ffi_version()

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnpar.kernels.choice import KernelChoice
+from fnpar.kernels import library
+from fnpar.kernels.choice import KernelChoice, require_known, resolve
+from fnpar.kernels.operations import dispatch
 
 
 def quantize(
@@ -19,31 +21,62 @@ def quantize(
     """The message for float32 `x + residual`, and the new residual: what the message leaves out.
 
     A value of zero or more stands for the mean of such values in its column, and any other for the
-    mean of the rest.
+    mean of the rest. Axes before the last two number separate matrices. Only a CPU has a native
+    kernel, which writes the new residual over the old; elsewhere every `kernel` is portable.
     """
-    return _portable(x, residual)
+    if x.ndim < 2 or x.shape != residual.shape or not x.dtype == residual.dtype == jnp.float32:
+        raise ValueError(
+            f"The values have type {x.dtype}{list(x.shape)} and the residual "
+            f"{residual.dtype}{list(residual.shape)}; both must be the same "
+            "float32[..., rows, columns]."
+        )
+    require_known(kernel)
+    if jax.default_backend() == "cpu":
+        resolve(kernel)  # Refuses "native" without the library.
+    native = kernel != "xla" and not isinstance(library.load("cpu"), library.Unavailable)
+    return dispatch(_custom_call, ("cpu",) if native else (), _portable, (), (x, residual))
 
 
 def decode(message: jax.Array, rows: int) -> jax.Array:
     """The float32 `[..., rows, columns]` that messages stand for."""
-    *leading, _, columns = message.shape
+    *leading, words, columns = message.shape
     low, high = (lax.bitcast_convert_type(message[..., i, None, :], jnp.float32) for i in (0, 1))
     bits = message[..., 2:, None, :] & _bit_values()
-    return jnp.where(bits.reshape(*leading, -1, columns)[..., :rows, :] != 0, high, low)
+    upper = bits.reshape(*leading, 32 * (words - 2), columns)[..., :rows, :] != 0
+    return jnp.where(upper, high, low)
 
 
-@jax.jit
+def _custom_call(platform: str, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
+    *leading, rows, columns = x.shape
+    results = [
+        jax.ShapeDtypeStruct((*leading, 2 + _words(rows), columns), jnp.uint32),
+        jax.ShapeDtypeStruct(x.shape, x.dtype),
+    ]
+    name = library.target(platform, "one_bit")
+    call = jax.ffi.ffi_call(name, results, vmap_method="broadcast_all", input_output_aliases={1: 1})
+    message, residual = call(x, residual)
+    return message, residual
+
+
 def _portable(x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
     x = x + residual
-    rows, columns = x.shape
+    *leading, rows, columns = x.shape
     upper = x >= 0
-    count = upper.sum(0)
-    high = jnp.where(upper, x, 0).sum(0) / jnp.maximum(count, 1)
-    low = jnp.where(upper, 0, x).sum(0) / jnp.maximum(rows - count, 1)
-    bits = jnp.pad(upper, ((0, -rows % 32), (0, 0))).reshape(-1, 32, columns)
-    words = jnp.where(bits, _bit_values(), 0).sum(1, dtype=jnp.uint32)
-    levels = lax.bitcast_convert_type(jnp.stack([low, high]).astype(jnp.float32), jnp.uint32)
-    return jnp.concatenate([levels, words]), x - jnp.where(upper, high, low).astype(x.dtype)
+    bits = jnp.pad(upper, [*((0, 0) for _ in leading), (0, -rows % 32), (0, 0)])
+    bits = bits.reshape(*leading, _words(rows), 32, columns)
+    words = jnp.where(bits, _bit_values(), 0).sum(-2, dtype=jnp.uint32)
+    count = lax.population_count(words).sum(-2, keepdims=True, dtype=jnp.int32)
+    low, high = _mean(jnp.where(upper, 0, x), rows - count), _mean(jnp.where(upper, x, 0), count)
+    levels = (lax.bitcast_convert_type(level, jnp.uint32) for level in (low, high))
+    return jnp.concatenate([*levels, words], -2), x - jnp.where(upper, high, low)
+
+
+def _mean(x: jax.Array, count: jax.Array) -> jax.Array:
+    return x.sum(-2, keepdims=True) / jnp.maximum(count, 1).astype(x.dtype)
+
+
+def _words(rows: int) -> int:
+    return -(-rows // 32)
 
 
 def _bit_values() -> jax.Array:

@@ -8,7 +8,7 @@ that made them.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -94,17 +94,19 @@ def pair(blocks: Sequence[Block], swapped: jax.Array, *, kernel: KernelChoice) -
 
 def _run(name: str, kernel: KernelChoice, *operands: Any, **options: Any) -> Any:
     platforms = native_platforms(kernel)
-    return _dispatch(name, platforms, kernel != "native", tuple(options.items()), operands)
+    twin = None if kernel == "native" else getattr(portable, name)
+    return dispatch(getattr(custom_calls, name), platforms, twin, tuple(options.items()), operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _dispatch(
-    name: str,
+def dispatch(
+    custom_call: Callable[..., Any],
     platforms: tuple[str, ...],
-    fall_back: bool,
+    twin: Callable[..., Any] | None,
     options: tuple[tuple[str, Any], ...],
     operands: tuple[Any, ...],
 ) -> Any:
+    """Lowers to `custom_call`, which takes the platform first, on `platforms`, else to `twin`."""
     axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(operands)))
 
     def vary(array: jax.Array) -> jax.Array:
@@ -115,10 +117,10 @@ def _dispatch(
         return lambda: jax.tree.map(vary, function(*first, *operands, **dict(options)))
 
     operands = jax.tree.map(vary, operands)
-    default = branch(getattr(portable, name)) if fall_back else None
+    default = branch(twin) if twin else None
     if default and not platforms:
         return default()
-    native = {platform: branch(getattr(custom_calls, name), platform) for platform in platforms}
+    native = {platform: branch(custom_call, platform) for platform in platforms}
     return lax.platform_dependent(default=default, **native)
 
 

@@ -3,6 +3,7 @@
 
 #include "call.h"
 #include "cpu.h"
+#include "one_bit.h"
 
 #ifdef __linux__
 #include <sched.h>
@@ -31,7 +32,33 @@ Pool PoolOf(ffi::ThreadPool& threads) {
           [&threads](std::function<void()> task) { threads.Schedule(std::move(task)); }};
 }
 
-void Run(const Problem& problem, const ffi::RemainingRets&, ffi::ThreadPool& threads) {
+OneBitProblem ReadOneBit(const ffi::RemainingRets& results, const ffi::AnyBuffer& x,
+                         const ffi::AnyBuffer& residual) {
+  const ffi::AnyBuffer message = ResultAt(results, 0), result = ResultAt(results, 1);
+  std::vector<int64_t> shape(x.dimensions().begin(), x.dimensions().end());
+  const auto is = [&](const ffi::AnyBuffer& buffer, ffi::DataType type) {
+    const auto theirs = buffer.dimensions();
+    return buffer.element_type() == type &&
+           std::equal(shape.begin(), shape.end(), theirs.begin(), theirs.end());
+  };
+  Require(shape.size() >= 2 && is(x, ffi::F32), "the values are not float32 matrices");
+  Require(is(residual, ffi::F32) && is(result, ffi::F32), "a residual does not match the values");
+  const int64_t rows = shape.end()[-2], columns = shape.back();
+  int64_t matrices = 1;
+  for (size_t axis = 0; axis + 2 < shape.size(); ++axis) matrices *= shape[axis];
+  shape.end()[-2] = MessageRows(rows);
+  Require(is(message, ffi::U32), "the message has the wrong shape or dtype");
+  return {static_cast<const float*>(x.untyped_data()),
+          static_cast<const float*>(residual.untyped_data()),
+          static_cast<float*>(result.untyped_data()),
+          static_cast<uint32_t*>(message.untyped_data()),
+          matrices,
+          rows,
+          columns};
+}
+
+template <typename AnyProblem>
+void Run(const AnyProblem& problem, const ffi::RemainingRets&, ffi::ThreadPool& threads) {
   const VectorPath* path = forced_path;
   RunOnCpu(problem, path ? *path : *VectorPaths().front(), PoolOf(threads));
 }
@@ -43,6 +70,8 @@ void Run(const SolveProblem& problem, const ffi::RemainingRets&, ffi::ThreadPool
 }  // namespace
 
 FNPAR_DEFINE_HANDLERS(ffi::ThreadPool, {})
+FNPAR_HANDLER(fnpar_one_bit, ReadOneBit, ffi::ThreadPool, {},
+              Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>())
 
 // The names of the paths that this processor can run, the best first.
 FNPAR_EXPORT const char* fnpar_vector_paths() {

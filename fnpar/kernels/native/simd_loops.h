@@ -9,6 +9,7 @@
 // never stand in for the baseline's.
 #pragma once
 
+#include "one_bit_loops.h"
 #include "simd.h"
 #include "solver.h"
 
@@ -159,7 +160,9 @@ template <typename S>
 constexpr VectorPath MakePath(const char* name) {
   return {name,
           {Gram<S, kF32>, Gram<S, kBF16>, Gram<S, kF16>, Gram<S, kF64>},
-          {Sum<S, kF32>, Sum<S, kBF16>, Sum<S, kF16>, Sum<S, kF64>}};
+          {Sum<S, kF32>, Sum<S, kBF16>, Sum<S, kF16>, Sum<S, kF64>},
+          Tally<S>,
+          Pack<S>};
 }
 
 }  // namespace
