@@ -55,7 +55,11 @@ class Run:
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 parent = int((process / "stat").read_text().rpartition(")")[2].split()[1])
-                if parent == self.launcher.pid and b"train" in (process / "cmdline").read_bytes():
+                # Not by command line: until it execs, any child has the launcher's.
+                if (
+                    parent == self.launcher.pid
+                    and b"FNPAR_RANK=" in (process / "environ").read_bytes()
+                ):
                     found.append(int(process.name))
         return sorted(found)
 
@@ -92,6 +96,8 @@ def disturb(run: Run, processes: int, kills: int, startup: float, rng: random.Ra
         if moment == "saving":
             run.wait_until(run.drafts, 0.001)
             time.sleep(rng.uniform(0, 0.02))
+        if run.ranks() != ranks:
+            sys.exit(f"A rank ended without being killed:\n{run.log.read_text()}")
         os.kill(rng.choice(ranks), signal.SIGKILL)
         killed = time.monotonic()
         run.wait_until(lambda ranks=ranks: not set(ranks) & set(run.ranks()))
