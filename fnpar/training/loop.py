@@ -61,16 +61,6 @@ class StepReport:
     evaluation: Mapping[str, float] | None
 
 
-@dataclasses.dataclass(frozen=True)
-class AfterFirstStep:
-    """A callback for the first step of a `fit` alone. It must do without the report's metrics."""
-
-    callback: Callable[[StepReport], object]
-
-    def __call__(self, report: StepReport) -> None:
-        self.callback(dataclasses.replace(report, metrics=None))
-
-
 class Stopped(SystemExit):
     """Raised by `fit` after SIGTERM or Ctrl-C, once all processes have saved the same step.
 
@@ -216,11 +206,8 @@ def fit(
         stack.callback(batches.close)
         stack.enter_context(preemption.catching())
         deferred = None
-        if (
-            isinstance(step, ParallelStep)
-            and all(one.strategy.period > 1 for one in _train_states(state))
-            and all(isinstance(callback, AfterFirstStep) for callback in callbacks)
-        ):
+        period = min(one.strategy.period for one in _train_states(state))
+        if period > 1 and isinstance(step, ParallelStep) and not callbacks:
             step, deferred = step._unreduced, DeferredMetrics(_train_states(state))
         return _Loop(
             step=step,
@@ -316,7 +303,6 @@ class _Loop:
         for callback in self.callbacks:
             with TraceAnnotation("fnpar/callback"):
                 callback(report)
-        self.callbacks = [x for x in self.callbacks if not isinstance(x, AfterFirstStep)]
         with TraceAnnotation("fnpar/log"):
             self._log(state, metrics, evaluation)
 

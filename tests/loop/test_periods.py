@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import fnpar
-from fnpar.training import deferral, loop
+from fnpar.training import deferral
 from fnpar.training.step import ParallelStep
 from tests import hlo
 from tests.loop import toy
@@ -37,7 +37,7 @@ def logged(folder):
 
 
 def test_the_program_that_fit_runs_has_no_collective_between_syncs(monkeypatch):
-    calls, traces, run = [], [], ParallelStep._run
+    calls, traces, texts, run = [], [], [], ParallelStep._run
 
     @fnpar.parallelize
     def step(state, batch):
@@ -50,12 +50,8 @@ def test_the_program_that_fit_runs_has_no_collective_between_syncs(monkeypatch):
         calls.append(program)
         return run(self, program, arguments)
 
-    texts, begun = [], []
     monkeypatch.setattr(ParallelStep, "_run", spy)
-    toy.fit(
-        toy.new_state(DILOCO), step=step, steps=6, callbacks=[loop.AfterFirstStep(begun.append)]
-    )
-    assert [(report.step, report.metrics) for report in begun] == [(1, None)]
+    toy.fit(toy.new_state(DILOCO), step=step, steps=6)
     assert len(traces) == len(set(map(id, calls))) == len(calls[0].compiled_for) == 1
     (text,) = texts
     assert hlo.collectives(text)
