@@ -150,7 +150,7 @@ def main(kind, devices, input_name, dtype, names):
     if jax.process_count() > 1:
         mesh = Mesh(np.array(jax.devices()), ("data",))
         total = jax.shard_map(
-            lambda: lax.psum(1.0 * lax.axis_index("data"), "data"),
+            lambda: lax.psum(lax.axis_index("data"), "data"),
             mesh=mesh,
             in_specs=(),
             out_specs=P(),

@@ -21,11 +21,12 @@ def on_cpu() -> bool:
 
 
 def default_bucket_bytes(devices: int) -> int:
-    """On a CPU a copy costs more than a message, and on an accelerator less.
+    """Packing trades copies for messages, which are cheap in one process and dear on a device.
 
     Buckets also grow with the pod, so that a device's slice stays large beside the Gram matrices.
     """
-    return max(512 * KIB if on_cpu() else 32 * MIB, devices * 64 * KIB)
+    on_host = MIB if jax.process_count() == 1 else 4 * MIB
+    return max(on_host if on_cpu() else 32 * MIB, devices * 64 * KIB)
 
 
 def assign(leaves: Sequence[jax.Array], bucket_bytes: int) -> list[list[int]]:

@@ -79,11 +79,20 @@ def _exchange(
     leaves: Leaves, *, stages: tuple[Stage, ...], devices: Devices, reducer: Reducer
 ) -> Leaves:
     local, *later = stages
-    leaves = reducer.reduce_leaves(leaves, local.reductions)
-    one_pair = later == [Stage(2, (Reduction("adasum", 2),))] and len(leaves[0]) == 1
-    if one_pair and reducer.shards.size == 1:
-        return _swap(leaves, devices, reducer.kernel)
-    return _deal(leaves, later, devices, reducer)
+
+    def exchange(leaves: Leaves) -> Leaves:
+        leaves = reducer.reduce_leaves(leaves, local.reductions)
+        one_pair = later == [Stage(2, (Reduction("adasum", 2),))] and len(leaves[0]) == 1
+        if one_pair and reducer.shards.size == 1:
+            return _swap(leaves, devices, reducer.kernel)
+        return _deal(leaves, later, devices, reducer)
+
+    if not buckets.on_cpu():
+        return exchange(leaves)
+    # XLA's CPU scheduler would take every bucket through one phase before it starts the next, by
+    # which time they have all left the cache. It runs a branch, here one always taken, as a unit.
+    always = lax.axis_index(devices.names) < devices.total
+    return lax.cond(always, exchange, lambda leaves: [jnp.zeros_like(x[0]) for x in leaves], leaves)
 
 
 def _swap(leaves: Leaves, partners: Devices, kernel: KernelChoice) -> Leaves:

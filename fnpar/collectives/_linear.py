@@ -14,6 +14,10 @@ from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._exchange import Leaves, combine
 from fnpar.collectives._leaves import as_arrays, require_floats
 from fnpar.collectives._shards import on_shards
+from fnpar.collectives._slices import sum_rows
+
+# Jitted so that leaves of one shape are traced once.
+_sum_rows = jax.jit(sum_rows)
 
 
 def sum(tree: PyTree, axis_name: AxisName) -> PyTree:
@@ -60,8 +64,8 @@ def _is_narrow(x: jax.Array) -> bool:
 def _psum(leaves: Leaves, axes: Axes) -> Leaves:
     leaves = axes.varying(leaves)
     with jax.named_scope("fnpar/all_reduce"):
-        if axes.mapped:
-            leaves = lax.psum(leaves, axes.mapped)
+        for name in reversed(axes.mapped):
+            leaves = [_sum_rows(lax.all_gather(leaf, name)) for leaf in leaves]
         # Even over one device: that is how a checked shard_map learns that the sum is invariant.
         return lax.psum(leaves, axes.mesh) if axes.checked else axes.devices.sum(leaves)
 

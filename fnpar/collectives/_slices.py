@@ -53,7 +53,7 @@ class Reducer:
         with jax.named_scope("fnpar/solve"):
             weights = self._solve(self.shards.all_gather(partial[None]), blocks)
         with jax.named_scope("fnpar/weighted_sum"):
-            rows = kernels.weighted_sum(weights, blocks, overwrite=True, kernel=self.kernel)
+            rows = kernels.weighted_sum(weights, blocks, kernel=self.kernel)
         runs = len(blocks) // len(wholes)
         return [jnp.stack(rows[start : start + runs]) for start in range(0, len(rows), runs)]
 
@@ -71,15 +71,25 @@ class Reducer:
         return self.sharers.all_gather(solve(received))[:leaves]
 
 
+def sum_rows(rows: jax.Array) -> jax.Array:
+    """The sum over a short leading axis, by adding halves.
+
+    That fuses into one pass in a fixed order, where XLA's CPU reduction is many times slower.
+    """
+    odd = []
+    while (count := len(rows)) > 1:
+        first, second, *rest = lax.split(rows, [count // 2] * 2 + [1] * (count % 2))
+        rows, odd = first + second, odd + rest
+    return functools.reduce(jnp.add, odd, rows)[0]
+
+
 def _mean_of_runs(block: Block, run: int) -> jax.Array:
     wide = jnp.promote_types(block.dtype, jnp.float32)
-    if len(block.pieces) == block.rows == run:  # One pass, without joining the pieces first.
-        total = functools.reduce(
-            jnp.add, (from_wire(x, block.dtype).astype(wide) for x in block.pieces)
-        )
+    pieces = [from_wire(piece, block.dtype).astype(wide) for piece in block.pieces]
+    if len(pieces) == block.rows == run:  # Without joining the pieces first.
+        total = functools.reduce(jnp.add, pieces)
     else:
-        rows = from_wire(lax.concatenate(block.pieces, 0), block.dtype)
-        total = rows.reshape(-1, run, block.columns).sum(1, dtype=wide)
+        total = sum_rows(lax.concatenate(pieces, 0).reshape(-1, run, block.columns).swapaxes(0, 1))
     return (total / run).astype(block.dtype)
 
 
