@@ -3,5 +3,6 @@
 from fnpar.data._dataset import Dataset
 from fnpar.data._idx import read_idx
 from fnpar.data._images import digits, fashion_mnist
+from fnpar.data._text import text
 
-__all__ = ["Dataset", "digits", "fashion_mnist", "read_idx"]
+__all__ = ["Dataset", "digits", "fashion_mnist", "read_idx", "text"]

@@ -68,6 +68,8 @@ def _check_classes(name: str, labels: np.ndarray, classes: int) -> None:
             f"The {name} labels are {labels.dtype}, but class numbers are integers; convert them, "
             "or pass classes=None for real-valued targets."
         )
+    if np.iinfo(labels.dtype).min == 0 and np.iinfo(labels.dtype).max < classes:
+        return  # No need to read a memory-mapped corpus.
     if labels.min() < 0 or labels.max() >= classes:
         where = tuple(np.argwhere((labels < 0) | (labels >= classes))[0])
         raise UsageError(

@@ -10,26 +10,37 @@ import jax
 from flax import nnx
 
 from fnpar._errors import UsageError
+from fnpar.models._batch_norm import BatchNorm, Scope
 
 
 class MLP(nnx.Module):
     """Dense layers from each width to the next, with ReLU between them."""
 
-    def __init__(self, widths: Sequence[int], *, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, widths: Sequence[int], *, rngs: nnx.Rngs, batch_norm: Scope | None = None
+    ) -> None:
         self.layers = nnx.List(
             [nnx.Linear(*pair, rngs=rngs) for pair in itertools.pairwise(widths)]
+        )
+        self.norms = nnx.List(
+            [BatchNorm(width, scope=batch_norm) for width in widths[1:-1]] if batch_norm else []
         )
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         first, *others = self.layers
         values = first(inputs.reshape(len(inputs), -1))
-        for layer in others:
-            values = layer(jax.nn.relu(values))
+        for layer, norm in itertools.zip_longest(others, self.norms):
+            values = layer(jax.nn.relu(values if norm is None else norm(values)))
         return values
 
 
 def mlp(
-    *, input_shape: Sequence[int], classes: int, rngs: nnx.Rngs, hidden: Sequence[int] = (128, 64)
+    *,
+    input_shape: Sequence[int],
+    classes: int,
+    rngs: nnx.Rngs,
+    hidden: Sequence[int] = (128, 64),
+    batch_norm: Scope | None = None,
 ) -> nnx.Module:
     """A ReLU network from a batch of examples, each flattened, to `classes` logits.
 
@@ -38,7 +49,8 @@ def mlp(
         classes: The number of outputs.
         rngs: The source of the initial weights.
         hidden: The width of each hidden layer. With none, the model is linear.
+        batch_norm: The scope of a `BatchNorm` before each ReLU, if there is to be one.
     """
     if any(width < 1 for width in hidden):
         raise UsageError(f"hidden is {list(hidden)}, but every layer needs a width of 1 or more.")
-    return MLP([math.prod(input_shape), *hidden, classes], rngs=rngs)
+    return MLP([math.prod(input_shape), *hidden, classes], rngs=rngs, batch_norm=batch_norm)

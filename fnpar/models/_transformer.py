@@ -1,0 +1,201 @@
+"""GPT-2's architecture, annotated for tensor parallelism as in Megatron-LM."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import PartitionSpec
+
+from fnpar._errors import UsageError
+
+_AXIS = "model"
+_BATCH = PartitionSpec.UNCONSTRAINED
+_DEVIATION = 0.02
+
+
+def _param(value: jax.Array, *spec: str | None) -> nnx.Param:
+    """Annotated only: `TrainState.create` does the splitting, so a model needs no mesh."""
+    return nnx.Param(value, out_sharding=spec, eager_sharding=False)
+
+
+def _split_as(x: jax.Array, *spec: Any) -> jax.Array:
+    """Left alone, XLA splits activations like fully sharded weights instead of gathering those."""
+    axes = jax.sharding.get_abstract_mesh().auto_axes
+    if not axes:
+        return x
+    spec = tuple(None if part == _AXIS and _AXIS not in axes else part for part in spec)
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
+
+
+def _normal(rngs: nnx.Rngs, shape: Sequence[int], deviation: float = _DEVIATION) -> jax.Array:
+    return deviation * jax.random.normal(rngs.params(), shape, jnp.float32)
+
+
+def _layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
+
+
+def _normalized(norm: nnx.LayerNorm, x: jax.Array) -> jax.Array:
+    whole = jax.tree.map(lambda weights: _split_as(weights, None), norm)
+    return _split_as(whole(x), _BATCH, None, None)
+
+
+def _dropped(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.Array:
+    if key is None:
+        return x
+    kept = jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape)
+    return jnp.where(kept, x / (1 - rate), 0)
+
+
+class Dense(nnx.Module):
+    """From the kernel's first axis to its others, with `spec` as its annotation."""
+
+    def __init__(self, kernel: jax.Array, *spec: str | None) -> None:
+        self.kernel = _param(kernel, *spec)
+        self.bias = _param(jnp.zeros(kernel.shape[1:], kernel.dtype), *spec[1:])
+        self.spec = spec
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = jnp.tensordot(x, _split_as(self.kernel[...], *self.spec), 1)
+        y = _split_as(y, _BATCH, None, *self.spec[1:])
+        return y + _split_as(self.bias[...], *self.spec[1:])
+
+
+class Block(nnx.Module):
+    """Attention and then an MLP. Each splits its first matrix by column and its second by row."""
+
+    def __init__(self, width: int, heads: int, layers: int, dropout: float, rngs: nnx.Rngs) -> None:
+        residual = _DEVIATION / math.sqrt(2 * layers)
+        self.heads, self.dropout = heads, dropout
+        self.attention_norm = _layer_norm(width, rngs)
+        # An axis of their own keeps a head's queries, keys and values on one device.
+        self.attention_in = Dense(_normal(rngs, (width, 3, width)), None, None, _AXIS)
+        self.attention_out = Dense(_normal(rngs, (width, width), residual), _AXIS, None)
+        self.mlp_norm = _layer_norm(width, rngs)
+        self.mlp_in = Dense(_normal(rngs, (width, 4 * width)), None, _AXIS)
+        self.mlp_out = Dense(_normal(rngs, (4 * width, width), residual), _AXIS, None)
+
+    def __call__(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
+        attended = self.attention_out(self._attend(_normalized(self.attention_norm, x), key))
+        x += _dropped(attended, self.dropout, key, 1)
+        hidden = jax.nn.gelu(self.mlp_in(_normalized(self.mlp_norm, x)), approximate=True)
+        return x + _dropped(self.mlp_out(hidden), self.dropout, key, 2)
+
+    def _attend(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
+        count, length, width = x.shape
+        parts = self.attention_in(x).reshape(count, length, 3, self.heads, -1)
+        queries, keys, values = jnp.unstack(parts, axis=2)
+        scores = jnp.einsum("nqhd,nkhd->nhqk", queries, keys, preferred_element_type=jnp.float32)
+        scores /= math.sqrt(width // self.heads)
+        weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
+        weights = _dropped(weights.astype(values.dtype), self.dropout, key, 0)
+        return jnp.einsum("nhqk,nkhd->nqhd", weights, values).reshape(x.shape)
+
+
+class Transformer(nnx.Module):
+    def __init__(
+        self,
+        *,
+        context: int,
+        vocabulary: int,
+        layers: int,
+        width: int,
+        heads: int,
+        dropout: float,
+        remat: bool,
+        rngs: nnx.Rngs,
+    ) -> None:
+        # By width, because a vocabulary such as GPT-2's 50,257 divides by nothing useful.
+        self.tokens = _param(_normal(rngs, (vocabulary, width)), None, _AXIS)
+        self.positions = _param(_normal(rngs, (context, width), _DEVIATION / 2), None, _AXIS)
+        self.blocks = nnx.List([Block(width, heads, layers, dropout, rngs) for _ in range(layers)])
+        self.norm = _layer_norm(width, rngs)
+        self.dropout, self.remat, self.deterministic = dropout, remat, False
+        if dropout:
+            self.stream = rngs["dropout"].fork()
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        table, positions = (_split_as(x[...], None, _AXIS) for x in (self.tokens, self.positions))
+        if not (
+            jnp.issubdtype(tokens.dtype, jnp.integer)
+            and tokens.ndim == 2
+            and tokens.shape[1] <= len(positions)
+        ):
+            raise UsageError(
+                f"transformer takes rows of up to {len(positions)} integer tokens, but got "
+                f"{tokens.dtype} examples of shape {tokens.shape[1:]}."
+            )
+        x = jnp.take(table, tokens.astype(jnp.int32), axis=0) + positions[: tokens.shape[1]]
+        x = _dropped(_split_as(x, _BATCH, None, None), self.dropout, self._key(), 0)
+        apply = jax.checkpoint(Block.__call__) if self.remat else Block.__call__
+        for block in self.blocks:
+            x = apply(block, x, self._key())
+        x = _normalized(self.norm, x)
+        return jnp.einsum("ntd,vd->ntv", x, table, preferred_element_type=jnp.float32)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`."""
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _key(self) -> jax.Array | None:
+        return self.stream() if self.dropout and not self.deterministic else None
+
+
+def transformer(
+    *,
+    input_shape: Sequence[int],
+    classes: int,
+    rngs: nnx.Rngs,
+    layers: int = 12,
+    width: int = 768,
+    heads: int = 12,
+    dropout: float = 0.0,
+    remat: bool = False,
+) -> nnx.Module:
+    """GPT-2 (Radford et al., 2019), from rows of tokens to the logits of each next token.
+
+    Learned positions, layer normalization before each branch, GELU in its tanh form, and the token
+    embedding as the output layer. The defaults are those of the smallest GPT-2. Every layer has its
+    own leaves, annotated for a mesh axis "model": `nnx.get_partition_spec` gives `param_specs`.
+
+    Args:
+        input_shape: `(context,)`, the length of the longest row.
+        classes: The size of the vocabulary.
+        rngs: The source of the initial weights, and of dropout.
+        layers: The number of blocks.
+        width: The size of each token's vector. The MLPs are four times as wide.
+        heads: The number of attention heads, which must divide `width`.
+        dropout: The rate on the embeddings, the attention weights and each branch's output.
+        remat: Keep only each block's input for the backward pass, and compute the rest again.
+    """
+    if len(input_shape) != 1:
+        raise UsageError(
+            f"transformer takes rows of tokens, but the examples have shape {tuple(input_shape)}; "
+            "use data such as text, or another model."
+        )
+    for name, value in (("layers", layers), ("width", width), ("heads", heads)):
+        if value < 1:
+            raise UsageError(f"{name} is {value}, but must be 1 or more.")
+    if width % heads:
+        raise UsageError(
+            f"width {width} does not split over {heads} heads; use a width of "
+            f"{width + -width % heads}, or a number of heads that divides it."
+        )
+    if not 0 <= dropout < 1:
+        raise UsageError(f"dropout is {dropout}, but must be at least 0 and less than 1.")
+    return Transformer(
+        context=input_shape[0],
+        vocabulary=classes,
+        layers=layers,
+        width=width,
+        heads=heads,
+        dropout=dropout,
+        remat=remat,
+        rngs=rngs,
+    )
