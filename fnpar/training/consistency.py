@@ -10,71 +10,75 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fnpar._trees import PyTree, named_leaves
+from fnpar.training.checksums import checksum, without_key_type
+from fnpar.training.layout import Layout
 
 
 def tree_sha256(tree: PyTree) -> str:
     """A hash of the leaves' paths, types, shapes and bytes, whatever devices they are on.
 
-    Of a leaf that is sharded across processes, the bytes are left out.
+    Sharded leaves are gathered one at a time and dropped again, so every process must call this.
     """
     digest = hashlib.sha256()
     for name, leaf in named_leaves(tree):
         digest.update(f"{name} {leaf.dtype} {leaf.shape}\n".encode())
-        if leaf.is_fully_replicated or leaf.is_fully_addressable:
-            digest.update(np.asarray(_without_key_type(leaf)).tobytes())
+        if not leaf.is_fully_replicated:
+            # Even within one process: NumPy's copy of an array lives as long as that array.
+            whole = NamedSharding(leaf.sharding.mesh, PartitionSpec())
+            leaf = jax.jit(without_key_type, out_shardings=whole)(leaf)
+        digest.update(np.asarray(without_key_type(leaf)).tobytes())
     return digest.hexdigest()
 
 
 def check_drift(shared: PyTree, mesh: Mesh, step: int) -> None:
-    """Raises on every process if the devices' copies of a replicated leaf differ in any bit.
+    """Raises on every process if devices that hold the same part of a leaf differ in any bit.
 
-    Each device reduces its copy to a checksum, so four bytes a leaf are exchanged.
+    Each device reduces its part to a checksum, so four bytes a leaf are exchanged.
     """
-    leaves = [(name, x) for name, x in named_leaves(shared) if x.is_fully_replicated and x.size]
-    if not leaves or mesh.size == 1:
+    named = [(name, x) for name, x in named_leaves(shared) if x.size]
+    if not named or mesh.size == 1:
         return
-    checksums = np.asarray(_checksums([leaf for _, leaf in leaves], mesh))
-    for (name, _), column in zip(leaves, checksums.T, strict=True):
-        usual, votes = collections.Counter(column).most_common(1)[0]
-        if votes < len(column):
-            devices = list(mesh.devices.flat)
-            odd, sound = np.argmax(column != usual), np.argmax(column == usual)
-            raise RuntimeError(
-                f"The replicas have drifted apart by step {step}: {name} on device {odd} of the "
-                f"mesh (rank {devices[odd].process_index}) differs from the value on device "
-                f"{sound} (rank {devices[sound].process_index}), which {votes} of {len(column)} "
-                "devices hold. Either the step writes one replica's own value into shared state, "
-                "or that device is faulty."
-            )
+    specs = tuple(getattr(x.sharding, "spec", PartitionSpec()) for _, x in named)
+    with Layout.of(mesh, None).context():
+        checksums = np.asarray(_checksums(tuple(x for _, x in named), specs, mesh))
+    devices = list(mesh.devices.flat)
+    for (name, leaf), spec, column in zip(named, specs, checksums.T, strict=True):
+        for holders in _holders(leaf.shape, spec, mesh):
+            sums = column[holders]
+            usual, votes = collections.Counter(sums).most_common(1)[0]
+            if votes < len(sums):
+                odd, sound = holders[np.argmax(sums != usual)], holders[np.argmax(sums == usual)]
+                raise RuntimeError(
+                    f"The replicas have drifted apart by step {step}: {name} on device {odd} of "
+                    f"the mesh (rank {devices[odd].process_index}) differs from the value on "
+                    f"device {sound} (rank {devices[sound].process_index}), which {votes} of "
+                    f"{len(sums)} devices hold. Either the step writes one replica's own value "
+                    "into shared state, or that device is faulty."
+                )
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _checksums(leaves: Sequence[jax.Array], mesh: Mesh) -> jax.Array:
+@functools.lru_cache(maxsize=256)
+def _holders(shape: tuple[int, ...], spec: PartitionSpec, mesh: Mesh) -> list[list[int]]:
+    """For each shard of an array, the positions in the mesh of the devices that hold it."""
+    parts = NamedSharding(mesh, spec).devices_indices_map(shape)
+    holders = collections.defaultdict(list)
+    for position, device in enumerate(mesh.devices.flat):
+        holders[tuple(part.start for part in parts[device])].append(position)
+    return list(holders.values())
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _checksums(
+    leaves: Sequence[jax.Array], specs: Sequence[PartitionSpec], mesh: Mesh
+) -> jax.Array:
     """A matrix with a row for each device, in the mesh's order, and a column for each leaf."""
 
     def on_device(leaves: Sequence[jax.Array]) -> jax.Array:
-        return jax.lax.all_gather(jnp.stack([_checksum(x) for x in leaves]), mesh.axis_names)
+        return jax.lax.all_gather(jnp.stack([checksum(x) for x in leaves]), mesh.axis_names)
 
-    whole = PartitionSpec()
-    return jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
-        leaves
-    )
-
-
-def _checksum(leaf: jax.Array) -> jax.Array:
-    values = _without_key_type(leaf).ravel()
-    if jnp.issubdtype(values.dtype, jnp.inexact) or values.dtype.itemsize > 4:
-        values = values.view(f"uint{8 * min(values.dtype.itemsize, 4)}")
-    words = values.astype(jnp.uint32) + jnp.arange(values.size, dtype=jnp.uint32) * 0x01000193
-    # MurmurHash3's finalizer: one to one, so a changed word always changes the sum, and mixing
-    # well enough that two changes do not cancel.
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-        words = (words ^ (words >> shift)) * np.uint32(factor)
-    return words.sum(dtype=jnp.uint32)
-
-
-def _without_key_type(leaf: jax.Array) -> jax.Array:
-    return jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+    return jax.shard_map(
+        on_device, mesh=mesh, in_specs=(specs,), out_specs=PartitionSpec(), check_vma=False
+    )(leaves)

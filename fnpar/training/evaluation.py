@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
+import dataclasses
 from collections.abc import Callable, Mapping
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree
+from fnpar._trees import PyTree, is_per_replica, map_per_replica
 from fnpar.training.batches import count_examples, read_batches
 from fnpar.training.state import TrainState
 
@@ -33,7 +33,8 @@ def evaluate(
 
     The devices share the work, so every process must call this; all get the same result. The last
     batch is padded and the padding dropped, so the size of `data` need not divide by anything.
-    `state` is neither changed nor donated.
+    `state` is neither changed nor donated, and sharded parameters stay sharded. Of values marked
+    `PerReplica`, `measure` sees one: the mean over the replicas, or of integers replica 0's.
 
     Args:
         measure: From the synchronized state and some examples to a dict of arrays, each with one
@@ -51,7 +52,7 @@ def evaluate(
     size = min(batch_size_per_replica * state.replicas, -(-examples // devices) * devices)
     starts = range(0, examples, size)
     indices = (np.minimum(np.arange(start, start + size), examples - 1) for start in starts)
-    shared = state.synchronized().replace(strategy_state=None)
+    measure_batch = jax.jit(_measure_batch, static_argnums=0, out_shardings=state.layout.replicated)
 
     totals: dict[str, float] = collections.defaultdict(float)
 
@@ -60,9 +61,13 @@ def evaluate(
             totals[name] += float(np.asarray(value)[: examples - start].astype(np.float64).sum())
 
     in_flight: collections.deque[tuple[int, Mapping[str, jax.Array]]] = collections.deque()
-    with contextlib.closing(read_batches(data, indices, state.mesh)) as batches:
+    with (
+        state.layout.context(),
+        contextlib.closing(read_batches(data, indices, state.mesh)) as batches,
+    ):
+        shared = _shared(state)
         for start, batch in zip(starts, batches, strict=True):
-            in_flight.append((start, _measure_batch(measure, shared, batch)))
+            in_flight.append((start, measure_batch(measure, shared, batch)))
             if len(in_flight) > 2:
                 add(*in_flight.popleft())
     for start, values in in_flight:
@@ -70,20 +75,35 @@ def evaluate(
     return {**{name: total / examples for name, total in totals.items()}, "examples": examples}
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def _shared(state: TrainState) -> TrainState:
+    """One state for all devices, so that no example's score depends on where it is measured."""
+    state = dataclasses.replace(state.synchronized(), strategy_state=None, local_model_state=None)
+    if any(map(is_per_replica, jax.tree.leaves(state, is_leaf=is_per_replica))):
+        return map_per_replica(jax.jit(_typical, out_shardings=state.layout.replicated), state)
+    return state
+
+
+def _typical(rows: jax.Array) -> jax.Array:
+    if jnp.issubdtype(rows.dtype, jnp.inexact):
+        return rows.mean(0)
+    # An Explicit mesh axis cannot be sliced.
+    sharding = jax.typeof(rows).sharding
+    whole = sharding.update(spec=PartitionSpec())
+    return (jax.sharding.reshard(rows, whole) if any(sharding.spec) else rows)[0]
+
+
 def _measure_batch(measure: Measure, state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
-    def on_device(state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
-        values = measure(state, batch)
+    def on_replica(state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
+        values = measure(state, state.layout.split_batch(batch))
         _check_values(values, count_examples(batch))
-        return {
-            name: jax.lax.all_gather(value, "data", tiled=True) for name, value in values.items()
-        }
+        return dict(values)
 
     return jax.shard_map(
-        on_device,
+        on_replica,
         mesh=state.mesh,
         in_specs=(PartitionSpec(), PartitionSpec("data")),
-        out_specs=PartitionSpec(),
+        out_specs=PartitionSpec("data"),
+        axis_names=state.layout.manual_axes,
         check_vma=False,
     )(state, batch)
 
