@@ -51,11 +51,31 @@ class Schedule(_Section):
     steps: Count | None = None
 
 
+class Mesh(_Section):
+    """The devices of one replica. The rest of the job's devices are the "data" axis."""
+
+    fsdp: Count = 1
+    model: Count = 1
+
+
+class Precision(_Section):
+    """The arguments of `fnpar.Precision`, which has the defaults of those left unset."""
+
+    compute: Literal["float32", "bfloat16", "float16"] = "float32"
+    initial_scale: Amount | None = None
+    grow_after: Count | None = None
+    growth: Amount | None = None
+    shrink_after: Count | None = None
+    shrink: Amount | None = None
+    min_scale: Amount | None = None
+
+
 class Run(_Section):
     replicas: Count | None = None
     epochs: Count | Amount | None = None
     steps: Count | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    microbatches: Count = 1
     eval_every: Count | None = None
     checkpoint_every: Count = 500
     checkpoint_seconds: Amount | None = None
@@ -74,7 +94,14 @@ class Config(_Section):
     optimizer: Optimizer
     schedule: Schedule = Field(default_factory=Schedule)
     strategy: Component
+    mesh: Mesh = Field(default_factory=Mesh)
+    precision: Precision = Field(default_factory=Precision)
     run: Run
+
+    @property
+    def microbatch_size(self) -> int:
+        """The examples that a replica works on at a time."""
+        return self.data.batch_size_per_replica // self.run.microbatches
 
     def flat(self) -> Table:
         """The values that are set, by their dotted keys."""
@@ -107,6 +134,12 @@ def parse_config(tables: Table) -> Config:
             f"run.keep_best ranks checkpoints by their evaluation, so run.checkpoint_every "
             f"({run.checkpoint_every}) must be a multiple of run.eval_every ({run.eval_every})."
         )
+    if (batch_size := config.data.batch_size_per_replica) % run.microbatches:
+        raise UsageError(
+            f"data.batch_size_per_replica ({batch_size}) does not split into run.microbatches "
+            f"({run.microbatches}); use a batch size of "
+            f"{batch_size + -batch_size % run.microbatches}, or a count that divides it."
+        )
     return config
 
 
@@ -133,9 +166,9 @@ def validate(section: type[_S], table: Any, *path: str) -> _S:
 def misplaced(key: str) -> UsageError | None:
     """The error for a key that is right but for its section, if it is one."""
     name = key.rpartition(".")[2]
-    for section in ("run", "schedule", "data", "optimizer"):
+    for section in ("run", "schedule", "data", "optimizer", "mesh", "precision"):
         inner = _section_of(Config, section)
-        if inner and name in inner.model_fields and name != "name":
+        if inner and name in inner.model_fields and name not in ("name", "model"):
             return UsageError(f"There is no key {key}; did you mean {section}.{name}?")
     return None
 

@@ -8,16 +8,15 @@ import sys
 from collections.abc import Mapping
 
 import jax
-import numpy as np
 
 import fnpar
 from fnpar import kernels
 from fnpar._errors import UsageError
-from fnpar.cli import resuming
+from fnpar.cli import meshes, resuming
 from fnpar.cli.config import FORMAT, Config
 from fnpar.cli.optimization import build_strategy
 from fnpar.cli.task import Task
-from fnpar.cluster import agreement
+from fnpar.cluster import agreement, notes, watchdog
 from fnpar.training.consistency import tree_sha256
 from fnpar.training.cost import exchange_cost
 from fnpar.training.folder import RunFolder, write_atomically
@@ -64,10 +63,8 @@ class _Experiment:
             )
         strategy, run = build_strategy(self.config), self.config.run
         self.kernel = kernels.resolve(strategy.kernel) if strategy.kernel else "xla"
-        params, model_state = task.shapes
-        self.state = fnpar.TrainState.abstract(
-            params, strategy, replicas=run.replicas, model_state=model_state
-        )
+        self.state = task.abstract_state(strategy, meshes.real_mesh(self.config), run.replicas)
+        notes.declare_replicas(self.state.replicas, devices=self.state.layout.devices)
         self.folder = folder
         folder.on_start = self._begin
         self._evaluation: Mapping[str, float] | None = None
@@ -79,6 +76,10 @@ class _Experiment:
             f"Replicas: {run.replicas}, devices: {self.state.mesh.size} ({jax.default_backend()}), "
             f"processes: {jax.process_count()}, kernel: {self.kernel}."
         )
+        if self.state.layout.params:
+            _say(f"Mesh: {meshes.describe(self.state.mesh)}.")
+        if warning := meshes.warning(self.config):
+            _say(warning)
         if strategy.kernel == "auto" and self.kernel == "xla" and kernels.unavailable_reason():
             _say(f"Using the portable path: {kernels.unavailable_reason()}")
         with fnpar.Checkpointer(
@@ -90,10 +91,7 @@ class _Experiment:
         ) as checkpointer:
             # Shapes are enough to restore into, which spares a restart two compilations.
             if not on_first_process(checkpointer.steps):
-                params, model_state = self.task.initialize(np.uint32(run.seed))
-                self.state = fnpar.TrainState.create(
-                    params, strategy, replicas=run.replicas, model_state=model_state, seed=run.seed
-                )
+                self.state = self.task.initial_state(self.state)
             self.state = fnpar.fit(
                 fnpar.parallelize(self.task.train_step),
                 self.state,
@@ -119,7 +117,7 @@ class _Experiment:
             self.task.measure,
             state,
             dict(self.task.dataset.test),
-            batch_size_per_replica=self.config.data.batch_size_per_replica,
+            batch_size_per_replica=self.config.microbatch_size,
         )
         return self._evaluation
 
@@ -140,6 +138,8 @@ class _Experiment:
     def _summarize(self) -> None:
         state = self.state
         evaluation = self._evaluation or self._evaluate(state)
+        with watchdog.excused("hashing the parameters"):
+            params_sha256 = tree_sha256(state.params)
         if jax.process_index():
             return
         summary = {
@@ -149,9 +149,10 @@ class _Experiment:
             "strategy": state.strategy.name,
             "replicas": state.replicas,
             "devices": state.mesh.size,
+            "mesh": dict(state.mesh.shape),
             "processes": jax.process_count(),
             "kernel": self.kernel,
-            "params_sha256": tree_sha256(state.params),
+            "params_sha256": params_sha256,
             "bytes_per_step": exchange_cost(state).bytes,
             "eval": evaluation,
         }

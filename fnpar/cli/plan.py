@@ -6,10 +6,10 @@ import argparse
 import math
 
 import jax
-from jax.sharding import AbstractMesh
+import jax.numpy as jnp
 
 from fnpar._trees import PyTree
-from fnpar.cli import resuming
+from fnpar.cli import meshes, resuming
 from fnpar.cli.config import parse_config
 from fnpar.cli.optimization import build_strategy
 from fnpar.cli.sources import find_config, read_tables
@@ -24,14 +24,8 @@ def run(args: argparse.Namespace) -> int:
     task = Task(config)
     epoch_size = len(task.dataset.train["labels"])
     config = resuming.resolve(config, devices=args.devices, epoch_size=epoch_size)
-    params, model_state = task.shapes
-    state = TrainState.abstract(
-        params,
-        build_strategy(config),
-        mesh=AbstractMesh((args.devices,), ("data",)),
-        replicas=config.run.replicas,
-        model_state=model_state,
-    )
+    mesh = meshes.planned_mesh(config, args.devices)
+    state = task.abstract_state(build_strategy(config), mesh, config.run.replicas)
     batch_size = state.replicas * config.data.batch_size_per_replica
     steps = Position(0, 0).last_step(
         steps=config.run.steps,
@@ -43,10 +37,12 @@ def run(args: argparse.Namespace) -> int:
     rows = {
         "Strategy": state.strategy.name,
         "Devices": f"{args.devices:,}",
-        "Replicas": f"{state.replicas:,} ({state.replicas // args.devices:,} on each device)",
+        "Mesh": meshes.describe(mesh),
+        "Replicas": f"{state.replicas:,} ({state.layout.per_device:,} on each device)",
         "Steps": f"{steps:,} of {batch_size:,} examples",
         "Parameters": f"{sum(x.size for x in jax.tree.leaves(state.params)):,}",
         "State per device": _amount(_bytes(state, per_device=True)),
+        **{label: _amount(size) for label, size in _working_copies(state).items()},
         "Checkpoint": _amount(_bytes(state, per_device=False)),
         "  parameters": _amount(_bytes(state.params, per_device=False)),
         "  per-replica state": _amount(_bytes(state.per_replica, per_device=False)),
@@ -55,8 +51,23 @@ def run(args: argparse.Namespace) -> int:
     }
     for label, value in rows.items():
         print(f"{label:<26}{value}")
-    print("\nState leaves out gradients, activations and the exchange's temporary buffers.")
+    print("\nMemory leaves out activations and temporary buffers.")
+    if state.layout.params:
+        print("Traffic is between replicas, and leaves out what XLA sends within one.")
+    if warning := meshes.warning(config):
+        print(warning)
     return 0
+
+
+def _working_copies(state: TrainState) -> dict[str, int]:
+    """The trees like the parameters that a device holds during a step, beside the state."""
+    shards = _bytes(state.params, per_device=True)
+    sizes = {"Gradients per device": shards * state.layout.per_device}
+    if state.precision:
+        compute = state.precision.compute
+        copies = state.layout.per_device if state.strategy.period > 1 else 1
+        sizes[f"{compute} copy per device"] = copies * shards // 4 * jnp.dtype(compute).itemsize
+    return sizes
 
 
 def _bytes(tree: PyTree, *, per_device: bool) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from etils import epath
 
 from fnpar._errors import UsageError
+from fnpar.cli import meshes
 from fnpar.cli.config import Config, parse_config
 from fnpar.cli.sources import Table, parse_tables
 from fnpar.cli.wording import show
@@ -60,7 +61,8 @@ def resolve(config: Config, *, devices: int, epoch_size: int) -> Config:
     """`config` with the defaults that depend on the machine and the data written out."""
     config = config.model_copy(deep=True)
     run = config.run
-    run.replicas = run.replicas or devices
+    side_by_side = meshes.axis_sizes(config, devices)["data"]
+    run.replicas = run.replicas or side_by_side
     config.schedule.steps = config.schedule.steps or Position(0, 0).last_step(
         steps=run.steps,
         epochs=run.epochs,
@@ -71,8 +73,9 @@ def resolve(config: Config, *, devices: int, epoch_size: int) -> Config:
 
 
 def _fixed(key: str) -> bool:
-    """Whether the key decides what the steps compute. Most of [run] only says when to do what."""
-    return key in ("run.replicas", "run.seed") or not key.startswith("run.")
+    """Whether the key decides what the steps compute. The others say where, when and how."""
+    free = key.startswith(("run.", "mesh.")) or key == "model.remat"
+    return key in ("run.replicas", "run.seed") or not free
 
 
 def _state(values: Table, key: str) -> str:

@@ -8,13 +8,17 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.sharding import AbstractMesh, Mesh
 
 from fnpar import data, models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.cli import factories
+from fnpar.cli import factories, meshes
 from fnpar.cli.config import Config, Data
 from fnpar.cli.wording import show
+from fnpar.strategies import Strategy
+from fnpar.training.gradients import gradients
+from fnpar.training.precision import Precision
 from fnpar.training.state import TrainState
 
 
@@ -32,6 +36,15 @@ def load_dataset(section: Data) -> data.Dataset:
     return dataset
 
 
+def build_precision(config: Config) -> Precision | None:
+    """None for float32, so that a model's parameters stay in the types that it gave them."""
+    try:
+        precision = Precision(**config.precision.model_dump(exclude_none=True))
+    except UsageError as error:
+        raise UsageError(f"[precision] {error}") from None
+    return None if precision.compute == "float32" else precision
+
+
 class Task:
     """A model's functions on a data set: cross-entropy for classes, or else squared error.
 
@@ -40,51 +53,93 @@ class Task:
     """
 
     def __init__(self, config: Config) -> None:
-        self._section = config.model
+        self._config, self._section = config, config.model
+        self._precision = build_precision(config)
         self._factory = factories.find("model", config.model.name, factories.exported(models))
         self.dataset = load_dataset(config.data)
-        # One compilation makes all the variables, where eager code would compile for each.
+        # Jitted, so that the model is built once however often its shapes are asked for.
         self.initialize = jax.jit(self._initialize)
-        self.shapes = self.initialize.eval_shape(jax.ShapeDtypeStruct((), jnp.uint32))
+        self.shapes = self.initialize.eval_shape(jax.eval_shape(jax.random.key, 0))
+        self._param_specs = meshes.param_specs(config, self.shapes[0])
         example = {
             key: jax.ShapeDtypeStruct((2, *array.shape[1:]), array.dtype)
             for key, array in self.dataset.train.items()
         }
         jax.eval_shape(self._measure, *self.shapes, example)
 
+    def abstract_state(
+        self, strategy: Strategy, mesh: Mesh | AbstractMesh, replicas: int | None
+    ) -> TrainState:
+        params, model_state = self.shapes
+        return TrainState.abstract(
+            params,
+            strategy,
+            mesh=mesh,
+            replicas=replicas,
+            param_specs=self._param_specs,
+            model_state=model_state,
+            precision=self._precision,
+        )
+
+    def initial_state(self, like: TrainState) -> TrainState:
+        """The values for an abstract state. Each device makes only its shards of the parameters."""
+        seed, model_state = self._config.run.seed, self.shapes[1]
+        if jax.tree.leaves(model_state):  # XLA drops the parameters, which this does not return.
+            model_state = jax.jit(lambda: self.initialize(jax.random.key(seed))[1])()
+        return TrainState.create(
+            lambda key: self.initialize(key)[0],
+            like.strategy,
+            mesh=like.mesh,
+            replicas=like.replicas,
+            param_specs=self._param_specs,
+            model_state=model_state,
+            precision=like.precision,
+            seed=seed,
+        )
+
     def train_step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree]:
         """One replica's step, for `parallelize`."""
-
-        def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
-            model = self._assemble(params, state.model_state, state.key)
-            model.train()
-            loss = self._scores(model(batch["inputs"]), batch["labels"])["loss"].mean()
-            return loss, _split(model)[3]
-
-        (loss, model_state), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
-        return state.apply_gradients(grads, model_state=model_state, value=loss), {"loss": loss}
+        parts = self._config.run.microbatches
+        result = gradients(self._loss, state, batch, microbatches=parts, has_model_state=True)
+        state = state.apply_gradients(
+            result.grads, model_state=result.model_state, value=result.loss
+        )
+        scale = {"loss_scale": state.loss_scale.scale} if state.loss_scale else {}
+        return state, {"loss": result.loss, **scale}
 
     def measure(self, state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
         """Each example's scores, for `evaluate`."""
         return self._measure(state.params, state.model_state, batch)
 
-    def _measure(self, params: PyTree, model_state: PyTree, batch: PyTree) -> dict[str, jax.Array]:
-        model = self._assemble(params, model_state, jax.random.key(0))
-        model.eval()
-        return self._scores(model(batch["inputs"]), batch["labels"])
+    def _loss(
+        self, params: PyTree, batch: PyTree, key: jax.Array, model_state: PyTree
+    ) -> tuple[jax.Array, PyTree]:
+        model = self._assemble(params, model_state, key)
+        model.train()
+        scores = self._scores(model(self._cast(batch["inputs"])), batch["labels"])
+        return scores["loss"].mean(), _split(model)[3]
 
-    def _initialize(self, seed: jax.Array) -> tuple[PyTree, PyTree]:
+    def _measure(self, params: PyTree, model_state: PyTree, batch: PyTree) -> dict[str, jax.Array]:
+        model = self._assemble(self._cast(params), model_state, jax.random.key(0))
+        model.eval()
+        return self._scores(model(self._cast(batch["inputs"])), batch["labels"])
+
+    def _cast(self, tree: PyTree) -> PyTree:
+        return self._precision.cast(tree) if self._precision else tree
+
+    def _initialize(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         """The model's `params` and `model_state`. Tracing this also records its structure."""
         name, dataset = self._section.name, self.dataset
         targets = dataset.train["labels"].shape[1:]
         supplied = {
             "input_shape": dataset.input_shape,
             "classes": dataset.classes or (targets[-1] if targets else 1),
-            "rngs": nnx.Rngs(jax.random.key(seed)),
+            "rngs": nnx.Rngs(key),
         }
-        model = factories.call(
-            "model", name, self._factory, self._section.arguments, supplied=supplied
-        )
+        with nnx.use_eager_sharding(False):  # Annotations must not need a mesh to be made.
+            model = factories.call(
+                "model", name, self._factory, self._section.arguments, supplied=supplied
+            )
         if not isinstance(model, nnx.Module):
             raise UsageError(
                 f"model.name {show(name)} returned {type(model).__name__}, but must return a "
@@ -119,6 +174,7 @@ class Task:
             )
         outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
         if classes:
+            labels = labels.astype(jnp.int32)  # As an index, a narrow type could overflow.
             scores = {
                 "loss": optax.softmax_cross_entropy_with_integer_labels(outputs, labels),
                 "accuracy": outputs.argmax(-1) == labels,

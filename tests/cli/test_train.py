@@ -111,7 +111,7 @@ def test_a_users_own_model_and_data_with_retention(cli):
 def test_dropout_follows_the_states_key(cli):
     overrides = [f"{key.replace('__', '.')}={value}" for key, value in OWN.items()]
     task = Task(parse_config(read_tables(Path(without_hidden()), [*overrides, "model.rate=0.5"])))
-    variables = task.initialize(np.uint32(0))
+    variables = task.initialize(jax.random.key(0))
 
     @jax.jit
     def mask(seed):

@@ -1,0 +1,78 @@
+"""The devices, and the split of each replica over them, that a config's [mesh] describes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import AbstractMesh, Mesh
+
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree
+from fnpar.cli.config import Config
+from fnpar.cli.wording import show
+from fnpar.collectives._shards import axes_of
+from fnpar.training.layout import nearest_multiples
+from fnpar.training.sharding import DATA_AXIS, fully_sharded
+
+
+def axis_sizes(config: Config, devices: int) -> dict[str, int]:
+    """The mesh's axes. "model", which talks most, comes last and so gets neighbouring devices."""
+    fsdp, model, replicas = config.mesh.fsdp, config.mesh.model, config.run.replicas
+    span = fsdp * model
+    if span == 1:
+        return {DATA_AXIS: devices}
+    product = f"A replica spans mesh.fsdp x mesh.model = {fsdp} x {model} = {span} devices"
+    if devices % span:
+        raise UsageError(
+            f"{product}, but the job has {devices}; use {nearest_multiples(devices, span)} devices "
+            "(on a CPU, set run.cpu_devices), or change [mesh]."
+        )
+    data = devices // span
+    if replicas and replicas % data:
+        raise UsageError(
+            f"{product}, so there is room for {devices} / {span} = {data} side by side. But "
+            f"run.replicas is {replicas}; use {nearest_multiples(replicas, data)}, or change "
+            "[mesh]."
+        )
+    return {DATA_AXIS: data, "fsdp": fsdp, "model": model}
+
+
+def real_mesh(config: Config) -> Mesh:
+    sizes = axis_sizes(config, jax.device_count())
+    return Mesh(np.array(jax.devices()).reshape(*sizes.values()), tuple(sizes))
+
+
+def planned_mesh(config: Config, devices: int) -> AbstractMesh:
+    sizes = axis_sizes(config, devices)
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+
+
+def describe(mesh: Mesh | AbstractMesh) -> str:
+    return " x ".join(f"{name} {size:,}" for name, size in mesh.shape.items())
+
+
+def param_specs(config: Config, params: PyTree) -> Any:
+    """For `TrainState.create`: the model's own annotations, and full sharding on top of them."""
+    section = config.mesh
+    if section.fsdp * section.model == 1:
+        return None
+    specs = nnx.get_partition_spec(params)
+    if section.model > 1 and not any("model" in axes_of(x) for x in jax.tree.leaves(specs)):
+        raise UsageError(
+            f"mesh.model is {section.model}, but the model {show(config.model.name)} has no "
+            'parameter annotated with the axis "model"; use mesh.fsdp, which needs no annotations.'
+        )
+    return fully_sharded("fsdp", specs) if section.fsdp > 1 else specs
+
+
+def warning(config: Config) -> str | None:
+    """What is right but wasteful, if anything."""
+    if config.microbatch_size % config.mesh.fsdp == 0:
+        return None
+    return (
+        f"Warning: a replica works on {config.microbatch_size} examples at a time, which do not "
+        f"split over mesh.fsdp = {config.mesh.fsdp} devices, so each of those holds them all."
+    )
