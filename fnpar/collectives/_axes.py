@@ -114,7 +114,7 @@ class Axes:
     def require_contiguous(self, what: str) -> None:
         if not self.contiguous:
             raise UsageError(
-                f"{what} needs each device to hold consecutive replicas, but axis_name={self.names} "
+                f"{what} needs each device to hold consecutive replicas, but {self.names} "
                 f"has a vmap axis before a mesh axis. Use {self.mesh + self.mapped}."
             )
 

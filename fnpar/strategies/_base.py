@@ -159,7 +159,8 @@ def all_finite(tree: PyTree) -> jax.Array:
 
 @jax.jit
 def _finite(x: jax.Array) -> jax.Array:
-    return jnp.isfinite(x).all()
+    """Zero times anything else is NaN. A sum compiles and runs faster than a reduction of flags."""
+    return jnp.sum(x * 0) == 0
 
 
 def is_faulty(tree: PyTree, weight: jax.Array | None) -> jax.Array:
