@@ -5,12 +5,15 @@ import fcntl
 import math
 import os
 import signal
+import threading
+import time
 
 import jax
 import numpy as np
 import pytest
 
 import fnpar
+from fnpar.training.checkpoints import checksums
 from fnpar.training.lock import FolderLock
 from tests.checkpoints.support import (
     PARAMS,
@@ -80,6 +83,34 @@ def test_going_on_from_an_older_step_sets_the_later_ones_aside(folder):
         assert int(checkpoints.restore(usual()).step) == 2
         assert checkpoints.extra == "again"
     assert names(folder) == ["1", "2", "superseded-2", "superseded-3"]
+
+
+def test_ctrl_c_while_waiting_does_not_lose_the_save(folder, monkeypatch):
+    measure, waiting, left = checksums.measure, threading.Event(), threading.Event()
+
+    def interrupt(*arguments):
+        monkeypatch.undo()
+        waiting.wait()
+        time.sleep(0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        left.wait(0.5)  # Time enough to leave the block, if that did not wait for the save.
+        return measure(*arguments)
+
+    def run():
+        with fnpar.Checkpointer(folder) as checkpoints:
+            checkpoints.save(state_at(4))
+            waiting.set()
+            checkpoints.wait()
+
+    monkeypatch.setattr(checksums, "measure", interrupt)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # Ignored in a shell's `&`.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        left.set()
+    assert_same_bits(restore(folder), state_at(4))
 
 
 def test_a_relative_path_stays_where_it_was(tmp_path, monkeypatch):

@@ -75,17 +75,18 @@ class Save:
                 self._writers.append(arrays.Writer(draft / name, item))
         except Exception as error:  # The other processes have to hear of it.
             self.error = error
-        self._thread = threading.Thread(target=self._run, name="fnpar-checkpoint")
+        # Not `Thread.join`: before Python 3.13, Ctrl-C during one marks the thread as ended.
+        self._done = threading.Event()
         _finish_at_exit()
         _running.add(self)
-        self._thread.start()
+        threading.Thread(target=self._run, name="fnpar-checkpoint").start()
 
     def finish(self, *, failing: bool = False) -> None:
         """Waits until `error` and `warning` are final."""
         if failing:
-            self._thread.join(_PATIENCE_SECONDS)
+            self._done.wait(_PATIENCE_SECONDS)
             self._given_up.set()
-        self._thread.join()
+        self._done.wait()
 
     def _run(self) -> None:
         try:
@@ -95,8 +96,10 @@ class Save:
                 )
         except BaseException as error:
             self.error = error
-        self._writers = []
+        # The thread keeps this object for a moment yet, which must not keep the folder locked.
+        del self._writers, self._lock
         _running.discard(self)
+        self._done.set()
 
     def _exchange(self, value: Any, reduce: Callable[[list[Any]], Any]) -> Any:
         """Meets the other processes' threads. A collective here would cross the training step's."""
