@@ -174,6 +174,14 @@ def test_nothing_is_left_behind(start, ending):
     wait_until(lambda: not any(map(is_alive, pids)))
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_command_that_makes_its_own_process_group_is_still_reached(start, number):
+    job = start.launch("-n 2", "timeout", "150", *SLEEP)
+    pids = job.pids(2).values()
+    job.signal(number)
+    wait_until(lambda: not any(map(is_alive, pids)))
+
+
 @pytest.mark.parametrize(("replicas", "size"), [(12, 3), (8, 2), (None, 2)])
 def test_a_rank_that_keeps_failing_is_dropped(start, replicas, size):
     program = python(f"""

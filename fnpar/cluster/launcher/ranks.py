@@ -16,8 +16,10 @@ from fnpar.cluster import notes
 from fnpar.cluster.launcher.messages import STRAGGLER_SECONDS, Exit
 
 # Stays behind in a new process group, and kills that group when its input closes. The launcher
-# holds the other end, so that happens however the launcher ends, even by SIGKILL.
-_GUARD = "trap '' HUP INT QUIT TERM USR1 USR2; exec 3<&0; { read -r _ <&3; kill -s KILL 0; } &"
+# holds the other end, so that happens however the launcher ends, even by SIGKILL. The last line
+# of that input may name one more group to kill.
+_GUARD = """trap '' HUP INT QUIT TERM USR1 USR2; exec 3<&0
+{ while read -r line <&3; do also=$line; done; kill -s KILL -- $also 0; } &"""
 
 _LINE_END = re.compile(rb"\r\n|[\r\n]")
 _CHUNK = 1 << 16
@@ -39,6 +41,7 @@ class Rank:
         self._signalled = self._killed = self.cut_short = False
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -58,6 +61,9 @@ class Rank:
         except OSError as error:
             self._release_guard()
             raise UsageError(f"Cannot run {command[0]!r}: {error.strerror}.") from None
+        # A command may move to a group of its own, as `timeout` does.
+        self._groups = [self._guard.pid, self._process.pid]
+        self._tell_guard(f"-{self._process.pid}")
         self._relays = [
             threading.Thread(target=self._relay, args=pair, daemon=True)
             for pair in ((self._process.stdout, 1), (self._process.stderr, 2))
@@ -71,6 +77,9 @@ class Rank:
         if self._ended_at is None:
             self._ended_at = time.time()
             self.notes = notes.take(self._notes_path)
+            if not _signal_group(self._process.pid, 0):  # Its number may now go to a stranger.
+                self._groups.pop()
+                self._tell_guard("")
         if self._killed or not any(relay.is_alive() for relay in self._relays):
             return False
         # Output is still on its way. After a signal that may be from a program that is saving,
@@ -93,14 +102,14 @@ class Rank:
     def send(self, number: int) -> None:
         """Signals the whole group, as a terminal or a scheduler would."""
         self._signalled = self._signalled or number not in (signal.SIGUSR1, signal.SIGUSR2)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._guard.pid, number)
+        for group in self._groups:
+            _signal_group(group, number)
 
     def kill(self) -> None:
         if not self._killed:
             self._killed, self.cut_short = True, self._process.poll() is None
             self.send(signal.SIGKILL)
-            self._process.kill()  # In case it has left the group.
+            self._process.kill()  # In case it has joined some other group.
             self._release_guard()
 
     def drain(self, timeout: float) -> None:
@@ -112,6 +121,11 @@ class Rank:
             while relay.is_alive() and _terminal.locked():  # Whoever reads our output is slow.
                 relay.join(timeout)
         self.is_running()
+
+    def _tell_guard(self, line: str) -> None:
+        if self._guard.stdin and not self._killed:
+            with contextlib.suppress(BrokenPipeError):
+                self._guard.stdin.write(f"{line}\n".encode())
 
     def _release_guard(self) -> None:
         if self._guard.stdin:
@@ -138,6 +152,14 @@ class Rank:
         with _terminal, contextlib.suppress(OSError):  # The job outlives a closed terminal.
             while text:
                 text = text[os.write(target, text) :]
+
+
+def _signal_group(group: int, number: int) -> bool:
+    try:
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 def append_to_log(path: Path, text: bytes) -> None:
