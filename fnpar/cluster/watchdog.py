@@ -26,6 +26,7 @@ class _Progress:
     steps: int = 0
     calls: int = 0
     finished: bool = False
+    meeting: bool = False
     # Lists, because threads can append and remove without a lock.
     waits: list[None] = dataclasses.field(default_factory=list)
     excuses: list[str] = dataclasses.field(default_factory=list)
@@ -59,10 +60,19 @@ def waiting() -> Iterator[None]:
         _progress.waits.pop()
 
 
-def meeting() -> contextlib.AbstractContextManager[None]:
-    """Marks a wait for the other ranks that each of them must come to in turn."""
+@contextlib.contextmanager
+def meeting() -> Iterator[None]:
+    """Marks a wait for the other ranks that each of them must come to in turn.
+
+    No excuse holds meanwhile: a rank that is late for a good reason has its own.
+    """
     count_call()
-    return waiting()
+    _progress.meeting = True
+    try:
+        with waiting():
+            yield
+    finally:
+        _progress.meeting = False
 
 
 @contextlib.contextmanager
@@ -116,9 +126,9 @@ class _Watch:
     def report(self) -> None:
         self._count += 1
         # `finished` is read first, so that the counts beside it are final.
-        finished, waits, excuses = _progress.finished, _progress.waits, _progress.excuses
-        steps, calls = _progress.steps, _progress.calls
-        pulse = Pulse(self._count, steps, calls, bool(waits), bool(excuses), finished, _place())
+        finished, steps, calls = _progress.finished, _progress.steps, _progress.calls
+        waits, excused = bool(_progress.waits), bool(_progress.excuses) and not _progress.meeting
+        pulse = Pulse(self._count, steps, calls, waits, excused, finished, _place())
         self.job.put(f"pulse/{self.job.rank}", pulse)
         if self.job.rank == 0:
             reports = {rank: Pulse(*row) for rank, row in self.job.peek_all("pulse").items()}

@@ -88,6 +88,20 @@ def test_faults_are_named_and_long_work_is_not_one(start):
     assert len(job.find(RESULT)) == 2
 
 
+def test_a_rank_that_uses_a_checkpointer_alone_is_a_stall(start):
+    program = python("""
+        import fnpar
+        from fnpar.cluster import watchdog
+        checkpoints = fnpar.Checkpointer("checkpoints")
+        fnpar.init()
+        for step in range(1 + RANK):  # An accelerator lets rank 1 queue steps without rank 0.
+            watchdog.beat()
+        time.sleep(600) if RANK else checkpoints.restore_params({})
+    """)
+    job = start.launch("-n 2 --max-restarts 0", *program, env=IMPATIENT)
+    assert "Stall: rank 0 made no progress" in job.exits_with(1).output
+
+
 def test_a_rank_that_keeps_freezing_is_dropped_and_not_its_accuser(start):
     options = "-n 2 --min-processes 1"
     job = start.launch(options, *WORKER, "freeze", 1, "raise", 1, "none", 0, env=IMPATIENT)
