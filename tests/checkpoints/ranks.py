@@ -49,6 +49,8 @@ def agree(folder, locked):
     with pytest.raises(OSError, match="Could not read"):
         restore(locked.with_name("other"), shapes)
     patch.undo()
+    with pytest.raises(OSError, match=r"Rank 1 does not see .*3 as rank 0 does.*share the folder"):
+        restore(locked.with_name("unshared" if rank else "other"), shapes)
 
     with fnpar.Checkpointer(folder, keep_last=2) as checkpoints:
         with warnings.catch_warnings(record=True) as caught:

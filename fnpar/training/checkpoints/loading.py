@@ -36,7 +36,9 @@ def load(store: Store, step: int | None, template: Template) -> Loaded | None:
     damaged: dict[int, str] = {}
     while (chosen := on_first_process(lambda: _next(store, step, damaged))) is not None:
         attempt = _Attempt(store, chosen, template)
-        problem = attempt.run(attempt.verify)
+        problem = attempt.run(attempt.survey, alike=True)
+        if problem is None:
+            problem = attempt.run(attempt.verify)
         if problem is None:
             problem = attempt.run(attempt.read)
         if problem is None:
@@ -66,17 +68,21 @@ class _Attempt:
         self._store, self._step, self._template = store, step, template
         self._folder = store.folder(step)
 
-    def verify(self) -> None:
-        """Checks the manifest, the fit of the template, and this process's share of the files."""
+    def survey(self) -> None:
+        """Checks the manifest, the fit of the template, and that all the files are there."""
         self.manifest = Manifest.read(self._folder)
         self.items = self._template(self.manifest)
         self._names = contents.match(self.manifest, self.items, where=self._folder)
         within = "" if "state" in self.items else "params"
-        files = {
+        self._files = {
             name: file for name, file in self.manifest.files.items() if name.startswith(within)
         }
-        checksums.check_listing(self._folder, files, within)
-        checksums.check_contents(self._folder, files, jax.process_index(), jax.process_count())
+        checksums.check_listing(self._folder, self._files, within)
+
+    def verify(self) -> None:
+        """Checks this process's share of the files."""
+        share, shares = jax.process_index(), jax.process_count()
+        checksums.check_contents(self._folder, self._files, share, shares)
 
     def read(self) -> None:
         self.values = {
@@ -84,8 +90,11 @@ class _Attempt:
             for name, item in self.items.items()
         }
 
-    def run(self, phase: Callable[[], None]) -> str | None:
-        """None if `phase` went well everywhere, "" if the step is gone, or else its damage."""
+    def run(self, phase: Callable[[], None], *, alike: bool = False) -> str | None:
+        """None if `phase` went well everywhere, "" if the step is gone, or else its damage.
+
+        `alike` says that all processes look at the same things, so that all would see damage.
+        """
 
         def problem() -> dict[str, Any]:
             try:
@@ -96,14 +105,20 @@ class _Attempt:
                 return {"errno": error.errno or errno.EIO, "reason": error.strerror or str(error)}
             return {}
 
-        return together(problem, self._judge)
+        return together(problem, lambda problems: self._judge(problems, alike))
 
-    def _judge(self, problems: list[dict[str, Any]]) -> str | None:
+    def _judge(self, problems: list[dict[str, Any]], alike: bool) -> str | None:
         if not any(problems):
             return None
         if self._step not in self._store.candidates():
             return ""  # A live run has just deleted it, and has a newer one.
-        for problem in problems:
+        for rank, problem in enumerate(problems):
+            if "damage" in problem and alike and not all(problems):
+                raise OSError(
+                    errno.ENOENT,
+                    f"Rank {rank} does not see {self._folder} as rank {problems.index({})} does: "
+                    f"{problem['damage']}. Nothing was changed; all hosts must share the folder.",
+                )
             if "damage" in problem:  # Which explains any errors that other processes met.
                 return problem["damage"]
         problem = next(filter(None, problems))
