@@ -21,7 +21,8 @@ RANK = 4
 
 def main():
     fnpar.init(cpu_devices=4)
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (-1, 2)), ("data", "model"))
+    devices = np.array(jax.devices())
+    mesh = jax.sharding.Mesh(devices.reshape(-1, np.gcd(len(devices), 2)), ("data", "model"))
     text = fnpar.data.text(context=32)
 
     def base():

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree, is_per_replica, map_per_replica
+from fnpar._trees import PyTree, map_per_replica
 from fnpar.training.batches import count_examples, read_batches
 from fnpar.training.state import TrainState
 
@@ -78,11 +78,10 @@ def evaluate(
 def _shared(state: TrainState) -> TrainState:
     """One state for all devices, so that no example's score depends on where it is measured."""
     state = dataclasses.replace(state.synchronized(), strategy_state=None, local_model_state=None)
-    if any(map(is_per_replica, jax.tree.leaves(state, is_leaf=is_per_replica))):
-        return map_per_replica(jax.jit(_typical, out_shardings=state.layout.replicated), state)
-    return state
+    return map_per_replica(_typical, state)
 
 
+@jax.jit
 def _typical(rows: jax.Array) -> jax.Array:
     if jnp.issubdtype(rows.dtype, jnp.inexact):
         return rows.mean(0)
