@@ -42,7 +42,7 @@ def test_kills_and_a_stop_do_not_change_the_result(start, tmp_path, undisturbed)
 
     def is_saving_again():
         names = os.listdir(checkpoints) if checkpoints.exists() else []
-        return {name.isdecimal() for name in names} == {True, False}
+        return any(map(str.isdecimal, names)) and any("unfinished" in name for name in names)
 
     wait_until(is_saving_again, lambda: job.output)
     os.kill(job.pids(2)[0], signal.SIGKILL)
