@@ -2,10 +2,12 @@
 
     python -m benchmarks.large_models matrix
     python -m benchmarks.large_models compile [--set SECTION.KEY=VALUE]...
+    python -m benchmarks.large_models remat
 
 `matrix` trains a one-layer transformer for 20 steps with 8 replicas on every layout below, with the
 mean and with Adasum, under SGD and under LAMB with clipping. It then restores every layout's
-checkpoint on every other. `compile` compiles the step from shapes for 256 CPU devices.
+checkpoint on every other. `compile` compiles the step from shapes for 256 CPU devices. `remat`
+counts the bytes that the backward pass needs, with and without rematerialization.
 """
 
 import argparse
@@ -21,6 +23,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from flax import nnx
 
 import fnpar
 from tests.large import runs
@@ -127,9 +130,23 @@ def compile_seven_billion(overrides):
         say(f"{part} bytes per device", f"{getattr(memory, f'{part}_size_in_bytes'):,}")
 
 
+def remat():
+    def loss(model):
+        return model(np.zeros((2, 1024), np.uint8)).var()
+
+    for remat in (False, True):
+        sizes = {"input_shape": (1024,), "classes": 256, "layers": 4, "width": 256, "heads": 4}
+        make = functools.partial(fnpar.models.transformer, remat=remat, **sizes)
+        model = jax.eval_shape(lambda make=make: make(rngs=nnx.Rngs(0)))
+        kept = jax.tree.leaves(jax.eval_shape(lambda model: jax.vjp(loss, model)[1], model))
+        memory = jax.jit(jax.grad(loss)).lower(model).compile().memory_analysis()
+        kept_bytes = sum(x.size * x.dtype.itemsize for x in kept)
+        say(f"{remat=}", f"kept {kept_bytes:,}", f"temporaries {memory.temp_size_in_bytes:,}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["matrix", "compile", "rank"])
+    parser.add_argument("part", choices=["matrix", "compile", "remat", "rank"])
     parser.add_argument("--set", dest="overrides", action="append", default=[])
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--stage", type=int, help=argparse.SUPPRESS)
@@ -138,6 +155,8 @@ if __name__ == "__main__":
         matrix()
     elif args.part == "compile":
         compile_seven_billion(args.overrides)
+    elif args.part == "remat":
+        remat()
     else:
         processes, work = STAGES[args.stage]
         fnpar.init(cpu_devices=8 // processes)
