@@ -14,6 +14,7 @@ from jax import lax
 from fnpar import collectives, kernels
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, map_per_replica
+from fnpar.collectives import _buckets as buckets
 from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._leaves import require_floats, whole_number
 from fnpar.kernels import KernelChoice
@@ -22,6 +23,9 @@ from fnpar.rules._base import Rule, all_weights, ratio, scaled
 Reduction = Literal["mean", "adasum"]
 Leaves = list[jax.Array]
 Exchanged = tuple[Leaves, list[Any]]
+
+# Above this many values, copying a leaf costs more than an all-reduce of its own.
+_LARGEST_PACKED = 1 << 16
 
 
 class CompressedState(NamedTuple):
@@ -76,7 +80,7 @@ class Compressor(abc.ABC):
 
     def reduce(self, leaves: Leaves, axes: Axes) -> Leaves:
         if self.combine == "mean":
-            return collectives.mean(axes.varying(leaves), axes.name)
+            return packed_mean(leaves, axes)
         return collectives.adasum(axes.varying(leaves), axes.name, self.kernel)
 
     def rule(self, name: str, *, uses_kernel: bool = False, conserves: bool = True) -> Rule:
@@ -158,6 +162,19 @@ class Compressor(abc.ABC):
         results = [new.astype(x.dtype) for (new, _), x in zip(merged, given, strict=True)]
         states = [own for _, own in merged]
         return structure.unflatten(results), CompressedState(state.step + 1, states)
+
+
+def packed_mean(leaves: Leaves, axes: Axes) -> Leaves:
+    """The mean, with small leaves in one buffer: between CPUs each buffer takes its own rounds."""
+    leaves = axes.varying(leaves)
+    is_small = [x.size <= _LARGEST_PACKED and x.dtype == jnp.float32 for x in leaves]
+    if axes.devices.size == 1 or sum(is_small) < 2:
+        return collectives.mean(leaves, axes.name)
+    small = [x.reshape(1, -1) for x, flag in zip(leaves, is_small, strict=True) if flag]
+    others = [x for x, flag in zip(leaves, is_small, strict=True) if not flag]
+    packed, *others = collectives.mean([lax.concatenate(small, 1), *others], axes.name)
+    means = {True: iter(buckets.split(packed, [x.size for x in small])), False: iter(others)}
+    return [next(means[flag]).reshape(x.shape) for x, flag in zip(leaves, is_small, strict=True)]
 
 
 def own_zeros(*shape: int) -> PerReplica[jax.Array]:

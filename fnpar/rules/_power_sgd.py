@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fnpar import collectives
 from fnpar._trees import PerReplica
 from fnpar.collectives._axes import Axes
 from fnpar.collectives._leaves import positive_int
@@ -22,6 +21,7 @@ from fnpar.rules._compressed import (
     Reduction,
     matrix_shape,
     own_zeros,
+    packed_mean,
 )
 
 _product = functools.partial(jnp.matmul, precision="highest")
@@ -80,7 +80,7 @@ class LowRank(Compressor):
         matrices = [x.reshape(s.residual.value.shape) + s.residual.value for x, s in pairs]
         with jax.named_scope("fnpar/left_factor"):
             starts = [_orthonormal(_revived(state.factor)) for state in states]
-            sketches = collectives.mean(list(map(_product, matrices, starts)), axes.name)
+            sketches = packed_mean(list(map(_product, matrices, starts)), axes)
             lefts = list(map(_orthonormal, sketches))
         with jax.named_scope("fnpar/right_factor"):
             own = [_product(m.T, left) for m, left in zip(matrices, lefts, strict=True)]

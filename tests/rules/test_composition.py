@@ -124,3 +124,17 @@ TWO_LEVELS = rules.two_level(rules.mean(), rules.mean(), group_size=3)
 def test_what_cannot_work_is_refused(build, message):
     with pytest.raises(fnpar.UsageError, match=message):
         build()
+
+
+def test_small_leaves_and_factors_share_their_buffers():
+    matrices = [normal(i, 2, 40 + i, 30) for i in range(3)]
+    vectors = [normal(i, 2, *shape) for i, shape in enumerate([(5,), (), (0,), (2, 3)])]
+    exchange = Exchanger(rules.power_sgd(2), (matrices, vectors), 2)
+    lines = exchange.compiled_text((matrices, vectors)).splitlines()
+    results = [line.split(" all-reduce(")[0] for line in lines if " all-reduce(" in line]
+    assert sum(result.count("f32[") for result in results) == 3
+    together, means = exchange((matrices, vectors))
+    for mean, vector in zip(means, vectors, strict=True):
+        np.testing.assert_allclose(mean, vector.astype(np.float64).mean(0), atol=1e-6)
+    for ours, matrix in zip(together, matrices, strict=True):
+        np.testing.assert_allclose(ours, Exchanger(rules.power_sgd(2), matrix)(matrix), atol=1e-5)
