@@ -87,7 +87,7 @@ def adasum(
         if group_size > 1 or bucket_bytes:
             raise UsageError(
                 f"wire={wire!r} has an exchange of its own, without group_size or bucket_bytes. "
-                "For groups, use rules.two_level(rules.mean(), rules.adasum(wire=...), group_size=)."
+                "For groups: rules.two_level(rules.mean(), rules.adasum(wire=...), group_size=)."
             )
         return _narrowed(wire, "adasum", min_size, warmup_steps, kernel)
     _require_no_warm_up(warmup_steps)

@@ -112,7 +112,7 @@ class _TwoLevel:
         return jax.tree.map(lambda x: x[0, 0], tree), map_per_replica(own, state)
 
     def resize(self, state: Levels, replicas: int) -> Levels:
-        """`across` resizes for each position in a group. New groups start from the old ones' mean."""
+        """`across` resizes for each position in a group. New groups start from the old mean."""
         require_groups(self.size, replicas)
         groups = replicas // self.size
 
