@@ -25,6 +25,11 @@ class PerReplica(Generic[T]):
     value: T
 
 
+def flatten(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose second result type checkers cannot see into."""
+    return jax.tree.flatten(tree, is_leaf)
+
+
 def is_per_replica(node: Any) -> bool:
     return isinstance(node, PerReplica)
 

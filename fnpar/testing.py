@@ -129,8 +129,10 @@ class _Contract:
             checkpoints.save(state)
             checkpoints.wait()
             restored = checkpoints.restore(self._fresh())
-        ends = (self.run(s, self.steps + self.strategy.period + 1) for s in (state, restored))
-        _require_same_bits(*ends, "A resumed run differs in")
+        stop = self.steps + self.strategy.period + 1
+        _require_same_bits(
+            self.run(state, stop), self.run(restored, stop), "A resumed run differs in"
+        )
 
     def skips(self) -> None:
         # Whatever the period is now, a sync is due within the longest, and is put off until a

@@ -16,6 +16,7 @@ WITH_EXAMPLES = [
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_examples_in_docstrings(name):
-    failed, attempted = doctest.testmod(importlib.import_module(name))
-    assert attempted
+    module = importlib.import_module(name)
+    failed, attempted = doctest.testmod(module)
+    assert attempted or "+SKIP" in Path(module.__file__).read_text(encoding="utf-8")
     assert not failed

@@ -20,6 +20,7 @@ class Pulse(NamedTuple):
         excused: Whether it is compiling, saving or evaluating.
         finished: Whether its program has ended.
         place: The line that its main thread is at.
+        running: Steps that it has dispatched and its devices have not finished.
     """
 
     serial: int = 0
@@ -29,6 +30,7 @@ class Pulse(NamedTuple):
     excused: bool = False
     finished: bool = False
     place: str = "an unknown place"
+    running: int = 0
 
     @property
     def position(self) -> tuple[int, int, bool]:
@@ -64,7 +66,7 @@ class Judge:
     size: int
     timeout: float
     _heard: dict[int, tuple[int, float]] = dataclasses.field(default_factory=dict)
-    _positions: list[tuple[int, int, bool]] = dataclasses.field(default_factory=list)
+    _positions: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
     _moved: float = 0.0
 
     def review(self, now: float, reports: dict[int, Pulse]) -> Verdict | None:
@@ -79,7 +81,7 @@ class Judge:
         if verdict := _finished_early(pulses):
             return verdict
 
-        positions = [pulse.position for pulse in pulses]
+        positions = [(*pulse.position, pulse.running) for pulse in pulses]
         if positions != self._positions or _is_excused(pulses):
             self._positions, self._moved = positions, now
         started = any(pulse.steps for pulse in pulses)
@@ -127,7 +129,7 @@ def _stuck(pulses: list[Pulse], limit: float) -> Verdict | None:
             f"steps, at {first.place}, and the others cannot go on. {REMEDY}",
             behind,
         )
-    if first.waiting:
+    if first.waiting or any(pulse.running for pulse in pulses):
         return Verdict(
             f"Stall: every rank has waited for {limit:g} s after {first.steps} steps. A device "
             f"or a link between ranks has failed, or one step takes that long. {REMEDY}",

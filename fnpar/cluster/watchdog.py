@@ -5,6 +5,7 @@ judges them (see `stalls`), and the other ranks watch rank 0 and its verdict. In
 nothing reads the counters.
 """
 
+import collections
 import contextlib
 import dataclasses
 import sys
@@ -33,11 +34,14 @@ class _Progress:
 
 
 _progress = _Progress()
+_outputs: collections.deque[Any] = collections.deque(maxlen=16)
 
 
-def beat() -> None:
-    """Counts a dispatched training step."""
+def beat(output: Any = None) -> None:
+    """Counts a dispatched training step, which is running until the array `output` is ready."""
     _progress.steps += 1
+    if output is not None:
+        _outputs.append(output)
 
 
 def count_call() -> None:
@@ -128,7 +132,8 @@ class _Watch:
         # `finished` is read first, so that the counts beside it are final.
         finished, steps, calls = _progress.finished, _progress.steps, _progress.calls
         waits, excused = bool(_progress.waits), bool(_progress.excuses) and not _progress.meeting
-        pulse = Pulse(self._count, steps, calls, waits, excused, finished, _place())
+        running = sum(not output.is_ready() for output in list(_outputs))
+        pulse = Pulse(self._count, steps, calls, waits, excused, finished, _place(), running)
         self.job.put(f"pulse/{self.job.rank}", pulse)
         if self.job.rank == 0:
             reports = {rank: Pulse(*row) for rank, row in self.job.peek_all("pulse").items()}

@@ -1,8 +1,9 @@
-"""The linear collectives: sum, mean and broadcast."""
+"""The linear collectives: sum, mean, gather and broadcast."""
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,22 +37,47 @@ def sum(tree: PyTree, axis_name: AxisName) -> PyTree:
     )
 
 
-def mean(tree: PyTree, axis_name: AxisName) -> PyTree:
+def mean(tree: PyTree, axis_name: AxisName, *, weight: jax.Array | None = None) -> PyTree:
     """The mean over all replicas of each floating-point leaf.
 
     16-bit floats travel in 16 bits but are added in float32, so float16 does not overflow.
+
+    With `weight`, this replica's count of real examples, the mean is weighted, and so is what its
+    derivative sends back. Use that inside a loss whose gradient goes to `apply_gradients` with the
+    same `weight`: any other collective there is differentiated as if all replicas counted alike.
     """
     require_floats(tree, "mean", complex_too=True)
     axes = Axes.of(axis_name)
     axes.require_varying(tree)
     leaves, structure = as_arrays(tree)
-    return structure.unflatten(on_shards(_mean, leaves, axes))
+    if weight is None:
+        return structure.unflatten(on_shards(_mean, leaves, axes))
+    if axes.checked:
+        raise UsageError(
+            "mean(weight=) is differentiated one replica at a time, which a checked shard_map does "
+            "not do. Pass check_vma=False to shard_map, or divide one sum by another."
+        )
+    return structure.unflatten(_weighted_mean(leaves, jnp.asarray(weight, jnp.float32), axes))
 
 
-def broadcast(tree: PyTree, axis_name: AxisName, *, root: int = 0) -> PyTree:
+def all_gather(tree: PyTree, axis_name: AxisName) -> PyTree:
+    """Every replica's leaves, stacked along a new leading axis in the order of the replicas.
+
+    Unlike `lax.all_gather`, it takes a tuple that mixes mesh and `vmap` axes, as
+    `fnpar.REPLICA_AXES` does.
+    """
+    axes = Axes.of(axis_name)
+    leaves, structure = as_arrays(tree)
+    if axes.checked:
+        gathered = lax.all_gather(axes.varying(leaves), axes.mesh, to="invarying")
+        return structure.unflatten(gathered)
+    return structure.unflatten(axes.all_rows(x).reshape(axes.size, *x.shape) for x in leaves)
+
+
+def broadcast(tree: PyTree, axis_name: AxisName, *, root: int | jax.Array = 0) -> PyTree:
     """Replica `root`'s tree on every replica, bit for bit. Leaves may have any dtype."""
     axes = Axes.of(axis_name)
-    if not isinstance(root, int) or not 0 <= root < axes.size:
+    if not isinstance(root, jax.Array) and root not in range(axes.size):
         raise UsageError(f"root={root!r} must be a replica's index, from 0 to {axes.size - 1}.")
     leaves, structure = as_arrays(tree)
     return structure.unflatten(_broadcast(leaf, axes, root) for leaf in axes.varying(leaves))
@@ -83,6 +109,21 @@ def _mean(leaves: Leaves, axes: Axes) -> Leaves:
     return [next(narrow if _is_narrow(x) else wide) for x in leaves]
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _weighted_mean(leaves: Leaves, weight: jax.Array, axes: Axes) -> Leaves:
+    *totals, count = _psum([*(jnp.where(weight > 0, x * weight, 0) for x in leaves), weight], axes)
+    count = jnp.where(count > 0, count, 1)
+    return [(total / count).astype(x.dtype) for x, total in zip(leaves, totals, strict=True)]
+
+
+# A strategy weighs each replica's gradient, so what the others' losses send back to a replica must
+# be weighed by their weights and divided by its own. That is the same weighted mean again.
+_weighted_mean.defvjp(
+    lambda leaves, weight, axes: (_weighted_mean(leaves, weight, axes), weight),
+    lambda axes, weight, cotangents: (_weighted_mean(cotangents, weight, axes), None),
+)
+
+
 def _wide_mean(leaves: Leaves, axes: Axes) -> Leaves:
     totals = _wide_sum(leaves, axes)
     return [(total / axes.size).astype(x.dtype) for x, total in zip(leaves, totals, strict=True)]
@@ -99,7 +140,7 @@ def _narrow_mean_jvp(axes: Axes, primals: tuple[Leaves], tangents: tuple[Leaves]
     return _narrow_mean(primals[0], axes), _wide_mean(tangents[0], axes)
 
 
-def _broadcast(x: jax.Array, axes: Axes, root: int) -> jax.Array:
+def _broadcast(x: jax.Array, axes: Axes, root: Any) -> jax.Array:
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         data = _broadcast(jax.random.key_data(x), axes, root)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
@@ -110,18 +151,19 @@ def _broadcast(x: jax.Array, axes: Axes, root: int) -> jax.Array:
     return _sum_of_root(x, axes, root)
 
 
-def _sum_of_root(x: jax.Array, axes: Axes, root: int) -> jax.Array:
+def _sum_of_root(x: jax.Array, axes: Axes, root: Any) -> jax.Array:
     (total,) = _psum([jnp.where(axes.index() == root, x, jnp.zeros_like(x))], axes)
     return total.astype(x.dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _broadcast_bits(x: jax.Array, axes: Axes, root: int) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _broadcast_bits(x: jax.Array, axes: Axes, root: Any) -> jax.Array:
     """Adding zeros to a float would lose a negative zero, and subnormals where XLA flushes them."""
     bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
     return lax.bitcast_convert_type(_sum_of_root(bits, axes, root), x.dtype)
 
 
 @_broadcast_bits.defjvp
-def _broadcast_bits_jvp(axes: Axes, root: int, primals: tuple, tangents: tuple) -> tuple:
-    return _broadcast_bits(primals[0], axes, root), _sum_of_root(tangents[0], axes, root)
+def _broadcast_bits_jvp(axes: Axes, primals: tuple, tangents: tuple) -> tuple:
+    x, root = primals
+    return _broadcast_bits(x, axes, root), _sum_of_root(tangents[0], axes, root)

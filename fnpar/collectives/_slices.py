@@ -76,7 +76,7 @@ def sum_rows(rows: jax.Array) -> jax.Array:
 
     That fuses into one pass in a fixed order, where XLA's CPU reduction is many times slower.
     """
-    odd = []
+    odd: list[jax.Array] = []
     while (count := len(rows)) > 1:
         first, second, *rest = lax.split(rows, [count // 2] * 2 + [1] * (count % 2))
         rows, odd = first + second, odd + rest

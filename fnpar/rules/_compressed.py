@@ -13,7 +13,7 @@ from jax import lax
 
 from fnpar import collectives, kernels
 from fnpar._errors import UsageError
-from fnpar._trees import PerReplica, PyTree, map_per_replica
+from fnpar._trees import PerReplica, PyTree, flatten, map_per_replica
 from fnpar.collectives import _buckets as buckets
 from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._leaves import require_floats, whole_number
@@ -110,7 +110,7 @@ class Compressor(abc.ABC):
         return CompressedState(jnp.int32(0), states)
 
     def _residual(self, tree: PyTree, state: CompressedState) -> PyTree:
-        leaves, structure = jax.tree.flatten(tree)
+        leaves, structure = flatten(tree)
         return structure.unflatten(
             self.residual(own).reshape(x.shape) if self._compresses(x) else jnp.zeros(x.shape)
             for x, own in zip(leaves, state.leaves, strict=True)
@@ -127,7 +127,7 @@ class Compressor(abc.ABC):
         axes = Axes.of(axis_name)
         require_floats(tree, "A compressed rule")
         axes.require_varying(tree)
-        given, structure = jax.tree.flatten(tree)
+        given, structure = flatten(tree)
         large = [self._compresses(x) for x in given]
         leaves = [
             x.astype(jnp.float32 if big else jnp.promote_types(x.dtype, jnp.float32))

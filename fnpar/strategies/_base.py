@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -14,10 +13,10 @@ import optax
 
 from fnpar import collectives, rules
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree, named_leaves
+from fnpar._trees import PyTree, flatten, named_leaves
 from fnpar.collectives._axes import Axes, AxisName
 from fnpar.kernels import KernelChoice
-from fnpar.rules._base import Rule, inherit
+from fnpar.rules._base import Rule, all_weights, inherit
 
 
 class Outcome(NamedTuple):
@@ -118,6 +117,8 @@ def require_strategy(strategy: Any) -> None:
 
 
 def as_optimizer(optimizer: Any, role: str = "optimizer") -> optax.GradientTransformationExtraArgs:
+    if isinstance(optimizer, optax.MultiSteps):
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(
             f"{role} must be an Optax transformation such as optax.sgd(0.1), but is {optimizer!r}."
@@ -128,7 +129,7 @@ def as_optimizer(optimizer: Any, role: str = "optimizer") -> optax.GradientTrans
 def check_inputs(grads: PyTree, params: PyTree, weight: Any, axes: Axes) -> jax.Array | None:
     """Refuses gradients that do not fit the parameters, and returns the weight as float32."""
     if params is not None:
-        if jax.tree.structure(grads) != jax.tree.structure(params):
+        if flatten(grads)[1] != flatten(params)[1]:
             raise UsageError(
                 f"The gradients have the structure {jax.tree.structure(grads)}, but the parameters "
                 f"{jax.tree.structure(params)}. Differentiate with respect to the parameters."
@@ -153,14 +154,13 @@ def check_inputs(grads: PyTree, params: PyTree, weight: Any, axes: Axes) -> jax.
 
 
 def all_finite(tree: PyTree) -> jax.Array:
+    """Whether each leaf's sum is finite, which XLA finds three times as fast as each value's flag.
+
+    So a leaf also fails if its values add up to more than float32 holds.
+    """
     floats = [x for x in jax.tree.leaves(tree) if _is_inexact(x)]
-    return functools.reduce(jnp.logical_and, map(_finite, floats), jnp.bool_(True))
-
-
-@jax.jit
-def _finite(x: jax.Array) -> jax.Array:
-    """Zero times anything else is NaN. A sum compiles and runs faster than a reduction of flags."""
-    return jnp.sum(x * 0) == 0
+    sums = [jnp.sum(x, dtype=jnp.promote_types(x.dtype, jnp.float32)) for x in floats]
+    return jnp.isfinite(jnp.stack(sums)).all() if sums else jnp.bool_(True)
 
 
 def is_faulty(tree: PyTree, weight: jax.Array | None) -> jax.Array:
@@ -178,12 +178,16 @@ def poll(faulty: jax.Array, weight: jax.Array | None, axes: Axes) -> tuple[jax.A
     return culprit.astype(jnp.int32), votes[:, 1].any()
 
 
-def judge(culprit: jax.Array, active: jax.Array, combined: PyTree) -> Outcome:
+def judge(
+    culprit: jax.Array, active: jax.Array, combined: PyTree, weight: jax.Array | None
+) -> Outcome:
     """Skips an update if a replica was faulty or the combination overflowed."""
     skip = (culprit >= 0) | ~all_finite(combined)
-    applied = active & ~skip
+    # Or XLA would work the verdict out again for every leaf that depends on it.
+    skip, applied = jax.lax.optimization_barrier((skip, active & ~skip))
     count = skip.astype(jnp.int32)
-    return Outcome(applied=applied, skipped=count, streak=count, culprit=culprit, kept=applied)
+    kept = applied if weight is None else applied & (weight > 0)
+    return Outcome(applied, count, count, culprit, kept, weight)
 
 
 def select(keep: Any, new: PyTree, old: PyTree) -> PyTree:
@@ -204,15 +208,16 @@ def zero_unless(keep: Any, tree: PyTree) -> PyTree:
 
 
 def consensus(tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:
-    """One value for all replicas: floats' weighted mean, and replica 0's other arrays."""
-    leaves, structure = jax.tree.flatten(tree)
+    """One value for all: floats' weighted mean, and the first active one's other arrays."""
+    leaves, structure = flatten(tree)
+    first = 0 if weight is None else (all_weights(weight, axes) > 0).argmax()
     floats = axes.varying([x for x in leaves if _is_inexact(x)])
     means = iter(rules.mean().combine(floats, (), axis_name=axes.name, weight=weight)[0])
 
     def agree(x: Any) -> Any:
         if _is_inexact(x):
             return next(means)
-        return collectives.broadcast(x, axes.name) if isinstance(x, jax.Array) else x
+        return collectives.broadcast(x, axes.name, root=first) if isinstance(x, jax.Array) else x
 
     return structure.unflatten(map(agree, leaves))
 

@@ -21,6 +21,8 @@ from fnpar.strategies import _base as base
 from fnpar.strategies._base import Outcome, Strategy, Update
 from fnpar.strategies._period import Clock, Period
 
+_CLOCKS = (optax.ScaleByScheduleState, optax.InjectStatefulHyperparamsState, optax.MultiStepsState)
+
 
 class Pending(NamedTuple):
     """What one replica has done since the last sync."""
@@ -122,7 +124,7 @@ class _Local:
         moved, optimizer, faulty = self._step(grads, state, params, weight, extra_args)
         culprit, active = base.poll(faulty, weight, axes)
         updates, new = self._sync(moved, state._replace(optimizer=optimizer), params, weight, axes)
-        outcome = base.judge(culprit, active, updates)._replace(weight=weight)
+        outcome = base.judge(culprit, active, updates, weight)
         state = base.select(outcome.applied, new, state)
         return base.zero_unless(outcome.applied, updates), state, outcome
 
@@ -202,7 +204,9 @@ class _Local:
         )
         none = jnp.zeros(replicas, jnp.int32)
         weight = jnp.full(replicas, old.weight.sum() / replicas)
-        pending = Pending(displacement, weight, none.at[0].set(old.skipped.sum()), none)
+        pending = Pending(
+            displacement, weight, none.at[0].set(old.skipped.sum(dtype=jnp.int32)), none
+        )
         return resized._replace(pending=PerReplica(pending))
 
     def _step(
@@ -254,7 +258,7 @@ class _Local:
         pending = stepped.pending.value
         culprit, active = base.poll(faulty, pending.weight, axes)
         updates, new = self._sync(pending.displacement, stepped, params, pending.weight, axes)
-        outcome = base.judge(culprit, active, updates)
+        outcome = base.judge(culprit, active, updates, pending.weight)
         updates = base.select(outcome.applied, updates, _nothing_pending(params).value.displacement)
 
         # Skips since the last sync are reported now. A streak goes on only if this call fails too.
@@ -264,7 +268,6 @@ class _Local:
             skipped=outcome.skipped + counts[:, 0].sum(),
             streak=outcome.streak * (1 + counts[:, 1].max()),
             culprit=jnp.where(outcome.skipped > 0, culprit, earlier),
-            weight=pending.weight,
         )
         fresh = _nothing_pending(params)
         reported = before.pending.value._replace(
@@ -294,12 +297,21 @@ def _but_for_schedules(active: jax.Array, new: PyTree, old: PyTree) -> PyTree:
     """An optimizer's state: `new` if `active` and else `old`, except that schedules keep time."""
 
     def is_clock(node: Any) -> bool:
-        return isinstance(node, optax.ScaleByScheduleState | optax.InjectStatefulHyperparamsState)
+        return isinstance(node, _CLOCKS)
 
     def one(new: Any, old: Any) -> Any:
         if isinstance(new, optax.InjectStatefulHyperparamsState):
             return new._replace(
                 inner_state=_but_for_schedules(active, new.inner_state, old.inner_state)
+            )
+        if isinstance(new, optax.MultiStepsState):
+            # What has been gathered counts until it is applied, which sets mini_step back to 0.
+            gathered = base.zero_unless(new.mini_step > 0, old.acc_grads)
+            return new._replace(
+                inner_opt_state=_but_for_schedules(
+                    active, new.inner_opt_state, old.inner_opt_state
+                ),
+                acc_grads=base.select(active, new.acc_grads, gathered),
             )
         return new if is_clock(new) else base.select(active, new, old)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import lax
 
 from fnpar._trees import PyTree
 from fnpar.collectives._axes import Axes, AxisName
@@ -51,12 +53,23 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
             grads = base.zero_unless(weight > 0, grads)
         with jax.named_scope("fnpar/combine"):
             grads, rule_state = rule.combine(grads, state.rule, axis_name=axis_name, weight=weight)
-        outcome = base.judge(culprit, active, grads)._replace(weight=weight)
+        outcome = base.judge(culprit, active, grads, weight)
         extra_args = base.consensus(extra_args, weight, axes)
+
+        @jax.jit  # So that the optimizer is traced once.
+        def step(grads: PyTree, old: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+            updates, new = shared.update(grads, old, params, **extra_args)
+            return updates, base.select(True, new, old)
+
+        def skip(grads: PyTree, old: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+            shapes, _ = jax.eval_shape(step, grads, old, params)
+            return jax.tree.map(lambda x, like: jnp.zeros_like(x, like.dtype), grads, shapes), old
+
+        # A branch updates the optimizer's state in place, where choosing afterwards would copy it.
         with jax.named_scope("fnpar/optimizer"):
-            updates, optimizer_state = shared.update(grads, state.optimizer, params, **extra_args)
-        state = base.select(outcome.applied, SynchronousState(optimizer_state, rule_state), state)
-        return base.zero_unless(outcome.applied, updates), state, outcome
+            updates, new = lax.cond(outcome.applied, step, skip, grads, state.optimizer, params)
+        rule_state = base.select(outcome.applied, rule_state, state.rule)
+        return updates, SynchronousState(new, rule_state), outcome
 
     def resize(state: SynchronousState, replicas: int) -> SynchronousState:
         return state._replace(rule=rule.resize(state.rule, replicas))

@@ -65,8 +65,10 @@ def gradients(
     params = state.precision.cast(state.params) if state.precision else state.params
     scale = state.loss_scale.scale if state.loss_scale else None
 
-    def scaled_loss(params: PyTree, *args: Any) -> tuple[jax.Array, Any]:
-        loss, aux, model_state = _call(loss_fn, params, *args, has_aux, has_model_state)
+    def scaled_loss(
+        params: PyTree, part: PyTree, key: jax.Array, old: PyTree
+    ) -> tuple[jax.Array, Any]:
+        loss, aux, model_state = _call(loss_fn, params, part, key, old, has_aux, has_model_state)
         return (loss if scale is None else loss * scale), (loss, aux, model_state)
 
     def one(model_state: PyTree, part: PyTree, key: jax.Array) -> tuple[PyTree, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree, named_leaves
+from fnpar._trees import PyTree, flatten, named_leaves
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, int, float, complex)
 
@@ -28,16 +28,20 @@ def require_arrays(tree: PyTree, name: str) -> None:
 def require_like(new: PyTree, old: PyTree, name: str, *, check_dtypes: bool = True) -> None:
     """A state that changed its form would be compiled for again, and would not restore."""
     remedy = "It must keep the form that it was created with."
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    if flatten(new)[1] != flatten(old)[1]:
         before, after = ({path for path, _ in named_leaves(tree)} for tree in (old, new))
         paths = ", ".join(sorted(before ^ after)[:3]) or f"its containers ({type(new).__name__})"
-        raise UsageError(f"The step changes the structure of {name}, at {paths}. {remedy}")
+        raise UsageError(f"The structure of {name} changes, at {paths}. {remedy}")
     for (path, a), b in zip(named_leaves(new), jax.tree.leaves(old), strict=True):
         a, b = jax.typeof(a), jax.typeof(b)
-        same_dtype = not check_dtypes or a.dtype == b.dtype or a.weak_type
-        if a.shape != b.shape or not same_dtype:
+        if jnp.issubdtype(a.dtype, jnp.inexact) and not jnp.issubdtype(b.dtype, jnp.inexact):
             raise UsageError(
-                f"The step turns {name}{path} from {b.dtype}{list(b.shape)} into "
+                f"{name}{path} is {b.dtype}, and would lose the fraction of its new {a.dtype} "
+                "value. Create it as a float: 1.0, not 1."
+            )
+        if a.shape != b.shape or (check_dtypes and a.dtype != b.dtype and not a.weak_type):
+            raise UsageError(
+                f"{name}{path} turns from {b.dtype}{list(b.shape)} into "
                 f"{a.dtype}{list(a.shape)}. {remedy}"
             )
 

@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree
+from fnpar._trees import PyTree, flatten
 from fnpar.collectives._axes import AxisName, ShardedAxes
 from fnpar.collectives._leaves import positive_int
 from fnpar.strategies._optax import state_specs
@@ -48,6 +48,8 @@ class Layout:
                 f"The mesh has the axes {mesh.axis_names}, but replicas need one named "
                 f"{DATA_AXIS!r}. Make it with jax.make_mesh((devices,), ({DATA_AXIS!r},))."
             )
+        if len(mesh.axis_names) > 1:  # So that XLA partitions a step that says nothing of them.
+            mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         devices = mesh.shape[DATA_AXIS]
         replicas = devices if replicas is None else positive_int("replicas", replicas)
         if replicas % devices:
@@ -79,16 +81,10 @@ class Layout:
     def sharded(
         self, params: tuple[Placed, ...], extras: tuple[Placed, ...], batch_axis: str | None
     ) -> Layout:
-        """The layout in which each replica spans the mesh's other axes.
-
-        They become Auto axes, so that XLA partitions a step that says nothing of them.
-        """
+        """The layout in which each replica spans the mesh's other axes."""
         if self.mesh.axis_names == (DATA_AXIS,):
             return self
-        mesh = self.mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.axis_names))
-        return dataclasses.replace(
-            self, mesh=mesh, params=params, extras=extras, batch_axis=batch_axis
-        )
+        return dataclasses.replace(self, params=params, extras=extras, batch_axis=batch_axis)
 
     @property
     def axis_name(self) -> AxisName:
@@ -121,7 +117,7 @@ class Layout:
 
     def like_params(self, tree: PyTree) -> PyTree:
         """Inside a step: a tree like the parameters, split as they are."""
-        leaves, structure = jax.tree.flatten(tree)
+        leaves, structure = flatten(tree)
         if [jnp.shape(x) for x in leaves] != [leaf.shape for leaf in self.params]:
             return tree
         specs = [leaf.spec for leaf in self.params]
@@ -159,7 +155,7 @@ def nearest_multiples(value: int, factor: int) -> str:
 def place(x: Any, sharding: NamedSharding) -> Any:
     """`x` on the mesh. A value that is not yet global must be the same on every process."""
     if isinstance(x, jax.core.Tracer):
-        return x
+        return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
     if isinstance(x, jax.ShapeDtypeStruct):
         return x.update(sharding=sharding)
     if isinstance(x, jax.Array) and x.sharding == sharding:
@@ -173,7 +169,7 @@ def place(x: Any, sharding: NamedSharding) -> Any:
         data = place(jax.random.key_data(x), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     # device_put would send the value to every process, to compare it.
-    local = x if isinstance(x, int | float) else np.asarray(x)
+    local: Any = x if isinstance(x, int | float) else np.asarray(x)
     shards = [
         jax.device_put(local[index] if index else local, device)
         for device, index in sharding.addressable_devices_indices_map(np.shape(x)).items()

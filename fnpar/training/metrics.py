@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from fnpar import collectives
-from fnpar._trees import PerReplica, PyTree, is_per_replica
+from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica
 from fnpar.rules._base import ratio
 from fnpar.training.layout import REPLICA_AXES, Layout
 from fnpar.training.replicate import map_replicas
@@ -28,7 +28,7 @@ def reduce_metrics(metrics: PyTree, weight: jax.Array) -> PyTree:
 
     Replicas of weight 0 are left out. If all have it, the means are 0.
     """
-    nodes, structure = jax.tree.flatten(metrics, is_leaf=is_per_replica)
+    nodes, structure = flatten(metrics, is_leaf=is_per_replica)
     values = [node for node in nodes if not is_per_replica(node)]
     if not values:
         return metrics

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -78,10 +78,17 @@ def map_replicas(
         rows = own, batch, indices
         if count > 1:
             return vmap(guarded, 0)(shared, *rows)
-        # With one replica a device, nothing is batched: the program is the one that the user wrote.
+        # With one replica a device, no operand is batched, so the program is as the user wrote it.
         # Batching it abstractly still finds results that differ, unless some operation has no rule.
-        with contextlib.suppress(NotImplementedError):
+        try:
             jax.eval_shape(vmap(guarded, 0), shared, *rows)
+        except NotImplementedError as error:
+            if layout.replicas > 1:
+                warnings.warn(
+                    "fnpar cannot check that this step keeps params and extras the same on all "
+                    f"replicas, because vmap cannot batch it: {error}",
+                    stacklevel=2,
+                )
         return vmap(one, None)(shared, *jax.tree.map(lambda x: x[0], rows))
 
     whole, split = PartitionSpec(), PartitionSpec(DATA_AXIS)

@@ -15,15 +15,15 @@ from jax import lax
 from jax.sharding import Mesh
 
 from fnpar._errors import UsageError
-from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica
+from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica, map_per_replica
 from fnpar.cluster import notes
 from fnpar.collectives._axes import Axes
 from fnpar.rules._base import inherit
 from fnpar.strategies import Outcome, Strategy
-from fnpar.strategies._base import consensus, select
+from fnpar.strategies._base import all_finite, consensus, select
 from fnpar.training import building, inputs
 from fnpar.training.layout import REPLICA_AXES, Layout, place
-from fnpar.training.precision import LossScale, Precision, initial_scale, next_scale
+from fnpar.training.precision import LossScale, Precision, cast_floats, initial_scale, next_scale
 from fnpar.training.replicate import map_replicas
 
 # Keeps the steps' keys apart from those that a function of `params` splits off the same root.
@@ -202,6 +202,8 @@ class TrainState:
             )
         if self.in_step:
             return dataclasses.replace(self, **changes)
+        if self.precision and "params" in changes:
+            changes["params"] = cast_floats(changes["params"], jnp.float32)
         for name in changes.keys() & {"params", "model_state", "extras"}:
             changes[name] = inputs.unshared(changes[name], getattr(self, name))
         state = dataclasses.replace(self, **changes)
@@ -326,15 +328,18 @@ def leave(state: TrainState) -> TrainState:
 
 
 def _agreed(model_state: PyTree, synced: PyTree, outcome: Outcome) -> PyTree:
-    """The model state after a sync. What is marked `PerReplica` stays each replica's own."""
-    nodes, structure = jax.tree.flatten(model_state, is_leaf=is_per_replica)
+    """The model state after a sync. What is marked `PerReplica` stays each replica's own.
+
+    A leaf whose mean is not finite keeps its old value: a running average would never recover.
+    """
+    nodes, structure = flatten(model_state, is_leaf=is_per_replica)
     olds = structure.flatten_up_to(synced)
     changed = [
         i for i, node in enumerate(nodes) if not is_per_replica(node) and node is not olds[i]
     ]
     shared = consensus([nodes[i] for i in changed], outcome.weight, Axes.of(REPLICA_AXES))
     for i, value in zip(changed, shared, strict=True):
-        nodes[i] = select(outcome.applied, value, olds[i])
+        nodes[i] = select(outcome.applied & all_finite(value), value, olds[i])
     return structure.unflatten(nodes)
 
 

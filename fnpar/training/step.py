@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar._trees import PerReplica, PyTree, named_leaves
+from fnpar._trees import PerReplica, PyTree, flatten, named_leaves
 from fnpar.cluster import agreement, watchdog
 from fnpar.training import inputs
 from fnpar.training.layout import Layout, nearest_multiples, place
@@ -108,7 +108,7 @@ class ParallelStep:
         return ParallelStep(self._step, static_argnames=names, donate=donate, reduces_metrics=False)
 
     def _run(self, program: _Program, arguments: tuple[Any, Any, Any]) -> tuple[Any, Any]:
-        leaves, structure = jax.tree.flatten(arguments[1:])
+        leaves, structure = flatten(arguments[1:])
         form = structure, tuple(map(jax.typeof, leaves))
         if form in program.compiled_for:
             with watchdog.waiting():
@@ -122,7 +122,7 @@ class ParallelStep:
                 state, metrics, done = program.jitted(*arguments)
             program.compiled_for.add(form)
             _bound_queue(done)
-        watchdog.beat()
+        watchdog.beat(None if isinstance(done, jax.core.Tracer) else done)
         return state, metrics
 
     def trace(self, state: Any, batch: Any, *args: Any, **kwargs: Any) -> jax.stages.Traced:
@@ -142,7 +142,7 @@ class ParallelStep:
         positional = {f"args[{i}]": value for i, value in enumerate(args)}
         others = {**positional, **kwargs}
         static = tuple((key, others.pop(key)) for key in self._static if key in others)
-        leaves, structure = jax.tree.flatten(state)
+        leaves, structure = flatten(state)
         key = structure, len(args), tuple((name, type(value), value) for name, value in static)
         try:
             program = self._programs.get(key)
@@ -256,7 +256,7 @@ def _checked_result(result: Any, entered: Any) -> tuple[Any, PyTree]:
 
 
 def _same_shell(tree: Any, states: Any) -> bool:
-    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_state)
+    leaves, structure = flatten(tree, is_leaf=_is_state)
     same = structure == jax.tree.structure(states, is_leaf=_is_state)
     return same and all(map(_is_state, leaves))
 

@@ -72,3 +72,13 @@ def test_slow_progress_is_no_stall(durations):
     for now, step in enumerate(steps):
         reports = {0: Pulse(now, step + 8, waiting=True), 1: Pulse(now, step)}
         assert judge.review(now, reports) is None
+
+
+def test_steps_that_never_finish_are_a_stall_and_slow_ones_are_not():
+    def verdicts(running):
+        judge = Judge(2, 10.0)
+        for now, count in enumerate(running):
+            yield judge.review(4.0 * now, dict.fromkeys((0, 1), Pulse(now + 1, 9, running=count)))
+
+    assert not any(verdicts([4, 4, 3, 3, 2, 2, 1, 1, 0, 0, 0, 0, 0]))
+    assert "every rank has waited" in list(verdicts([4, 4, 4, 4]))[-1].cause

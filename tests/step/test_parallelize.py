@@ -56,6 +56,40 @@ def test_a_gradient_through_a_collective_is_that_of_the_whole_batch(devices):
     assert_close(state.params, jax.tree.map(lambda p, g: p - 0.1 * g, initial_params(), grads))
 
 
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_weighted_mean_inside_the_loss_gives_the_real_examples_gradient(devices):
+    def loss(params, batch, center):
+        hidden, mask = jnp.tanh(batch["x"] @ params["w"] + params["b"]), batch["mask"][:, None]
+        count = jnp.maximum(mask.sum(), 1)
+        errors = (hidden - center((hidden * mask).sum(0) / count, mask.sum()) - batch["y"]) ** 2
+        return (errors * mask).sum() / count
+
+    @fnpar.parallelize
+    def step(state, batch):
+        def center(x, count):
+            return fnpar.collectives.mean(x, fnpar.REPLICA_AXES, weight=count)
+
+        grads = jax.grad(loss)(state.params, batch, center)
+        everyone = fnpar.collectives.all_gather(batch["mask"].sum(), fnpar.REPLICA_AXES)
+        return state.apply_gradients(grads, weight=batch["mask"].sum()), fnpar.PerReplica(everyone)
+
+    batch = batch_at(0) | {"mask": (np.arange(6) < np.array([[6], [1], [0], [3]])).ravel()}
+    state, counts = step(create(MEAN, devices), batch)
+    grads = jax.grad(loss)(initial_params(), batch, lambda x, count: x)
+    assert_close(state.params, jax.tree.map(lambda p, g: p - 0.1 * g, initial_params(), grads))
+    assert counts.tolist() == [[6, 1, 0, 3]] * 4
+
+
+def test_under_an_outer_scan_on_an_explicit_mesh():
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices()[:2])
+    state = fnpar.TrainState.create(initial_params(), MEAN, mesh=mesh)
+    batches = jax.tree.map(lambda *x: np.stack(x), batch_at(0), batch_at(1))
+    scanned, _ = jax.jit(lambda *args: lax.scan(train_step, *args))(state, batches)
+    assert_close(
+        scanned.params, train_step(train_step(state, batch_at(0))[0], batch_at(1))[0].params
+    )
+
+
 def test_metrics():
     @fnpar.parallelize
     def step(state, batch):
@@ -212,6 +246,8 @@ def test_an_operation_without_a_batching_rule_runs_with_a_replica_a_device():
         return state, fnpar.PerReplica(jax.pure_callback(np.negative, x, x))
 
     assert step(create(MEAN, 1, 1), np.float32([1, 2]))[1].tolist() == [[-1, -2]]
+    with pytest.warns(UserWarning, match="cannot check"):
+        step.lower(create(MEAN, 2, 2), np.float32([1, 2]))
 
 
 @pytest.mark.parametrize(

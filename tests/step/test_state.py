@@ -92,6 +92,27 @@ def test_model_state_is_averaged_and_integers_are_replica_zeros():
     assert state.per_replica["model_state"]["own"].tolist() == [1, 2, 3, 4]
 
 
+def test_model_state_ignores_idle_replicas_and_infinities_and_is_not_truncated():
+    @fnpar.parallelize
+    def step(state, batch):
+        weight, x = batch[0]
+        new = {"mean": x, "var": 1 / (x - 3), "seen": x.astype(int), "own": fnpar.PerReplica(x)}
+        return state.apply_gradients(state.params, model_state=new, weight=weight), {}
+
+    start = {"mean": 0.0, "var": 1.0, "seen": 0, "own": fnpar.PerReplica(7.0)}
+    batch = np.float32([[0, np.nan], [2, 3]])
+    state, _ = step(create(ADASUM, 2, 2, model_state=start), batch)
+    assert [state.model_state[name] for name in ("mean", "var", "seen")] == [3, 1, 3]
+    assert state.per_replica["model_state"]["own"].tolist() == [7, 3]
+    with pytest.raises(fnpar.UsageError, match=r"\['mean'\] is int32.*1\.0, not 1"):
+        step(create(ADASUM, 2, 2, model_state=start | {"mean": 0}), batch)
+
+
+def test_replaced_parameters_are_master_weights_too():
+    state = create(ADASUM, precision=fnpar.Precision("bfloat16"))
+    assert state.replace(params=initial_params(jnp.bfloat16)).params["w"].dtype == jnp.float32
+
+
 def test_resizing_passes_optimizers_on():
     state, _ = train_step(create(ADASUM), batch_at(0))
 

@@ -92,6 +92,16 @@ def test_an_idle_replica_keeps_its_momentum_but_not_an_old_learning_rate(optimiz
     assert_close(state.params, jax.tree.map(lambda p, g: p - 0.05 * g, before, grads))
 
 
+@pytest.mark.parametrize("shape", [strategies.synchronous, strategies.local])
+def test_multi_steps_stay_in_phase_after_an_idle_step(shape):
+    state, moved = create(shape(optax.MultiSteps(optax.sgd(0.1), 2), rules.mean()), 2, 2), []
+    for step, weight in enumerate([[1, 0], [1, 1], [1, 1], [0, 1], [1, 1]]):
+        before = state.params["b"]
+        state, _ = train_step(state, batch_at(step) | {"weight": np.float32(weight)})
+        moved.append(not np.array_equal(before, state.params["b"]))
+    assert moved == [False, True, False, True, False]
+
+
 @pytest.mark.parametrize("strategy", [strategies.mean, strategies.adasum])
 def test_without_any_examples_nothing_happens(strategy):
     start = create(strategy(optax.adamw(0.1)))
@@ -121,7 +131,7 @@ def test_a_non_finite_gradient_skips_the_update_everywhere(strategy, devices):
 def test_an_overflowing_sum_and_a_bad_weight_are_skipped_too():
     @fnpar.parallelize
     def step(state, weight, size):
-        grads = jax.tree.map(lambda x: jnp.full_like(x, size), state.params)
+        grads = jax.tree.map(lambda x: jnp.zeros_like(x).at[(0,) * x.ndim].set(size), state.params)
         return state.apply_gradients(grads, weight=weight[0]), {}
 
     state = create(strategies.synchronous(optax.sgd(1), rules.sum()))
