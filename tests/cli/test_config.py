@@ -24,7 +24,9 @@ def load(*overrides, path=DIGITS):
 
 
 def strategy_of(*overrides, path=DIGITS):
-    return build_strategy(resuming.resolve(load(*overrides, path=path), devices=1, epoch_size=9999))
+    config = load(*overrides, path=path)
+    devices = config.mesh.fsdp * config.mesh.model
+    return build_strategy(resuming.resolve(config, devices=devices, epoch_size=9999))
 
 
 @pytest.mark.parametrize(
