@@ -155,7 +155,9 @@ def test_shipped_configs_state_their_command_and_take_the_mean(name):
     path = sources.find_config(name)
     assert f"fnpar train {name}" in path.read_text()
     assert strategy_of(path=path).name
-    assert strategy_of("strategy.name=mean", path=path).name == strategies.mean(optax.sgd(1)).name
+    if not load(path=path).strategy.arguments:  # The mean refuses another method's keys.
+        mean = strategy_of("strategy.name=mean", path=path)
+        assert mean.name == strategies.mean(optax.sgd(1)).name
 
 
 @pytest.mark.parametrize(
