@@ -1,0 +1,49 @@
+"""The shipped `slow_links_*` configs, as objects that one process can run many times."""
+
+from collections.abc import Sequence
+
+import jax
+
+import fnpar
+from fnpar.cli import resuming
+from fnpar.cli.config import Config, parse_config
+from fnpar.cli.optimization import build_strategy
+from fnpar.cli.sources import find_config, read_tables
+from fnpar.cli.task import Task
+
+_tasks: dict[str, Task] = {}
+
+
+def read_config(name: str, settings: Sequence[str] = ()) -> Config:
+    return parse_config(read_tables(find_config(f"slow_links_{name}"), settings))
+
+
+class Method:
+    """Trains as `fnpar train slow_links_NAME` does, but writes nothing and compiles only once."""
+
+    def __init__(self, name: str, settings: Sequence[str] = ()) -> None:
+        config = read_config(name, settings)
+        key = repr((config.data, config.model))
+        self.task = _tasks[key] = _tasks.get(key) or Task(config)
+        examples = len(self.task.dataset.train["labels"])
+        self.config = resuming.resolve(config, devices=1, epoch_size=examples)
+        self.steps = self.config.schedule.steps
+        self.strategy = build_strategy(self.config)
+        self.step = fnpar.parallelize(self.task.train_step)
+
+    def create(self, seed: int = 0) -> fnpar.TrainState:
+        params, model_state = self.task.initialize(jax.random.key(seed))
+        options = {"replicas": self.config.run.replicas, "model_state": model_state, "seed": seed}
+        return fnpar.TrainState.create(params, self.strategy, **options)
+
+    def train(self, state: fnpar.TrainState, until: int) -> fnpar.TrainState:
+        size, data = self.config.data.batch_size_per_replica, dict(self.task.dataset.train)
+        return fnpar.fit(
+            self.step, state, data, batch_size_per_replica=size, steps=until, progress=False
+        )
+
+    def accuracy(self, state: fnpar.TrainState) -> float:
+        """On the test set, in percent."""
+        test = dict(self.task.dataset.test)
+        scores = fnpar.evaluate(self.task.measure, state, test, batch_size_per_replica=1250)
+        return 100 * scores["accuracy"]
