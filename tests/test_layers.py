@@ -56,7 +56,8 @@ assert "jax" not in sys.modules
 import flax.nnx, jax, optax, orbax.checkpoint
 
 def settings():
-    return dict(jax.config.values), dict(os.environ), list(map(signal.getsignal, (2, 15))), sys.excepthook
+    hooks = [*map(signal.getsignal, (2, 15)), sys.excepthook]
+    return dict(jax.config.values), dict(os.environ), hooks
 
 before = settings()
 for module in pkgutil.walk_packages(fnpar.__path__, "fnpar."):

@@ -66,7 +66,7 @@ class Judge:
     size: int
     timeout: float
     _heard: dict[int, tuple[int, float]] = dataclasses.field(default_factory=dict)
-    _positions: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
+    _positions: list[tuple[int, int, bool, int]] = dataclasses.field(default_factory=list)
     _moved: float = 0.0
 
     def review(self, now: float, reports: dict[int, Pulse]) -> Verdict | None:

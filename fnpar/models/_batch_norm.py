@@ -82,20 +82,6 @@ class BatchNorm(nnx.Module):
         rows = jnp.where(real, x, 0).reshape(len(x), -1, x.shape[-1]).mean(1)
         mean = rows.sum(0) / jnp.maximum(count, 1)
         if self.scope == "synchronized" and all(map(is_bound, REPLICA_AXES)):
-            return _over_replicas(mean, count)
+            mean = collectives.mean(mean, REPLICA_AXES, weight=count)
+            count = collectives.sum(count, REPLICA_AXES)
         return mean, count
-
-
-def _weighted_mean(x: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
-    total, count = collectives.sum((jnp.where(count > 0, x * count, 0), count), REPLICA_AXES)
-    return total / jnp.maximum(count, 1), count
-
-
-# The strategy weighs each replica's gradient by its count, so what the others' losses send back to
-# a replica must be weighed by theirs and divided by its own. That is the same weighted mean again.
-# JAX's own transpose would be right only for equal counts.
-_over_replicas = jax.custom_vjp(_weighted_mean)
-_over_replicas.defvjp(
-    lambda x, count: (_weighted_mean(x, count), count),
-    lambda count, cotangents: (_weighted_mean(cotangents[0], count)[0], None),
-)

@@ -99,8 +99,8 @@ def dgc(
     """
     if isinstance(learning_rate, optax.GradientTransformation):
         raise TypeError(
-            "dgc takes a learning rate or a schedule, not an optimizer: it applies momentum itself, "
-            "before it selects. For another optimizer, use synchronous(optimizer, rules.top_k(...))."
+            "dgc takes a learning rate or a schedule, not an optimizer: it applies momentum "
+            "itself, before it selects. For another, use synchronous(optimizer, rules.top_k(...))."
         )
     if clip_norm is not None:
         _require_positive("clip_norm", clip_norm)

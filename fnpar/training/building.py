@@ -127,7 +127,7 @@ def _require_rule_for_shards(
         if any(layout.mesh.shape[name] > 1 for name in axes_of(spec)):
             raise UsageError(
                 f"The rule {strategy.rule.name} cannot work on params{jax.tree_util.keystr(path)}, "
-                f"which {spec} splits. It would have to gather the leaf, or else work on shards and "
+                f"which {spec} splits. It would have to gather the leaf, or work on shards and "
                 "so give results and checkpoints that depend on the mesh. Use the mean or Adasum, "
                 "with a period for slow links; or leave the trained parameters unsplit."
             )

@@ -33,7 +33,7 @@ class RunFolder:
     """
 
     on_start: Callable[[int], None] | None = None
-    """`fit` calls it with the run's last step once the first has run, and nothing can be refused."""
+    """`fit` calls it with the run's last step once the first has run, and it can refuse no more."""
 
     def __init__(self, path: epath.PathLike) -> None:
         self.path = epath.Path(path)

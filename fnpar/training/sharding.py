@@ -86,8 +86,8 @@ def _pairs(specs: Any, tree: PyTree, name: str) -> Iterator[tuple[Any, Any, Part
         prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in given), None)
         if prefix is None or not is_spec(given[prefix]):
             raise UsageError(
-                f"{_ARGUMENTS[name]} has no PartitionSpec for {jax.tree_util.keystr(path)}. Give a tree "
-                f"like {name} of jax.sharding.PartitionSpec, with None for what is not split."
+                f"{_ARGUMENTS[name]} has no PartitionSpec for {jax.tree_util.keystr(path)}. "
+                f"Give a tree like {name} of PartitionSpecs, with None for what is not split."
             )
         unused.discard(prefix)
         yield path, leaf, given[prefix] or PartitionSpec()

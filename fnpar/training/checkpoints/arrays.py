@@ -218,7 +218,7 @@ def _place(like: jax.ShapeDtypeStruct, read_shard: Any) -> Any:
     for index, devices in holders.values():
         data = read_shard(index)
         for position, device in enumerate(devices):
-            sharding = jax.sharding.SingleDeviceSharding(
+            sharding = jax.sharding.make_single_device_sharding(
                 device, memory_kind=like.sharding.memory_kind
             )
             shards.append(jax.device_put(data, sharding, may_alias=position == 0))
