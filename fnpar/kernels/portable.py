@@ -36,10 +36,11 @@ def gram(blocks: Sequence[Block]) -> jax.Array:
     dtype = np.result_type(*{_working_dtype(block) for block in blocks})
     matrices, exponents = zip(*(_block_gram(block, dtype) for block in blocks), strict=True)
     matrix = jnp.concatenate(matrices)
-    first, second = np.triu_indices(matrix.shape[-1])
+    first, second = np.triu_indices(matrix.shape[1])
     upper = matrix[:, first, second]
-    if upper.dtype == jnp.float32:
-        upper = jnp.stack([upper, jnp.zeros_like(upper)], axis=-1)
+    # In float32 the two terms travel apart, so that a sum over slices is rounded only once.
+    if upper.dtype == jnp.float64:
+        upper = upper.sum(axis=-1)
     words = lax.bitcast_convert_type(upper, jnp.uint32).reshape(len(matrix), 2 * len(first))
     return jnp.concatenate([words, jnp.concatenate(exponents).astype(jnp.uint32)], axis=1)
 
@@ -48,13 +49,14 @@ def solve(partials: jax.Array, *, rows: int, wide: bool) -> jax.Array:
     first, second = np.triu_indices(rows)
     words = partials[..., :-rows].reshape(*partials.shape[:2], len(first), 2)
     if wide:
-        upper = lax.bitcast_convert_type(words, jnp.float64)
+        upper = lax.bitcast_convert_type(words, jnp.float64)[..., None]
     else:
-        upper = lax.bitcast_convert_type(words[..., 0], jnp.float32)
+        upper = lax.bitcast_convert_type(words, jnp.float32)
     exponents = partials[..., -rows:].astype(jnp.int32)
     largest = exponents.max(axis=0)
     scale = _power_of_two(exponents - largest[None], upper.dtype)
-    upper = (upper * scale[..., first] * scale[..., second]).sum(axis=0)
+    terms = (upper * scale[..., first, None] * scale[..., second, None]).sum(axis=0)
+    upper = terms[..., 0] if wide else terms[..., 0] + terms[..., 1]
     place = np.zeros((rows, rows), np.int32)
     place[first, second] = place[second, first] = np.arange(len(first))
     weights, shifts = _solve_tree(upper[:, place], largest)
@@ -205,7 +207,10 @@ def _block_gram(block: Block, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _scaled_gram(leaves: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The Gram matrices of `[leaves, n, m]` with each row scaled to about 1, and the exponents."""
+    """The Gram matrices of `[leaves, n, m]` with each row scaled to about 1, and the exponents.
+
+    Each entry is the sum of two terms, along a last axis.
+    """
     scale, exponents = _scale(lax.reduce_max(lax.abs(leaves), [2]))
     scaled = lax.mul(leaves, lax.broadcast_in_dim(scale, leaves.shape, [0, 1]))
     count, rows, columns = leaves.shape
@@ -215,12 +220,13 @@ def _scaled_gram(leaves: jax.Array) -> tuple[jax.Array, jax.Array]:
     scaled = lax.pad(scaled, np.zeros((), leaves.dtype), filling)
     scaled = lax.transpose(lax.reshape(scaled, (count, rows, tiles, width)), (0, 2, 1, 3))
     if columns > _SMALL_BLOCK_COLUMNS:
-        return _dots(scaled, scaled), exponents
+        dots = _dots(scaled, scaled)
+        return jnp.stack([dots, jnp.zeros_like(dots)], axis=-1), exponents
     # Short rows are the ones that cancel by chance, which magnifies each rounding in their matrix.
     # Products of values on a coarse grid add up exactly, and what the grid leaves out is small.
     coarse = lax.round(scaled * _GRID) / _GRID
     rest = _dots(scaled - coarse, (scaled + coarse) / 2)
-    return _dots(coarse, coarse) + (rest + rest.mT), exponents
+    return jnp.stack([_dots(coarse, coarse), rest + rest.mT], axis=-1), exponents
 
 
 def _dots(left: jax.Array, right: jax.Array) -> jax.Array:
