@@ -19,6 +19,8 @@ class Journal:
         if first and directory is not None:
             self._file = MetricsFile(directory / "metrics.jsonl", resume_at=step)
         self._display = open_display(steps, step) if first and show else None
+        if step == 0 and self._file and (lines := self._file.dropped_lines):
+            self.say(f"No checkpoint of an earlier attempt's {lines} steps; starting from step 0.")
 
     def say(self, message: str) -> None:
         if self._display:

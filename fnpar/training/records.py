@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import json
 import math
@@ -108,6 +109,7 @@ class MetricsFile:
         self._path = path
         earlier = path.read_bytes() if path.exists() else b""
         kept = _length_up_to(earlier, resume_at)
+        self.dropped_lines = earlier.count(b"\n", kept)
         # An object store cannot append, so there the whole file is written at each `sync`.
         self._whole = None if is_local(path) else bytearray(earlier[:kept])
         if self._whole is None:
@@ -117,22 +119,33 @@ class MetricsFile:
     def write(self, record: Record) -> None:
         line = json.dumps(record, allow_nan=False).encode() + b"\n"
         if self._whole is None:
-            self._file.write(line)
-            self._file.flush()
+            with self._naming_the_file():
+                self._file.write(line)
+                self._file.flush()
         else:
             self._whole += line
 
     def sync(self) -> None:
         if self._whole is None:
-            os.fsync(self._file.fileno())
+            with self._naming_the_file():
+                os.fsync(self._file.fileno())
         else:
             write_atomically(self._path, bytes(self._whole))
 
     def close(self) -> None:
         if self._whole is None:
-            self._file.close()
+            with self._naming_the_file():
+                self._file.close()
         else:
             self.sync()
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            remedy = f"{error.strerror}; make room, and the run resumes from its last checkpoint"
+            raise OSError(error.errno, remedy, str(self._path)) from None
 
 
 def _length_up_to(content: bytes, step: int) -> int:

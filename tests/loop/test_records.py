@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from fnpar import UsageError
 from fnpar.training import folder, records
 from fnpar.training.consistency import check_drift, tree_sha256
+from fnpar.training.journal import Journal
 from fnpar.training.position import Position
 from tests.loop import toy
 
@@ -37,6 +38,23 @@ def test_a_log_cut_at_any_byte_is_continued_without_repeats(tmp_path, monkeypatc
             log.write({"step": step})
         log.close()
         assert path.read_bytes() == whole
+
+
+def test_a_full_disk_names_the_log(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    log = records.MetricsFile(epath.Path(tmp_path / "metrics.jsonl"), resume_at=0)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space.*make room.*metrics\.jsonl"):
+        log.sync()
+    log.close()
+
+
+def test_starting_over_is_announced(tmp_path, capsys):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}\n')
+    Journal(epath.Path(tmp_path), step=0, steps=5, show=True).close()
+    assert "attempt's 2 steps; starting from step 0" in capsys.readouterr().err
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
