@@ -60,7 +60,7 @@ def settings():
     return dict(jax.config.values), dict(os.environ), hooks
 
 before = settings()
-for module in pkgutil.walk_packages(fnpar.__path__, "fnpar."):
+for module in pkgutil.walk_packages([os.path.dirname(fnpar.__file__)], "fnpar."):
     if module.name != "fnpar.__main__" and not module.name.rpartition(".")[2].startswith("lib"):
         importlib.import_module(module.name)
 for name in fnpar.__all__:

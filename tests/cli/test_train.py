@@ -128,7 +128,7 @@ def test_a_profile_names_the_phases_of_the_chosen_steps(cli):
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     names = {event.get("name", "").partition(":")[0] for event in events}
     on_host = ("data", "step", "evaluation", "checkpoint")
-    assert {f"fnpar/{name}" for name in (*on_host, "optimizer", "reduce_locally")} <= names
+    assert {f"fnpar/{name}" for name in (*on_host, "optimizer", "adasum")} <= names
     assert names & {"fnpar/all_gather", "fnpar/swap"}  # The exchange picks one by size.
     steps = [event["args"]["step_num"] for event in events if "step_num" in event.get("args", {})]
     assert sorted(map(int, steps)) == [3, 4, 5]

@@ -102,8 +102,8 @@ def test_three_axes_explicit_types_and_a_mesh_in_context():
 @pytest.mark.parametrize(
     "strategy",
     [
-        strategies.diloco(optax.adam(0.01, eps=1e-4), 3, rule=fnpar.rules.adasum(kernel="xla")),
-        strategies.adasum(optax.lars(0.5), group_size=2),
+        strategies.diloco(optax.adam(0.01, eps=1e-4), 3, rule=fnpar.rules.adasum()),
+        strategies.adasum(optax.lars(0.5), group_size=2, kernel="xla"),
     ],
     ids=["diloco", "grouped"],
 )
