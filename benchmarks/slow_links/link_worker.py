@@ -13,7 +13,7 @@ from fnpar.cluster import agreement
 from fnpar.training.cost import exchange_cost
 
 RATES = (100, 1000, None)
-SECONDS_A_WINDOW, FEWEST_STEPS = 1.5, 6
+WINDOWS, SECONDS_A_WINDOW, FEWEST_STEPS = 3, 1.5, 6
 # Of Ethernet, IPv4, and TCP with its time stamps.
 HEADER_BYTES = 14 + 20 + 32
 
@@ -55,7 +55,7 @@ def main(names: list[str]) -> None:
         meter, results = Meter(name), []
         for rate in RATES:
             network.limit(rate)
-            results.append(meter.per_step())
+            results.append(np.median([meter.per_step() for _ in range(WINDOWS)], axis=0))
         _, size, packets = max(agreement.gather(results[-1].tolist()), key=lambda x: x[1])
         sizes = exchange_cost(meter.state).bytes, size, size - HEADER_BYTES * packets
         if first:
