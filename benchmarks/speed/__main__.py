@@ -35,9 +35,9 @@ CASES = {
     "2-processes": Case("exchange", 1, EXCHANGE, TREES, processes=2, horovod_transport="tcp"),
     "8-devices": Case("exchange", 8, EXCHANGE, TREES),
     "step": Case("step", 2, ("by hand", "mean", "adasum"), ("transformer",), dtypes=("float32",)),
-    "growth-stacked": Case("stacked", 1, ("fnpar",), GROWTH, dtypes=("float32",)),
-    "growth-2-devices": Case("exchange", 2, ("fnpar",), GROWTH, dtypes=("float32",)),
-    "growth-8-devices": Case("exchange", 8, ("fnpar",), GROWTH, dtypes=("float32",)),
+    "growth-stacked": Case("stacked", 1, ("fnpar",), GROWTH),
+    "growth-2-devices": Case("exchange", 2, ("fnpar",), GROWTH),
+    "growth-8-devices": Case("exchange", 8, ("fnpar",), GROWTH),
 }
 
 
@@ -72,11 +72,23 @@ def measure(case, input_name, dtype, args):
         if args.horovod and case.horovod_transport and dtype == "float32":
             job = horovod_job(args.horovod, case.horovod_transport, input_name)
             jobs.append(stack.enter_context(job))
-        for _ in range(args.rounds):
-            for job in jobs:
-                for name in job.facts:
-                    job.turn(name)
+        take_turns(jobs, args.rounds)
     return {name: facts for job in jobs for name, facts in job.facts.items()}
+
+
+def measure_growth(case, rounds):
+    """The inputs take turns, each in a process of its own so that it has its own peak memory."""
+    with contextlib.ExitStack() as stack:
+        jobs = {x: stack.enter_context(jax_job(case, x, "float32", ["fnpar"])) for x in case.inputs}
+        take_turns(jobs.values(), rounds)
+    return {input_name: job.facts["fnpar"] for input_name, job in jobs.items()}
+
+
+def take_turns(jobs, rounds):
+    for _ in range(rounds):
+        for job in jobs:
+            for name in job.facts:
+                job.turn(name)
 
 
 def report(title, results, tolerance):
@@ -122,6 +134,12 @@ def main():
     right = True
     for name in args.cases:
         case = CASES[name]
+        if case.inputs == GROWTH:
+            if fits_in_memory(case, 4 * sum(map(math.prod, inputs.SHAPES["resnet50"]))):
+                right &= report(name, measure_growth(case, args.rounds), 1e-3)
+            else:
+                print(f"\n{name}: left out, for want of memory")
+            continue
         for input_name in (x for x in case.inputs if x in (args.inputs or case.inputs)):
             for dtype in (x for x in case.dtypes if x in (args.dtypes or case.dtypes)):
                 values = sum(map(math.prod, inputs.SHAPES.get(input_name, [])))
