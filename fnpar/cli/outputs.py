@@ -1,15 +1,19 @@
-"""A command's output file, which appears whole or not at all."""
+"""A command's output: a file that appears whole or not at all, or text for a pipe."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+import signal
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from fnpar._errors import UsageError
+
+CLOSED_PIPE = 128 + signal.SIGPIPE  # The exit code, as a shell reports it for other programs.
 
 
 def output_path(name: str, suffixes: Sequence[str]) -> Path:
@@ -38,3 +42,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def print_all(pieces: Iterable[str]) -> bool:
+    """In UTF-8 whatever the locale. False if the reader has gone, as `head` does."""
+    try:
+        for text in pieces:
+            if sys.stdout.isatty():  # Class names come from a file, and must not steer a terminal.
+                text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+            sys.stdout.buffer.write(text.encode(errors="replace"))
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:  # Or Python's last flush would complain.
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        return False
+    return True

@@ -12,6 +12,7 @@ from fnpar._trees import PyTree
 from fnpar.cli import meshes, resuming
 from fnpar.cli.config import parse_config
 from fnpar.cli.optimization import build_strategy
+from fnpar.cli.outputs import CLOSED_PIPE, print_all
 from fnpar.cli.sources import find_config, read_tables
 from fnpar.cli.task import Task, load_dataset
 from fnpar.data._dataset import describe
@@ -50,14 +51,13 @@ def run(args: argparse.Namespace) -> int:
         "Sent per step and device": _amount(traffic.bytes),
         "Rounds per step": f"{traffic.rounds:g}",
     }
-    for label, value in rows.items():
-        print(f"{label:<26}{value}")
-    print("\nMemory leaves out activations and temporary buffers.")
+    lines = [f"{label:<26}{value}" for label, value in rows.items()]
+    lines.append("\nMemory leaves out activations and temporary buffers.")
     if state.layout.params:
-        print("Traffic is between replicas, and leaves out what XLA sends within one.")
+        lines.append("Traffic is between replicas, and leaves out what XLA sends within one.")
     if warning := meshes.warning(config):
-        print(warning)
-    return 0
+        lines.append(warning)
+    return 0 if print_all(f"{line}\n" for line in lines) else CLOSED_PIPE
 
 
 def _working_copies(state: TrainState) -> dict[str, int]:

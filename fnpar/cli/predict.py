@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
-import signal
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from fnpar._errors import UsageError
-from fnpar.cli.outputs import output_path, replacing
+from fnpar.cli.outputs import CLOSED_PIPE, output_path, print_all, replacing
 from fnpar.data._preprocessing import read_inputs
 from fnpar.exporting.loading import Model
 from fnpar.exporting.predictions import Predictions
@@ -32,8 +29,8 @@ def run(args: argparse.Namespace) -> int:
             else:
                 file.writelines(text.encode(errors="replace") for text in predictions.csv(batches))
         print(f"Wrote {out}. Examples: {len(inputs):,}.")
-    elif not _print(predictions.csv(batches)):
-        return 128 + signal.SIGPIPE
+    elif not print_all(predictions.csv(batches)):
+        return CLOSED_PIPE
     if predictions.not_finite:
         print(
             f"Warning: for {predictions.not_finite:,} of {len(inputs):,} examples the model's "
@@ -41,18 +38,3 @@ def run(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     return 0
-
-
-def _print(pieces: Iterable[str]) -> bool:
-    """In UTF-8 whatever the locale. False if the reader has gone, as `head` does."""
-    try:
-        for text in pieces:
-            if sys.stdout.isatty():  # Class names come from a file, and must not steer a terminal.
-                text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
-            sys.stdout.buffer.write(text.encode(errors="replace"))
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        with open(os.devnull, "wb") as nowhere:  # Or Python's last flush would complain.
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
-        return False
-    return True

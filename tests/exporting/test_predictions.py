@@ -114,11 +114,12 @@ def test_a_mistake_overwrites_nothing(cli, out, message):
     assert Path("earlier.csv").read_text() == "earlier"
 
 
-def test_a_closed_pipe_is_quiet(cli, monkeypatch):
+@pytest.mark.parametrize("command", ["predict model x.npy", "plan digits --devices 2"])
+def test_a_closed_pipe_is_quiet(command, cli, monkeypatch):
     identity("model", 3)
     np.save("x.npy", np.ones((2, 3)))
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "w") as pipe, monkeypatch.context() as patch:  # Closing flushes once more.
         patch.setattr(sys, "stdout", pipe)
-        assert cli("predict", "model", "x.npy") == (141, "", "")
+        assert cli(*command.split()) == (141, "", "")
