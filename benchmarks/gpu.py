@@ -9,6 +9,7 @@ steps on the CPU kernel with small inputs. Exits with 1 if a result is wrong.
 
 import argparse
 import functools
+import itertools
 import statistics
 import subprocess
 import sys
@@ -23,7 +24,7 @@ import jax.numpy as jnp  # noqa: E402
 import numpy as np  # noqa: E402
 from speed.inputs import resnet50  # noqa: E402
 
-from fnpar import kernels  # noqa: E402
+from fnpar import collectives, kernels  # noqa: E402
 from fnpar.kernels import library  # noqa: E402
 from tests import reference  # noqa: E402
 from tests.kernels import support  # noqa: E402
@@ -55,6 +56,7 @@ def main():
             wrong += 1
             print(f"WRONG   {check.__doc__} {error}")
     benchmark(shrink=256 if cpu else 1)
+    benchmark_public(shrink=256 if cpu else 1)
     return 1 if wrong else 0
 
 
@@ -80,10 +82,11 @@ def check_horovod():
 
 @jax.enable_x64()
 def check_shapes():
-    """Every dtype, 1 to 40 rows, and empty, misaligned and long leaves, fused and in steps."""
-    sizes = [0, 1, 3, 8192, 8193, 0, 300_001, *range(5, 60)]
-    for rows in (1, 2, 3, 8, 13, 40):
-        leaves = [support.random_leaves(rows, sizes, dtype) for dtype in support.TOLERANCE]
+    """Every dtype, 1 to 70 rows, and empty, misaligned and long leaves, fused and in steps."""
+    aligned, misaligned = [70_000, 4101, 3], [0, 1, 3, 8192, 8193, 0, 100_001, *range(5, 60)]
+    for rows in (1, 2, 3, 4, 8, 13, 32, 70):
+        cases = itertools.product((aligned, misaligned), support.TOLERANCE)
+        leaves = [support.random_leaves(rows, sizes, dtype) for sizes, dtype in cases]
         blocks = [support.block(x, cuts=[rows - 1], wire=[0, 1]) for x in leaves]
         results = fused(blocks)
         assert support.bits(jax.jit(three_steps)(blocks)) == support.bits(results), rows
@@ -121,7 +124,7 @@ def check_replay():
         assert reference.relative_error(results[0], rows) < 1e-5
 
 
-def seconds(function, *operands, calls=10):
+def seconds(function, *operands, calls=50):
     """The median over 7 batches of the time of one call, with a batch queued at once."""
     times = []
     for _ in range(8):
@@ -142,7 +145,7 @@ def benchmark(*, shrink):
     trees = {"one leaf": [25 * 2**20], "ResNet-50": [int(np.prod(s)) for s in resnet50()]}
     for name, sizes in trees.items():
         for dtype in (jnp.float32, jnp.bfloat16):
-            for rows in (2, 8):
+            for rows in (2, 8, 32):
                 # One packed block, so that Python's time to pass 161 arrays is not what is timed.
                 columns = tuple(-(-size // shrink) for size in sizes)
                 values = jax.random.normal(jax.random.key(0), (rows, sum(columns)), dtype)
@@ -155,6 +158,17 @@ def benchmark(*, shrink):
                     f"{rate / copy:>9.0%}{'met' if rate >= TARGET * copy else 'missed':>8}"
                     f"{seconds(portable, blocks, calls=2) * 1e3:>12.3f}"
                 )
+
+
+def benchmark_public(*, shrink):
+    """Python's and XLA's time for each array counts here."""
+    sizes = [-(-int(np.prod(shape)) // shrink) for shape in resnet50()]
+    rng = np.random.default_rng(0)
+    tree = jax.device_put([rng.random((8, size), np.float32) for size in sizes])
+    print(f"\nResNet-50 as {len(tree)} arrays of 8 rows, float32")
+    mean = functools.partial(jax.tree.map, lambda x: x.mean(0))
+    for name, function in {"adasum_stacked": collectives.adasum_stacked, "mean": mean}.items():
+        print(f"{name:<33}{seconds(jax.jit(function), tree) * 1e3:>9.3f} ms")
 
 
 if __name__ == "__main__":

@@ -59,6 +59,16 @@ def test_each_run_of_rows_is_combined_alone(ops, rows, group):
         assert_is_adasum(result, [x[index * group : (index + 1) * group] for x in leaves])
 
 
+@pytest.mark.parametrize("rows", [2, 3, 8, 13, 40])
+def test_rows_that_start_at_multiples_of_sixteen_bytes(ops, rows):
+    """On a GPU these take vector loads, up to a tail that does not."""
+    sizes = [4101, 3] if rows < 8 else [525, 3]
+    leaves = [random_leaves(rows, sizes, dtype) for dtype in ("float32", "bfloat16")]
+    results = ops.adasum([block(x) for x in leaves], group=rows)
+    for result, expected in zip(results, leaves, strict=True):
+        assert_is_adasum(result[0], expected)
+
+
 def test_long_leaves_at_odd_offsets_among_short_ones(ops):
     leaves = random_leaves(2, [3, 400_001, 0, 70])
     for result, leaf in zip(whole(ops, leaves), leaves, strict=True):
