@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -6,6 +7,9 @@ from hypothesis import HealthCheck, settings
 
 # The workers already fill the cores, and splitting a small program for threads only adds work.
 os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
+
+# Tracing makes many objects and few cycles.
+gc.set_threshold(50_000)
 
 # Enough for every replica count that the tests put on devices of its own.
 jax.config.update("jax_num_cpu_devices", 12)
@@ -24,24 +28,35 @@ settings.load_profile("seeded")
 # These test the machine code too. The others spend their time compiling small programs.
 MACHINE_CODE = ("tests/collectives/", "tests/insight/test_bits.py", "tests/kernels/")
 
-# What these add to the other tests does not depend on the version of JAX, so CI runs them on one.
-ANY_JAX = (
-    "tests/cli/test_compare.py",
-    "tests/cluster/test_launcher.py",
-    "tests/cluster/test_nodes.py",
-    "tests/cluster/test_referee.py",
-    "tests/cluster/test_training_faults.py::test_mpirun",
-    "tests/cluster/test_training_faults.py::test_two_hosts",
-    "tests/data_readers/",
-    "tests/kernels/test_cpu.py::test_an_arm_processor",
-    "tests/reporting/",
-    "tests/test_packaging.py",
+# CI has time for all tests on the oldest JAX, and for these on the newest: the way of a gradient,
+# what is stored, and what rests on JAX's processes.
+EVERY_JAX = (
+    "tests/checkpoints/test_round_trip.py",
+    "tests/cluster/test_lone_process.py",
+    "tests/collectives/test_adasum.py::test_on_devices",
+    "tests/collectives/test_contexts.py",
+    "tests/collectives/test_linear.py",
+    "tests/collectives/test_traffic.py",
+    "tests/exporting/test_runs.py",
+    "tests/insight/test_bits.py",
+    "tests/kernels/test_lowering.py",
+    "tests/large/",
+    "tests/loop/test_processes.py",
+    "tests/models/test_batch_norm.py",
+    "tests/pairs/test_loss_scale.py",
+    "tests/promises/",
+    "tests/rules/test_composition.py",
+    "tests/step/test_gradients.py",
+    "tests/step/test_parallelize.py",
+    "tests/step/test_state.py",
+    "tests/test_docs.py",
+    "tests/test_layers.py",
 )
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        for marker, prefixes in {"any_jax": ANY_JAX, "machine_code": MACHINE_CODE}.items():
+        for marker, prefixes in {"every_jax": EVERY_JAX, "machine_code": MACHINE_CODE}.items():
             if item.nodeid.startswith(prefixes):
                 item.add_marker(marker)
 
