@@ -14,6 +14,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -60,10 +61,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stems = [Path(folder, str(index)) for index in range(len(jobs))]
         started = [start(stack, stem, *job) for stem, job in zip(stems, jobs, strict=True)]
-        if any(rank.wait() for ranks in started for rank in ranks):
-            sys.exit("A process failed.")
+        succeeded = finish(started)
+        if not succeeded[0]:
+            sys.exit("The run on the CPU failed.")
         (expected,), *results = (
-            [dict(np.load(path)) for path in Path(folder).glob(f"{stem.name}-*")] for stem in stems
+            [dict(np.load(path)) for path in Path(folder).glob(f"{stem.name}-*") if whole]
+            for stem, whole in zip(stems, succeeded, strict=True)
         )
     print("Distance from the CPU's parameters, over the distance that they moved\n")
     print(f"{'processes':<18}" + "".join(f"{count:>16}" for count in args.processes))
@@ -77,7 +80,20 @@ def main():
     return int(wrong)
 
 
+def finish(jobs):
+    """Whether each job succeeded. A rank that fails ends its job, whose other ranks would wait."""
+    while any(rank.poll() is None for ranks in jobs for rank in ranks):
+        for ranks in jobs:
+            if any(rank.poll() for rank in ranks):
+                for rank in ranks:
+                    rank.kill()
+        time.sleep(0.2)
+    return [not any(rank.returncode for rank in ranks) for ranks in jobs]
+
+
 def verdict(ranks, expected, tolerance):
+    if not ranks:
+        return "FAILED"
     if len({moved.tobytes() for moved in ranks}) > 1:
         return "RANKS DIFFER"
     error = np.linalg.norm(ranks[0] - expected) / np.linalg.norm(expected)

@@ -135,6 +135,10 @@ def main():
     for name in args.cases:
         case = CASES[name]
         if case.inputs == GROWTH:
+            if "float32" not in (args.dtypes or case.dtypes) or set(GROWTH) - {
+                *(args.inputs or GROWTH)
+            }:
+                continue
             if fits_in_memory(case, 4 * sum(map(math.prod, inputs.SHAPES["resnet50"]))):
                 right &= report(name, measure_growth(case, args.rounds), 1e-3)
             else:
