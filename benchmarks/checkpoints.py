@@ -25,7 +25,7 @@ import orbax.checkpoint as ocp
 from jax.sharding import Mesh
 
 import fnpar
-from fnpar.training.checkpoints import checksums
+from fnpar.checkpoints import checksums
 
 
 def random_state(leaves, size, strategy, step, *, devices=1, replicas=1):

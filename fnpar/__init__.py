@@ -10,21 +10,27 @@ if TYPE_CHECKING:
     from fnpar import collectives, data, experimental, models, rules, strategies, testing
     from fnpar._errors import Diverged, UsageError
     from fnpar._trees import PerReplica
-    from fnpar.cluster.preemption import should_stop
-    from fnpar.cluster.startup import init
-    from fnpar.exporting.writing import export
-    from fnpar.strategies._optax import distributed_optimizer, state_specs
-    from fnpar.training.batches import global_batch, local_rows
-    from fnpar.training.checkpoints import Checkpointer
-    from fnpar.training.early_stopping import EarlyStopping
-    from fnpar.training.evaluation import evaluate
-    from fnpar.training.gradients import gradients
-    from fnpar.training.layout import REPLICA_AXES
-    from fnpar.training.loop import StepReport, Stopped, fit
-    from fnpar.training.precision import Precision
-    from fnpar.training.sharding import fully_sharded
-    from fnpar.training.state import TrainState
-    from fnpar.training.step import parallelize
+    from fnpar.checkpoints import Checkpointer
+    from fnpar.cluster import init, should_stop
+    from fnpar.exporting import export
+    from fnpar.loop import (
+        EarlyStopping,
+        StepReport,
+        Stopped,
+        evaluate,
+        fit,
+        global_batch,
+        local_rows,
+    )
+    from fnpar.step import (
+        REPLICA_AXES,
+        Precision,
+        TrainState,
+        fully_sharded,
+        gradients,
+        parallelize,
+    )
+    from fnpar.strategies import distributed_optimizer, state_specs
 
 __version__ = "0.1.0"
 
@@ -61,28 +67,28 @@ __all__ = [
 ]
 
 _HOMES = {
-    "REPLICA_AXES": "training.layout",
-    "Checkpointer": "training.checkpoints",
+    "REPLICA_AXES": "step",
+    "Checkpointer": "checkpoints",
     "Diverged": "_errors",
-    "EarlyStopping": "training.early_stopping",
+    "EarlyStopping": "loop",
     "PerReplica": "_trees",
-    "Precision": "training.precision",
-    "StepReport": "training.loop",
-    "Stopped": "training.loop",
-    "TrainState": "training.state",
+    "Precision": "step",
+    "StepReport": "loop",
+    "Stopped": "loop",
+    "TrainState": "step",
     "UsageError": "_errors",
-    "distributed_optimizer": "strategies._optax",
-    "evaluate": "training.evaluation",
-    "export": "exporting.writing",
-    "fit": "training.loop",
-    "fully_sharded": "training.sharding",
-    "global_batch": "training.batches",
-    "gradients": "training.gradients",
-    "init": "cluster.startup",
-    "local_rows": "training.batches",
-    "parallelize": "training.step",
-    "should_stop": "cluster.preemption",
-    "state_specs": "strategies._optax",
+    "distributed_optimizer": "strategies",
+    "evaluate": "loop",
+    "export": "exporting",
+    "fit": "loop",
+    "fully_sharded": "step",
+    "global_batch": "loop",
+    "gradients": "step",
+    "init": "cluster",
+    "local_rows": "loop",
+    "parallelize": "step",
+    "should_stop": "cluster",
+    "state_specs": "strategies",
 }
 
 

@@ -13,11 +13,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from fnpar._trees import PyTree, by_marker, map_per_replica, named_leaves
+from fnpar.checkpoints import Checkpointer
 from fnpar.rules import Rule
+from fnpar.step import TrainState, parallelize
 from fnpar.strategies import Strategy
-from fnpar.training.checkpoints import Checkpointer
-from fnpar.training.state import TrainState
-from fnpar.training.step import parallelize
 
 __all__ = ["check_strategy"]
 

@@ -1,6 +1,6 @@
 """Records the logits of `transformers` that the tests compare `fnpar.models.gpt2` with.
 
-    python scripts/record_gpt2_logits.py tests/data/gpt2/distilgpt2.npz
+    python scripts/record_gpt2_logits.py tests/recordings/gpt2/distilgpt2.npz
 
 It needs torch and transformers, and not fnpar. With --all it keeps every logit, in about 200 MB.
 """

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-HOROVOD = Path(__file__).parent / "data" / "horovod"
+HOROVOD = Path(__file__).parent / "recordings" / "horovod"
 
 _CANCELLING = {"antiparallel_scaled", "random_1", "grouped_1"}
 NOT_FINITE = {"one_nan", "one_inf"}

@@ -13,7 +13,7 @@ import pytest
 
 import fnpar
 from fnpar.cli.main import main
-from fnpar.training.cost import exchange_cost
+from fnpar.step.cost import exchange_cost
 from tests.models import gpt2_files
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

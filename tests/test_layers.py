@@ -11,13 +11,16 @@ ROOT = Path(fnpar.__file__).parent
 LAYERS = [
     {"cli", "__main__"},
     {"models", "data", "reporting", "exporting", "experimental", "testing"},
-    {"training"},
+    {"loop"},
+    {"checkpoints"},
+    {"step"},
+    {"insight"},
     {"cluster"},
     {"strategies"},
     {"rules"},
     {"collectives"},
     {"kernels"},
-    {"_compat", "_errors", "_extras", "_formats", "_trees", "__version__"},
+    {"_checks", "_compat", "_errors", "_extras", "_formats", "_trees", "__version__"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 SOURCES = [path for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]

@@ -10,7 +10,7 @@ import fnpar
 from benchmarks.slow_links import LARGE, network, print_header, print_row
 from benchmarks.slow_links.methods import Method
 from fnpar.cluster import agreement
-from fnpar.training.cost import exchange_cost
+from fnpar.step.cost import exchange_cost
 
 RATES = (100, 1000, None)
 WINDOWS, SECONDS_A_WINDOW, FEWEST_STEPS = 3, 1.5, 6

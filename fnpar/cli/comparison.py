@@ -20,11 +20,8 @@ from fnpar.cli.experiment import Experiment, say
 from fnpar.cli.sources import Table
 from fnpar.cli.sweep import Trial
 from fnpar.cli.workload import Workload
-from fnpar.cluster import agreement
-from fnpar.training.folder import RunFolder, write_atomically
-from fnpar.training.progress import describe
-from fnpar.training.records import plain
-from fnpar.training.together import on_first_process
+from fnpar.cluster import agreement, on_first_process
+from fnpar.loop import RunFolder, describe, plain, write_atomically
 
 
 def compare(config: Config, out: str) -> list[Table]:

@@ -15,15 +15,17 @@ from fnpar.cli import meshes, resuming
 from fnpar.cli.config import Config, better
 from fnpar.cli.sources import Table
 from fnpar.cli.workload import Setup, Workload
-from fnpar.cluster import agreement, notes, watchdog
-from fnpar.training.consistency import tree_sha256
-from fnpar.training.cost import exchange_cost
-from fnpar.training.early_stopping import EarlyStopping
-from fnpar.training.folder import RunFolder, write_atomically
-from fnpar.training.position import Position
-from fnpar.training.progress import describe
-from fnpar.training.records import plain
-from fnpar.training.together import on_first_process
+from fnpar.cluster import agreement, notes, on_first_process, watchdog
+from fnpar.loop import (
+    EarlyStopping,
+    Position,
+    RunFolder,
+    describe,
+    plain,
+    tree_sha256,
+    write_atomically,
+)
+from fnpar.step import exchange_cost
 
 
 def train(

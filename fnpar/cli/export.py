@@ -12,8 +12,7 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.cli.renewal import EarlierExport
 from fnpar.cli.trained import TrainedRun
-from fnpar.exporting import manifest, writing
-from fnpar.exporting.folder import check_free
+from fnpar.exporting import check_free, manifest, writing
 
 
 def run(args: argparse.Namespace) -> int:

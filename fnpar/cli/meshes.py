@@ -13,9 +13,8 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.cli.config import Config
 from fnpar.cli.wording import show
-from fnpar.collectives._shards import axes_of
-from fnpar.training.layout import nearest_multiples
-from fnpar.training.sharding import DATA_AXIS, fully_sharded
+from fnpar.collectives import axes_of
+from fnpar.step import DATA_AXIS, fully_sharded, nearest_multiples
 
 
 def axis_sizes(config: Config, devices: int) -> dict[str, int]:

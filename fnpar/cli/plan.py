@@ -15,10 +15,9 @@ from fnpar.cli.optimization import build_strategy
 from fnpar.cli.outputs import CLOSED_PIPE, print_all
 from fnpar.cli.sources import find_config, read_tables
 from fnpar.cli.task import Task, load_dataset
-from fnpar.data._dataset import describe
-from fnpar.training.cost import exchange_cost
-from fnpar.training.position import Position
-from fnpar.training.state import TrainState
+from fnpar.data import describe
+from fnpar.loop import Position
+from fnpar.step import TrainState, exchange_cost
 
 
 def run(args: argparse.Namespace) -> int:

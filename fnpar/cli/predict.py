@@ -8,9 +8,8 @@ from pathlib import Path
 
 from fnpar._errors import UsageError
 from fnpar.cli.outputs import CLOSED_PIPE, output_path, print_all, replacing
-from fnpar.data._preprocessing import read_inputs
-from fnpar.exporting.loading import Model
-from fnpar.exporting.predictions import Predictions
+from fnpar.data import read_inputs
+from fnpar.exporting import Model, Predictions
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,8 +6,7 @@ import argparse
 import sys
 
 from fnpar.cli.outputs import output_path, replacing
-from fnpar.reporting import folders, page
-from fnpar.reporting.numbers import counted
+from fnpar.reporting import counted, folders, page
 
 
 def run(args: argparse.Namespace) -> int:

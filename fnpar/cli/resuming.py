@@ -14,8 +14,7 @@ from fnpar.cli import meshes
 from fnpar.cli.config import Config, parse_config
 from fnpar.cli.sources import Table, parse_tables
 from fnpar.cli.wording import show
-from fnpar.training.position import Position
-from fnpar.training.records import plain
+from fnpar.loop import Position, plain
 
 _RESIZABLE = ("run.replicas", "data.batch_size_per_replica")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from fnpar._errors import UsageError
 from fnpar.cli.wording import show, unknown
-from fnpar.data._files import decode
+from fnpar.data import decode
 
 Table = dict[str, Any]
 

@@ -17,11 +17,9 @@ from fnpar._trees import PyTree, named_leaves
 from fnpar.cli import factories, meshes
 from fnpar.cli.config import Config, Data
 from fnpar.cli.wording import show
-from fnpar.models._linen import FromLinen
+from fnpar.models import FromLinen
+from fnpar.step import Precision, TrainState, gradients
 from fnpar.strategies import Strategy
-from fnpar.training.gradients import gradients
-from fnpar.training.precision import Precision
-from fnpar.training.state import TrainState
 
 
 def load_dataset(section: Data) -> data.Dataset:

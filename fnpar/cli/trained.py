@@ -10,16 +10,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from fnpar._errors import UsageError
+from fnpar.checkpoints import Damage, Item, Manifest, Retention, Store, contents, loading
 from fnpar.cli.config import better
 from fnpar.cli.optimization import build_strategy
 from fnpar.cli.stored import StoredModel, Weights
-from fnpar.training.checkpoints import contents, loading
-from fnpar.training.checkpoints.contents import Item
-from fnpar.training.checkpoints.manifest import Damage, Manifest
-from fnpar.training.checkpoints.retention import Retention
-from fnpar.training.checkpoints.store import Store
-from fnpar.training.sharding import DATA_AXIS
-from fnpar.training.state import TrainState
+from fnpar.step import DATA_AXIS, TrainState
 
 
 class TrainedRun(StoredModel):

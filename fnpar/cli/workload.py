@@ -15,9 +15,8 @@ from fnpar.cli.config import Config
 from fnpar.cli.optimization import build_strategy
 from fnpar.cli.task import Task, load_dataset
 from fnpar.cli.wording import printable, show
-from fnpar.data._dataset import describe
-from fnpar.training.state import TrainState
-from fnpar.training.step import ParallelStep
+from fnpar.data import describe
+from fnpar.step import ParallelStep, TrainState
 
 
 class Workload:

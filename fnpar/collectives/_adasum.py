@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from fnpar import kernels
+from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._exchange import Leaves, combine, reduce_stacked
-from fnpar.collectives._leaves import as_arrays, positive_int, require_floats, require_groups
+from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
 from fnpar.collectives._shards import on_shards
 from fnpar.collectives._slices import Reducer
 from fnpar.kernels import KernelChoice

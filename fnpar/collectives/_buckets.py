@@ -68,10 +68,12 @@ def stripe(leaves: Sequence[jax.Array], parts: int) -> tuple[jax.Array, tuple[in
 
 def unstripe(packed: jax.Array, widths: Sequence[int], sizes: Sequence[int]) -> list[jax.Array]:
     """The leaves of the given sizes, from the `[parts, columns]` of one striped row."""
-    return [x.reshape(-1)[:size] for x, size in zip(split(packed, widths), sizes, strict=True)]
+    return [
+        x.reshape(-1)[:size] for x, size in zip(split_columns(packed, widths), sizes, strict=True)
+    ]
 
 
-def split(packed: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
+def split_columns(packed: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
     edges = itertools.accumulate(widths, initial=0)
     return [lax.slice_in_dim(packed, a, b, axis=-1) for a, b in itertools.pairwise(edges)]
 

@@ -70,7 +70,7 @@ def _gather(leaves: Leaves, *, axes: Axes, group_size: int, reducer: Reducer) ->
         rows = grid.transpose(*map(arrived.index, axes.names), -1).reshape(rows.shape)
     block = Block((rows,), tuple(leaf.shape[1] for leaf in leaves), leaves[0].dtype)
     (row,) = reducer.reduce([block], plan(axes.size, 1, group_size)[0].reductions)
-    return buckets.split(from_wire(row, block.dtype), block.sizes)
+    return buckets.split_columns(from_wire(row, block.dtype), block.sizes)
 
 
 # Jitted so that buckets of equal shapes, which most models repeat, are traced and lowered once.
@@ -104,7 +104,7 @@ def _swap(leaves: Leaves, partners: Devices, kernel: KernelChoice) -> Leaves:
     with jax.named_scope("fnpar/pair"):
         block = Block((mine, theirs), sizes, mine.dtype)
         (row,) = kernels.pair([block], partners.index() == 1, kernel=kernel)
-    return buckets.split(row, sizes)
+    return buckets.split_columns(row, sizes)
 
 
 def _deal(leaves: Leaves, stages: Sequence[Stage], devices: Devices, reducer: Reducer) -> Leaves:
@@ -120,7 +120,7 @@ def _deal(leaves: Leaves, stages: Sequence[Stage], devices: Devices, reducer: Re
     pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, dealt.shape[2]),)
     (row,) = reducer.reduce([Block(pieces, widths, dtype)], reductions)
     if later:
-        slices = buckets.split(from_wire(row, dtype), widths)
+        slices = buckets.split_columns(from_wire(row, dtype), widths)
         row = lax.concatenate(_deal(slices, later, devices, reducer), 0)
     with jax.named_scope("fnpar/all_gather"):
         whole = group.all_gather(to_wire(row.reshape(-1))).reshape(count, -1)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
-import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 
@@ -29,27 +28,6 @@ def require_floats(tree: PyTree, operation: str, *, complex_too: bool = False) -
                 f"{dtype.name}. Cast it, or keep it out of the tree; fnpar.collectives.sum and "
                 "broadcast take integers."
             )
-
-
-def is_number(value: Any, kind: Any = numbers.Real) -> bool:
-    """Python takes booleans for integers, and we do not."""
-    return isinstance(value, kind) and not isinstance(value, bool)
-
-
-def whole_number(name: str, value: Any, *, least: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise UsageError(f"{name}={value!r} must be a whole number of at least {least}.")
-    return operator.index(value)
-
-
-def positive_int(name: str, value: Any) -> int:
-    return whole_number(name, value, least=1)
-
-
-def fraction(name: str, value: Any) -> float:
-    if not is_number(value) or not 0 <= float(value) < 1:
-        raise UsageError(f"{name}={value!r} must be a number from 0 up to, but not including, 1.")
-    return float(value)
 
 
 def require_groups(group_size: int, replicas: int) -> None:

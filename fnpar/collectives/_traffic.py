@@ -28,7 +28,7 @@ _SHARES = {
 }
 
 
-def count(jaxpr: Any, axis_sizes: Mapping[Any, int]) -> Traffic:
+def count_traffic(jaxpr: Any, axis_sizes: Mapping[Any, int]) -> Traffic:
     """The traffic of `jaxpr`. Of a conditional, the last branch counts: the true one."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     sent, depths = _walk(jaxpr, axis_sizes, [0] * len(jaxpr.invars))

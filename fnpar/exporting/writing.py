@@ -13,7 +13,7 @@ import jax
 from fnpar import __version__, _formats
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.data._dataset import Dataset, describe
+from fnpar.data import Dataset, describe
 from fnpar.exporting import lowering, manifest
 from fnpar.exporting.folder import check_free, drafting
 from fnpar.exporting.lowering import Forward

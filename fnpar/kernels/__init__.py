@@ -9,6 +9,8 @@ __all__ = [
     "KernelChoice",
     "adasum",
     "gram",
+    "library",
+    "one_bit",
     "pair",
     "require_known",
     "resolve",

@@ -11,8 +11,8 @@ from jax import lax
 
 from fnpar import collectives
 from fnpar._errors import UsageError
-from fnpar.collectives._axes import is_bound
-from fnpar.training.layout import REPLICA_AXES
+from fnpar.collectives import is_bound
+from fnpar.step import REPLICA_AXES
 
 Scope = Literal["synchronized", "per_replica"]
 

@@ -1,7 +1,11 @@
-"""Rules turn the replicas' trees into one tree."""
+"""Rules turn the replicas' trees into one tree.
 
-from fnpar.rules._base import Rule
+`__all__` is for users. The other names here are for the layers above.
+"""
+
+from fnpar.rules._base import Rule, all_weights, inherit, ratio, require_rule
 from fnpar.rules._dense import adasum, mean, sum
+from fnpar.rules._orthogonality import AdasumRule, Exchange, Norms, orthogonality, probe
 from fnpar.rules._power_sgd import power_sgd
 from fnpar.rules._quantized import one_bit
 from fnpar.rules._top_k import top_k

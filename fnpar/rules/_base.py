@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnpar._trees import PyTree, map_per_replica
-from fnpar.collectives._axes import Axes, AxisName
+from fnpar.collectives import Axes, AxisName
 from fnpar.kernels import KernelChoice
 
 

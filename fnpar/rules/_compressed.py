@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnpar import collectives, kernels
+from fnpar._checks import whole_number
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, flatten, map_per_replica
-from fnpar.collectives import _buckets as buckets
-from fnpar.collectives._axes import Axes, AxisName
-from fnpar.collectives._leaves import require_floats, whole_number
+from fnpar.collectives import Axes, AxisName, require_floats, split_columns
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule, all_weights, ratio, scaled
 
@@ -183,7 +182,7 @@ def packed_mean(leaves: Leaves, axes: Axes) -> Leaves:
     small = [x.reshape(1, -1) for x, flag in zip(leaves, is_small, strict=True) if flag]
     others = [x for x, flag in zip(leaves, is_small, strict=True) if not flag]
     packed, *others = collectives.mean([lax.concatenate(small, 1), *others], axes.name)
-    means = {True: iter(buckets.split(packed, [x.size for x in small])), False: iter(others)}
+    means = {True: iter(split_columns(packed, [x.size for x in small])), False: iter(others)}
     return [next(means[flag]).reshape(x.shape) for x, flag in zip(leaves, is_small, strict=True)]
 
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from fnpar import collectives, kernels
+from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.collectives._axes import Axes, AxisName
-from fnpar.collectives._leaves import positive_int, require_floats, require_groups
+from fnpar.collectives import Axes, AxisName, require_floats, require_groups
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule, all_weights, ratio, scaled
 from fnpar.rules._compressed import Reduction

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnpar.collectives._axes import Axes
+from fnpar.collectives import Axes
 from fnpar.rules._compressed import Compressor, Exchanged, Leaves
 
 

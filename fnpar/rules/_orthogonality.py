@@ -15,8 +15,7 @@ import jax.numpy as jnp
 
 from fnpar import collectives
 from fnpar._trees import PyTree
-from fnpar.collectives._axes import Axes
-from fnpar.collectives._sketch import sketch, squared_norm
+from fnpar.collectives import Axes, sketch, squared_norm
 from fnpar.rules._base import Rule, all_weights, ratio
 
 _SKETCH_WIDTH = 256

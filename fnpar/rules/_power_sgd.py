@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from fnpar._checks import positive_int
 from fnpar._trees import PerReplica
-from fnpar.collectives._axes import Axes
-from fnpar.collectives._leaves import positive_int
+from fnpar.collectives import Axes
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule
 from fnpar.rules._compressed import (

@@ -12,10 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnpar._trees import PerReplica
-from fnpar.collectives import _buckets as buckets
-from fnpar.collectives._axes import Axes
-from fnpar.collectives._schedule import plan
-from fnpar.collectives._slices import Reducer
+from fnpar.collectives import Axes, Reducer, plan, split_columns
 from fnpar.kernels import Block, KernelChoice
 from fnpar.kernels import one_bit as one_bit_kernel
 from fnpar.rules._base import Rule
@@ -126,7 +123,7 @@ class Quantizer(Compressor):
         (row,) = Reducer(self.kernel, axes.devices).reduce(
             [block], plan(axes.size, 1)[0].reductions
         )
-        pairs = zip(buckets.split(row, sizes), decoded, strict=True)
+        pairs = zip(split_columns(row, sizes), decoded, strict=True)
         return [flat.reshape(x.shape[1:]) for flat, x in pairs]
 
     def _encode_owned(
@@ -222,5 +219,5 @@ def _collect(messages: Leaves, axes: Axes) -> Leaves:
 
 
 def _unpack(rows: jax.Array, like: Leaves) -> Leaves:
-    pieces = buckets.split(rows, [x.size for x in like])
+    pieces = split_columns(rows, [x.size for x in like])
     return [piece.reshape(len(rows), *x.shape) for piece, x in zip(pieces, like, strict=True)]

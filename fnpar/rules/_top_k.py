@@ -13,11 +13,10 @@ import numpy as np
 from jax import lax
 
 from fnpar import collectives
+from fnpar._checks import fraction, positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica
-from fnpar.collectives import _buckets as buckets
-from fnpar.collectives._axes import Axes
-from fnpar.collectives._leaves import fraction, positive_int
+from fnpar.collectives import Axes, split_columns
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule
 from fnpar.rules._compressed import Compressor, Exchanged, Leaves, Reduction, own_zeros
@@ -137,7 +136,7 @@ class TopK(Compressor):
                 words += [indices, lax.bitcast_convert_type(values[indices], jnp.int32)]
                 kept.append(jax.tree.map(lambda x, at=indices: x.at[at].set(0), state))
         with jax.named_scope("fnpar/all_gather"):
-            received = buckets.split(axes.all_rows(jnp.concatenate(words)), list(map(len, words)))
+            received = split_columns(axes.all_rows(jnp.concatenate(words)), list(map(len, words)))
         combine = (
             _mean if self.combine == "mean" else functools.partial(_adasum, kernel=self.kernel)
         )

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnpar import collectives
+from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, by_marker, is_per_replica, map_per_replica
-from fnpar.collectives._axes import Axes, AxisName
-from fnpar.collectives._buckets import from_wire, to_wire
-from fnpar.collectives._leaves import positive_int, require_groups
+from fnpar.collectives import Axes, AxisName, from_wire, require_groups, to_wire
 from fnpar.rules._base import Rule, require_rule
 
 _GROUP, _MEMBER = "fnpar_group", "fnpar_member"

@@ -1,8 +1,18 @@
-"""Strategies say where a rule meets an Optax optimizer."""
+"""Strategies say where a rule meets an Optax optimizer.
+
+`__all__` is for users. The other names here are for the layers above.
+"""
 
 from fnpar.strategies._adascale import adascale
-from fnpar.strategies._base import Strategy
-from fnpar.strategies._local import local
+from fnpar.strategies._base import (
+    Outcome,
+    Strategy,
+    all_finite,
+    consensus,
+    require_strategy,
+    select,
+)
+from fnpar.strategies._local import local, pending_weights
 from fnpar.strategies._named import (
     adasum,
     bmuf,
@@ -13,6 +23,8 @@ from fnpar.strategies._named import (
     one_bit_sgd,
     power_sgd,
 )
+from fnpar.strategies._optax import distributed_optimizer, state_specs
+from fnpar.strategies._period import find_clock
 from fnpar.strategies._synchronous import synchronous
 
 __all__ = [

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import optax
 
 from fnpar import rules
+from fnpar._checks import fraction
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.collectives._axes import Axes, AxisName
-from fnpar.collectives._leaves import fraction
-from fnpar.rules._base import ratio
+from fnpar.collectives import Axes, AxisName
+from fnpar.rules import ratio
 from fnpar.strategies._base import Strategy, Update, all_finite, is_schedule, select
 from fnpar.strategies._synchronous import SynchronousState, synchronous
 

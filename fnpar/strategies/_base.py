@@ -14,9 +14,9 @@ import optax
 from fnpar import collectives, rules
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten, named_leaves
-from fnpar.collectives._axes import Axes, AxisName
+from fnpar.collectives import Axes, AxisName
 from fnpar.kernels import KernelChoice
-from fnpar.rules._base import Rule, all_weights, inherit
+from fnpar.rules import Rule, all_weights, inherit
 
 
 class Outcome(NamedTuple):

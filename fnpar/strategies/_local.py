@@ -11,13 +11,11 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree
-from fnpar.collectives._axes import Axes, AxisName
-from fnpar.collectives._leaves import positive_int
-from fnpar.rules import Rule
-from fnpar.rules._base import inherit, ratio, require_rule
-from fnpar.rules._orthogonality import Exchange, Norms, probe
+from fnpar.collectives import Axes, AxisName
+from fnpar.rules import Exchange, Norms, Rule, inherit, probe, ratio, require_rule
 from fnpar.strategies import _base as base
 from fnpar.strategies._base import Outcome, Strategy, Update
 from fnpar.strategies._period import Clock, Period

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import optax
 
 from fnpar import rules
+from fnpar._checks import fraction, is_number, positive_int, whole_number
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.collectives._axes import Axes, AxisName
-from fnpar.collectives._leaves import fraction, is_number, positive_int, whole_number
+from fnpar.collectives import Axes, AxisName
 from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule
 from fnpar.strategies._base import Strategy, Update, as_optimizer

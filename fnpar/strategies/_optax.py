@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, by_marker, is_per_replica, map_per_replica
-from fnpar.collectives._axes import Axes, AxisName, is_bound
+from fnpar.collectives import Axes, AxisName, is_bound
 from fnpar.strategies._base import Strategy, require_strategy
 
 

@@ -10,9 +10,8 @@ import optax
 from jax import lax
 
 from fnpar._trees import PyTree
-from fnpar.collectives._axes import Axes, AxisName
-from fnpar.rules._base import Rule, require_rule
-from fnpar.rules._orthogonality import probe
+from fnpar.collectives import Axes, AxisName
+from fnpar.rules import Rule, probe, require_rule
 from fnpar.strategies import _base as base
 from fnpar.strategies._base import Strategy, Update
 

@@ -13,8 +13,8 @@ import pytest
 
 import fnpar
 from fnpar import _compat
+from fnpar.checkpoints import arrays, checksums
 from fnpar.cluster import agreement
-from fnpar.training.checkpoints import arrays, checksums
 from tests.checkpoints.support import filled, names, restore, template
 
 

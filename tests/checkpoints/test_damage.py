@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fnpar
-from fnpar.training.checkpoints import arrays, checksums
+from fnpar.checkpoints import arrays, checksums
 from tests.checkpoints.support import (
     PARAMS,
     files,

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fnpar
-from fnpar.training.checkpoints import store
+from fnpar.checkpoints import store
 from tests.checkpoints.support import (
     filled,
     flip,

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import fnpar
-from fnpar.training.checkpoints import checksums
-from fnpar.training.lock import FolderLock
+from fnpar.checkpoints import checksums
+from fnpar.checkpoints.lock import FolderLock
 from tests.checkpoints.support import (
     PARAMS,
     names,
@@ -195,7 +195,7 @@ def test_a_checkpointer_that_is_dropped_unlocks_the_folder(folder):
 def test_the_lock_dies_with_its_process_though_a_forked_child_lives(tmp_path):
     program = """if True:
         import os, sys
-        from fnpar.training.lock import FolderLock
+        from fnpar.checkpoints.lock import FolderLock
         with FolderLock(sys.argv[1]):
             if os.fork() == 0:
                 print("forked", flush=True)

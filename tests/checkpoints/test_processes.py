@@ -5,7 +5,7 @@ import shutil
 import signal
 import socket
 
-from fnpar.training.lock import FolderLock
+from fnpar.checkpoints.lock import FolderLock
 from tests.checkpoints.support import flip, names, output_of, python, restore, state_at
 from tests.replicas import assert_same_bits
 

@@ -19,7 +19,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fnpar
-from fnpar.training.checkpoints import arrays
+from fnpar.checkpoints import arrays
 from tests.checkpoints.support import (
     PARAMS,
     STRATEGY,

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from fnpar import kernels
+from fnpar.checkpoints.lock import FolderLock
 from fnpar.cli.config import parse_config
 from fnpar.cli.sources import find_config, read_tables
 from fnpar.cli.task import Task, load_dataset
 from fnpar.data._dataset import describe
-from fnpar.training.lock import FolderLock
 from tests.loop import toy
 
 SMALL = {"model__hidden": "[]", "run__replicas": 4, "run__steps": 6}

@@ -47,7 +47,9 @@ def test_the_compiled_module_sends_an_all_reduces_bytes(devices, rows, dtype, co
     traced = replicated(collective, devices, rows).trace(shapes(devices * rows, dtype))
     sent = hlo.bytes_sent(traced.lower().compile().as_text())
     assert 0.99 <= sent / all_reduce_bytes(SHAPES, devices, jnp.dtype(dtype).itemsize) <= 1.1
-    assert _traffic.count(traced.jaxpr, {"data": devices}).bytes == pytest.approx(sent, rel=1e-3)
+    assert _traffic.count_traffic(traced.jaxpr, {"data": devices}).bytes == pytest.approx(
+        sent, rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("devices", [64, 96, 256, 1024])
@@ -60,7 +62,7 @@ def test_pods(devices):
         out_specs=P(),
     )
     traced = jax.jit(exchange).trace([jax.ShapeDtypeStruct((devices, *s), "f4") for s in sizes])
-    sent, rounds = _traffic.count(traced.jaxpr, {"data": devices})
+    sent, rounds = _traffic.count_traffic(traced.jaxpr, {"data": devices})
     assert sent <= 1.1 * all_reduce_bytes(sizes, devices)
     assert rounds <= 4 * math.ceil(math.log(devices, 16))
     assert "fnpar_" not in traced.lower(lowering_platforms=("tpu",)).as_text().replace("fnpar/", "")

@@ -13,15 +13,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from fnpar.checkpoints import loading
+from fnpar.checkpoints.lock import FolderLock
+from fnpar.checkpoints.manifest import Manifest
 from fnpar.cli import experiment
 from fnpar.cli.config import parse_config
 from fnpar.cli.sources import find_config, read_tables
 from fnpar.cli.task import Task
 from fnpar.data._dataset import Dataset, describe
 from fnpar.exporting import lowering
-from fnpar.training.checkpoints import loading
-from fnpar.training.checkpoints.manifest import Manifest
-from fnpar.training.lock import FolderLock
 from tests.reporting.support import parse, rows, section, text
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -4,7 +4,7 @@ import optax
 from flax import nnx
 
 import fnpar
-from fnpar.training import fields
+from fnpar.loop.logs import fields
 from tests.replicas import assert_same_bits, mesh_of
 
 ADASUM = fnpar.strategies.adasum(optax.sgd(0.02, momentum=0.9))

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from fnpar import strategies
-from fnpar.training.outliers import Scores, judge
+from fnpar.insight.outliers import Scores, judge
 from tests.insight import digits
 from tests.insight.support import given_step, gradients
 

@@ -8,7 +8,7 @@ import pytest
 
 import fnpar
 from fnpar import strategies
-from fnpar.training import insight
+from fnpar.insight import figures as insight
 from tests import hlo
 from tests.insight.support import SHAPES, create, given_step, gradients
 from tests.replicas import assert_same_bits, mesh_of

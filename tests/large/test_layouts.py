@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fnpar
-from fnpar.training.consistency import tree_sha256
+from fnpar.loop.consistency import tree_sha256
 from tests.large import runs, two_ranks
 
 

@@ -8,8 +8,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fnpar
-from fnpar.training import evaluation
-from fnpar.training.consistency import check_drift, tree_sha256
+from fnpar.loop import evaluation
+from fnpar.loop.consistency import check_drift, tree_sha256
 from tests import hlo
 from tests.replicas import put
 from tests.step.test_sharded import grid

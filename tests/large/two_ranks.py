@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 import fnpar
-from fnpar.training.consistency import check_drift, tree_sha256
+from fnpar.loop.consistency import check_drift, tree_sha256
 from tests.large import runs
 
 METHOD = ("adasum", "lamb")

@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 
 import fnpar
 from fnpar import UsageError
-from fnpar.training.batches import read_batches
-from fnpar.training.sampling import shuffled_batches
+from fnpar.loop.feeds.batches import read_batches
+from fnpar.loop.feeds.sampling import shuffled_batches
 from tests.loop import toy
 
 

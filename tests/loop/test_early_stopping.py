@@ -5,7 +5,7 @@ import pytest
 
 import fnpar
 from fnpar import UsageError
-from fnpar.training.early_stopping import EarlyStopping
+from fnpar.loop.early_stopping import EarlyStopping
 from tests.loop import toy
 from tests.loop.test_fit import assert_same_bits, at_step
 

@@ -8,7 +8,7 @@ import pytest
 
 import fnpar
 from fnpar import UsageError
-from fnpar.training.lock import FolderLock
+from fnpar.checkpoints.lock import FolderLock
 from tests.loop import toy
 
 
@@ -150,9 +150,7 @@ def test_a_signal_saves_and_stops(tmp_path, number):
 
 def test_saving_by_the_clock(tmp_path, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(
-        "fnpar.training.timer.time", type("Clock", (), {"monotonic": lambda: now[0]})
-    )
+    monkeypatch.setattr("fnpar.loop.timer.time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def two_seconds_pass(report):
         now[0] += 2

@@ -15,8 +15,8 @@ from etils import epath
 
 import fnpar
 from fnpar import UsageError
-from fnpar.training import events, folder
-from fnpar.training.cost import exchange_cost
+from fnpar.loop.logs import events, folder
+from fnpar.step.cost import exchange_cost
 from tests.loop import toy
 from tests.loop.test_fit import at_step
 

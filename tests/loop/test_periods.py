@@ -8,8 +8,8 @@ import optax
 import pytest
 
 import fnpar
-from fnpar.training import deferral
-from fnpar.training.step import ParallelStep
+from fnpar.loop.logs import deferral
+from fnpar.step.parallel import ParallelStep
 from tests import hlo
 from tests.loop import toy
 from tests.loop.test_fit import assert_same_bits

@@ -10,10 +10,10 @@ from etils import epath
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fnpar import UsageError
-from fnpar.training import folder, records
-from fnpar.training.consistency import check_drift, tree_sha256
-from fnpar.training.journal import Journal
-from fnpar.training.position import Position
+from fnpar.loop.consistency import check_drift, tree_sha256
+from fnpar.loop.feeds.position import Position
+from fnpar.loop.logs import folder, records
+from fnpar.loop.logs.journal import Journal
 from tests.loop import toy
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import fnpar
 from fnpar import UsageError
-from fnpar.training.sources import as_rows, is_stream
+from fnpar.loop.feeds.sources import as_rows, is_stream
 from tests.loop import toy
 from tests.loop.test_fit import assert_same_bits
 

@@ -13,8 +13,8 @@ from hypothesis.extra import numpy as hnp
 
 import fnpar
 from fnpar import UsageError
-from fnpar.training.cursor import decode, encode
-from fnpar.training.parts import Part, check_parts
+from fnpar.loop.feeds.cursor import decode, encode
+from fnpar.loop.feeds.parts import Part, check_parts
 from tests.loop import toy
 from tests.loop.test_fit import assert_same_bits, at_step
 from tests.loop.test_sources import ITEMS

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 import fnpar
-from fnpar.training.early_stopping import EarlyStopping
+from fnpar.loop.early_stopping import EarlyStopping
 
 
 def streams(folder, rank, state):

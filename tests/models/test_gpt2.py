@@ -17,7 +17,7 @@ apply = jax.jit(lambda model, tokens: model(tokens))
 
 
 def test_distilgpt2_gives_the_logits_of_transformers():
-    recorded = np.load(Path(__file__).parents[1] / "data" / "gpt2" / "distilgpt2.npz")
+    recorded = np.load(Path(__file__).parents[1] / "recordings" / "gpt2" / "distilgpt2.npz")
 
     def sampled(model, tokens):
         logits = model(tokens[None])[0]

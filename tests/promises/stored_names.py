@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 
 from fnpar import data, models, rules, strategies
-from fnpar.training.records import OWN_FIELDS
+from fnpar.loop.logs.records import OWN_FIELDS
 
 
 def lines():

@@ -13,11 +13,11 @@ import fnpar
 from fnpar.cli import config
 from fnpar.cli.main import _parser
 from fnpar.cli.sources import shipped_configs
-from fnpar.training.gradients import Gradients
-from fnpar.training.insight import Insight
-from fnpar.training.precision import LossScale
-from fnpar.training.state import Health
-from fnpar.training.step import ParallelStep
+from fnpar.insight.figures import Insight
+from fnpar.step.microbatches import Gradients
+from fnpar.step.parallel import ParallelStep
+from fnpar.step.precision import LossScale
+from fnpar.step.state import Health
 from tests.promises import stored_names
 
 # Members that fnpar's layers need of each other, and that no user is promised.

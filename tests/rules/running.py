@@ -6,8 +6,8 @@ import numpy as np
 
 import fnpar
 from fnpar._trees import map_per_replica
-from fnpar.training.layout import Layout
-from fnpar.training.replicate import map_replicas
+from fnpar.step.layout import Layout
+from fnpar.step.replicate import map_replicas
 from tests.replicas import assert_copies_agree, mesh_of
 
 

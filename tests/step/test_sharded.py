@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import fnpar
 from fnpar import strategies
-from fnpar.training.cost import exchange_cost
+from fnpar.step.cost import exchange_cost
 from tests import hlo
 from tests.replicas import assert_close, assert_copies_agree, assert_same_bits
 

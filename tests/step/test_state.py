@@ -7,7 +7,7 @@ from flax import nnx
 from jax.sharding import AbstractMesh
 
 import fnpar
-from fnpar.training.cost import exchange_cost
+from fnpar.step.cost import exchange_cost
 from tests.problem import batch_at, create, initial_params, train_step
 from tests.replicas import assert_close, assert_same_bits, mesh_of
 

@@ -1,0 +1,22 @@
+"""Checkpoints that are either whole and verified, or not used."""
+
+from fnpar.checkpoints.checkpointer import Checkpointer, retention_of
+from fnpar.checkpoints.contents import Item
+from fnpar.checkpoints.lock import FolderLock, is_local
+from fnpar.checkpoints.manifest import Damage, Manifest
+from fnpar.checkpoints.retention import Retention
+from fnpar.checkpoints.store import Store
+
+__all__ = [
+    "Checkpointer",
+    "Damage",
+    "FolderLock",
+    "Item",
+    "Manifest",
+    "Retention",
+    "Store",
+    "contents",
+    "is_local",
+    "loading",
+    "retention_of",
+]

@@ -1,0 +1,189 @@
+"""Finding the newest sound step, and reading it into a template."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree
+from fnpar.checkpoints import arrays, checksums, contents
+from fnpar.checkpoints.contents import Item
+from fnpar.checkpoints.manifest import Damage, Manifest
+from fnpar.checkpoints.store import Store
+from fnpar.cluster import on_first_process, together
+from fnpar.insight import figures as insight
+from fnpar.step import is_state, place
+
+Template = Callable[[Manifest], dict[str, Item]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    manifest: Manifest
+    values: dict[str, list[Any]]
+    damaged: dict[int, str]  # The newer steps that were passed over, and why.
+
+
+def load(store: Store, step: int | None, template: Template) -> Loaded | None:
+    """Reads `step`, or the newest sound step. None means that nothing was ever saved here.
+
+    `template` gives the items to read, or raises if the step does not suit it. All processes call
+    this together, and get the same step or the same error.
+    """
+    damaged: dict[int, str] = {}
+    while (chosen := on_first_process(lambda: _next(store, step, damaged))) is not None:
+        attempt = _Attempt(store, chosen, template)
+        problem = attempt.run(attempt.survey, alike=True)
+        if problem is None:
+            problem = attempt.run(attempt.verify)
+        if problem is None:
+            problem = attempt.run(attempt.read)
+        if problem is None:
+            # Not before all have agreed: these are computations that they must run in step.
+            values = {
+                name: list(map(arrays.retyped, attempt.values[name], item.values))
+                for name, item in attempt.items.items()
+            }
+            return Loaded(attempt.manifest, values, damaged)
+        if problem:
+            damaged[chosen] = problem
+    return None
+
+
+def with_replicas(state: PyTree, counts: dict[str, int], resize: Callable[[Any, int], Any]) -> Any:
+    """Applies `resize` to each `TrainState` whose count of replicas is not the one in `counts`."""
+
+    def change(path: tuple[Any, ...], member: Any) -> Any:
+        replicas = counts[jax.tree_util.keystr(path)]
+        return member if member.replicas == replicas else resize(member, replicas)
+
+    return jax.tree.map_with_path(change, state, is_leaf=is_state)
+
+
+def with_insight_as_saved(state: PyTree, saved: Manifest) -> PyTree:
+    """A template in which just those states have an `insight` that were saved with one."""
+    names = [leaf["name"] for leaf in saved.leaves["state"]]
+
+    def change(path: tuple[Any, ...], member: Any) -> Any:
+        prefix = f"state{jax.tree_util.keystr(path)}.insight."
+        was_on = any(name.startswith(prefix) for name in names)
+        return _with_insight(member, (member.insight or _blank(member, 1)) if was_on else None)
+
+    return jax.tree.map_with_path(change, state, is_leaf=is_state)
+
+
+def with_insight_as_wanted(restored: PyTree, wanted: PyTree) -> PyTree:
+    """Drops an `insight` that is not wanted, and starts one that was not saved."""
+
+    def change(member: Any, like: Any) -> Any:
+        if not like.insight:
+            return _with_insight(member, None)
+        return _with_insight(member, member.insight or _blank(member, like.insight.every))
+
+    return jax.tree.map(change, restored, wanted, is_leaf=is_state)
+
+
+def _with_insight(member: Any, value: insight.Insight | None) -> Any:
+    return dataclasses.replace(member, insight=value)
+
+
+def _blank(member: Any, every: int) -> insight.Insight:
+    blank = insight.start(member.params, member.replicas, every)
+    return jax.tree.map(lambda x: place(np.asarray(x), member.layout.replicated), blank)
+
+
+class _Attempt:
+    def __init__(self, store: Store, step: int, template: Template) -> None:
+        self._store, self._step, self._template = store, step, template
+        self._folder = store.folder(step)
+
+    def survey(self) -> None:
+        """Checks the manifest, the fit of the template, and that all the files are there."""
+        self.manifest = Manifest.read(self._folder)
+        self.items = self._template(self.manifest)
+        self._names = contents.match(self.manifest, self.items, where=self._folder)
+        within = "" if "state" in self.items else "params"
+        self._files = {
+            name: file for name, file in self.manifest.files.items() if name.startswith(within)
+        }
+        checksums.check_listing(self._folder, self._files, within)
+
+    def verify(self) -> None:
+        """Checks this process's share of the files."""
+        share, shares = jax.process_index(), jax.process_count()
+        checksums.check_contents(self._folder, self._files, share, shares)
+
+    def read(self) -> None:
+        self.values = {
+            name: arrays.read(self._folder / name, self._names[name], item.values)
+            for name, item in self.items.items()
+        }
+
+    def run(self, phase: Callable[[], None], *, alike: bool = False) -> str | None:
+        """None if `phase` went well everywhere, "" if the step is gone, or else its damage.
+
+        `alike` says that all processes look at the same things, so that all would see damage.
+        """
+
+        def problem() -> dict[str, Any]:
+            try:
+                phase()
+            except Damage as damage:
+                return {"damage": str(damage)}
+            except OSError as error:
+                return {"errno": error.errno or errno.EIO, "reason": error.strerror or str(error)}
+            return {}
+
+        return together(problem, lambda problems: self._judge(problems, alike))
+
+    def _judge(self, problems: list[dict[str, Any]], alike: bool) -> str | None:
+        if not any(problems):
+            return None
+        if self._step not in self._store.candidates():
+            return ""  # A live run has just deleted it, and has a newer one.
+        for rank, problem in enumerate(problems):
+            if "damage" in problem and alike and not all(problems):
+                raise OSError(
+                    errno.ENOENT,
+                    f"Rank {rank} does not see {self._folder} as rank {problems.index({})} does: "
+                    f"{problem['damage']}. Nothing was changed; all hosts must share the folder.",
+                )
+            if "damage" in problem:  # Which explains any errors that other processes met.
+                return problem["damage"]
+        problem = next(filter(None, problems))
+        raise OSError(
+            problem["errno"],
+            f"Could not read {self._folder}: {problem['reason']}. That is no "
+            "sign of damage, so nothing was changed; try again.",
+        )
+
+
+def _next(store: Store, step: int | None, damaged: dict[int, str]) -> int | None:
+    """The step to try next."""
+    candidates = [candidate for candidate in store.candidates() if candidate not in damaged]
+    if step is None and candidates:
+        return candidates[-1]
+    if step in candidates:
+        return step
+    if step is not None:
+        problem = f"is damaged: {damaged[step]}" if damaged else "does not exist"
+        others = ", ".join(str(other) for other in store.steps() if other != step)
+        raise UsageError(
+            f"The checkpoint {store.folder(step)} {problem}. "
+            + (f"Choose one of the steps {others}." if others else "The folder has no other step.")
+        )
+    lines = [f"step {number}: {problem}" for number, problem in damaged.items()]
+    lines += [f"{name}: set aside earlier" for name in store.damaged()]
+    if not lines:
+        return None
+    raise UsageError(
+        f"No checkpoint in {store.directory} is sound:"
+        + "".join(f"\n  {line}" for line in lines)
+        + "\nPut back a copy of one, or, to start afresh, use another folder or empty this one."
+    )

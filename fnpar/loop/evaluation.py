@@ -1,0 +1,123 @@
+"""Metrics over a whole data set, with every example counted once."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree, map_per_replica
+from fnpar.loop.feeds import count_examples, indexed_batches, is_stream, streamed_batches
+from fnpar.step import TrainState
+
+Measure = Callable[[TrainState, PyTree], Mapping[str, jax.Array]]
+
+
+def evaluate(
+    measure: Measure, state: TrainState, data: Any, *, batch_size_per_replica: int = 32
+) -> dict[str, float]:
+    """The mean over `data` of each value that `measure` gives for an example.
+
+        def measure(state, batch):
+            logits = model(state.params, batch["inputs"])
+            return {"accuracy": logits.argmax(-1) == batch["labels"]}
+
+        fnpar.evaluate(measure, state, test)  # {"accuracy": 0.97, "examples": 360}
+
+    The devices share the work, so every process must call this; all get the same result. The last
+    batch is padded and the padding dropped, so the size of `data` need not divide by anything.
+    `state` is neither changed nor donated, and sharded parameters stay sharded. Of values marked
+    `PerReplica`, `measure` sees one: the mean over the replicas, or of integers replica 0's.
+
+    Args:
+        measure: From the synchronized state and some examples to a dict of arrays, each with one
+            number for each example. It is compiled once: define it once, not for every call.
+        state: The state to evaluate.
+        data: As for `fit`: a pytree of arrays, a source of examples, or an iterable of batches.
+            Those may have any sizes, and on each process are that process's share of the data.
+        batch_size_per_replica: Examples to work on at a time, as in training.
+
+    Returns:
+        The means, added up in float64, and under "examples" their count.
+    """
+    if batch_size_per_replica < 1:
+        raise UsageError(f"batch_size_per_replica is {batch_size_per_replica}; use 1 or more.")
+    read = streamed_batches if is_stream(data) else indexed_batches
+    measure_batch = jax.jit(_measure_batch, static_argnums=0, out_shardings=state.layout.replicated)
+    totals: dict[str, float] = collections.defaultdict(float)
+
+    def add(real: np.ndarray, values: Mapping[str, jax.Array]) -> None:
+        for name, value in values.items():
+            totals[name] += float(np.asarray(value)[real].astype(np.float64).sum())
+
+    examples = 0
+    in_flight: collections.deque[tuple[np.ndarray, Mapping[str, jax.Array]]] = collections.deque()
+    with state.layout.context():
+        shared = _shared(state)
+    size = batch_size_per_replica * state.replicas
+    with contextlib.closing(read(data, size, state.mesh)) as batches:
+        for batch, real in batches:  # The user's iterator runs outside the mesh's context.
+            examples += int(real.sum())
+            with state.layout.context():
+                in_flight.append((real, measure_batch(measure, shared, batch)))
+            if len(in_flight) > 2:
+                add(*in_flight.popleft())
+    for real, values in in_flight:
+        add(real, values)
+    return {**{name: total / examples for name, total in totals.items()}, "examples": examples}
+
+
+def _shared(state: TrainState) -> TrainState:
+    """One state for all devices, so that no example's score depends on where it is measured."""
+    state = dataclasses.replace(state.synchronized(), strategy_state=None, local_model_state=None)
+    return map_per_replica(_typical, state)
+
+
+@jax.jit
+def _typical(rows: jax.Array) -> jax.Array:
+    if jnp.issubdtype(rows.dtype, jnp.inexact):
+        return rows.mean(0)
+    # An Explicit mesh axis cannot be sliced.
+    sharding = jax.typeof(rows).sharding
+    whole = sharding.update(spec=PartitionSpec())
+    return (jax.sharding.reshard(rows, whole) if any(sharding.spec) else rows)[0]
+
+
+def _measure_batch(measure: Measure, state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
+    def on_replica(state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
+        values = measure(state, state.layout.split_batch(batch))
+        _check_values(values, count_examples(batch))
+        return dict(values)
+
+    return jax.shard_map(
+        on_replica,
+        mesh=state.mesh,
+        in_specs=(PartitionSpec(), PartitionSpec("data")),
+        out_specs=PartitionSpec("data"),
+        axis_names=state.layout.manual_axes,
+        check_vma=False,
+    )(state, batch)
+
+
+def _check_values(values: object, rows: int) -> None:
+    if not isinstance(values, Mapping):
+        raise UsageError(
+            f"The function to evaluate returned {type(values).__name__}; return a dict such as "
+            "{'loss': losses}, with one number for each example."
+        )
+    if "examples" in values:
+        raise UsageError("'examples' is the name of evaluate's own count; rename that metric.")
+    for name, value in values.items():
+        if jnp.shape(value) != (rows,):
+            raise UsageError(
+                f"The metric {name!r} has shape {jnp.shape(value)} for {rows} examples; return one "
+                "number for each example, not their mean, so that padding can be left out."
+            )

@@ -1,0 +1,261 @@
+"""`fit`: checks its arguments, finds where the run stands, and starts the loop."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from etils import epath
+
+from fnpar._checks import is_number
+from fnpar._errors import UsageError
+from fnpar._trees import named_leaves
+from fnpar.cluster import agreement, on_first_process, preemption
+from fnpar.loop.early_stopping import EarlyStopping, Referee
+from fnpar.loop.feeds import Feed, Position, ShuffledFeed, StreamFeed, count_examples, sources
+from fnpar.loop.logs import DeferredMetrics, Journal, RunFolder, check_usable
+from fnpar.loop.profiling import ProfileWindow
+from fnpar.loop.running import Evaluation, Loop, Step, StepReport, Stopped
+from fnpar.loop.timer import SharedTimer
+from fnpar.step import ParallelStep, states_in
+
+if TYPE_CHECKING:
+    from fnpar.checkpoints import Checkpointer, Retention
+
+__all__ = ["StepReport", "Stopped", "fit"]
+
+
+def fit(
+    step: Step,
+    state: Any,
+    data: Any,
+    *,
+    batch_size_per_replica: int | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    evaluation: Evaluation | None = None,
+    eval_every: int | None = None,
+    early_stopping: EarlyStopping | None = None,
+    callbacks: Sequence[Callable[[StepReport], object]] = (),
+    directory: epath.PathLike | None = None,
+    checkpointer: Checkpointer | None = None,
+    checkpoint_every: int | None = 500,
+    checkpoint_seconds: float | None = None,
+    resize: bool = False,
+    max_skipped: int | None = 25,
+    check_drift_every: int | None = None,
+    profile: tuple[int, int] | None = None,
+    tensorboard: bool = False,
+    progress: bool = True,
+) -> Any:
+    """Trains on batches of `data`, and returns the synchronized final state.
+
+        state = fnpar.fit(train_step, state, {"x": x, "y": y}, batch_size_per_replica=32,
+                          epochs=2, directory="runs/first")
+
+    The same call again resumes from the newest sound checkpoint, and ends with the same bits as an
+    uninterrupted run. The order of examples follows from the state's seed alone, whatever the
+    devices and processes. With several processes all make this call, and each reads only the rows
+    of its own replicas.
+
+    An iterable of batches keeps its own order, and on each process gives that process's rows. An
+    iterator with `get_state` and `set_state`, as Grain's have, resumes in place; any other is read
+    again up to the checkpoint. A short last batch is left out.
+
+    With a period above 1, metrics are reduced and logged at syncs, and no collective runs in
+    between. Callbacks need every step's metrics, so with them each step has a small all-reduce.
+
+    Args:
+        step: A function made by `parallelize`, whose metrics are a dict.
+        state: A `TrainState`, or a pytree of them, of which the first gives the seed and the step
+            to start from. It is donated if `step` donates.
+        data: A pytree of arrays with one example in each row, which may be memory-mapped; a source
+            whose `__len__` and `__getitem__` give examples, such as a list of dicts; or an
+            iterator or other iterable of batches.
+        batch_size_per_replica: The examples that each replica gets in a step. An iterable needs
+            none, and its batches must agree with one that is given.
+        steps: The step to end at, counted from the start of the run and not from this call.
+        epochs: In place of `steps`: as many whole batches as fit in this many passes over `data`.
+            With neither, an iterable is read once, to its end.
+        evaluation: From the synchronized state to a dict of numbers, usually by `fnpar.evaluate`.
+            Called after the last step and every `eval_every` steps.
+        eval_every: Steps between evaluations.
+        early_stopping: When to end the run because evaluations no longer improve. The last state
+            is returned, and the best is kept among the checkpoints.
+        callbacks: Functions that get a `StepReport` after each step.
+        directory: The run's folder, for `metrics.jsonl`, `events.jsonl` and `checkpoints/`. Without
+            it, and without `checkpointer`, nothing is written.
+        checkpointer: Your own `Checkpointer`, for another place or retention. If it has
+            `keep_best`, each evaluation that is the best so far is saved; if not, it is given
+            `early_stopping`'s metric as that. It is left open.
+        checkpoint_every: Steps between saves. The last step is always saved.
+        checkpoint_seconds: Also save when this long has passed since the last save.
+        resize: Accept a checkpoint of another replica count. The position in the data is kept.
+        max_skipped: Give up once this many updates in a row were skipped as non-finite, or
+            if the parameters are not finite at a save or at the end.
+        check_drift_every: Steps between checks that all devices hold the same shared parameters.
+            If given, the check also precedes each save.
+        profile: The first and last step, from 1, of a trace for Perfetto, in `directory/profile`.
+        tensorboard: Whether to write the log's numbers to `directory/tensorboard` too.
+        progress: Whether to show progress on standard error.
+
+    Raises:
+        Stopped: After SIGTERM or Ctrl-C.
+        UsageError: For an unusable argument, a folder in use by another run, processes that were
+            given different arguments, or too many skipped updates.
+    """
+    counts = {
+        "batch_size_per_replica": batch_size_per_replica,
+        "steps": steps,
+        "eval_every": eval_every,
+        "checkpoint_every": checkpoint_every,
+        "max_skipped": max_skipped,
+        "check_drift_every": check_drift_every,
+    }
+    amounts = {"epochs": epochs, "checkpoint_seconds": checkpoint_seconds}
+    _check_positive(counts, numbers.Integral, "a whole number")
+    _check_positive(amounts, numbers.Real, "a finite number")
+    streaming = sources.is_stream(data)
+    if (steps and epochs) or not (steps or epochs or streaming):
+        raise UsageError("Give the run's length as either steps or epochs.")
+    if eval_every and evaluation is None:
+        raise UsageError("eval_every needs something to run; pass evaluation= too.")
+    if checkpoint_seconds and directory is None and checkpointer is None:
+        raise UsageError("checkpoint_seconds needs a place to save to; pass directory= too.")
+    if profile and (directory is None or not 1 <= profile[0] <= profile[1]):
+        raise UsageError(f"profile={profile} needs 1 <= first <= last, and a directory.")
+
+    if tensorboard and directory is None:
+        raise UsageError("tensorboard=True needs a place to write to; pass directory= too.")
+    if not isinstance(early_stopping, EarlyStopping | None):
+        raise UsageError(f"early_stopping is {early_stopping!r}; pass a fnpar.EarlyStopping(...).")
+    if early_stopping and not eval_every:
+        raise UsageError("early_stopping counts evaluations; pass evaluation= and eval_every= too.")
+    if not streaming and batch_size_per_replica is None:
+        raise UsageError(
+            "The data is a collection of examples, so fit needs batch_size_per_replica. If its "
+            "items are whole batches, pass iter(data)."
+        )
+
+    if not states_in(state):
+        raise UsageError(
+            f"fit needs a TrainState, not {type(state).__name__}; make one with "
+            "fnpar.TrainState.create(params, strategy)."
+        )
+    rows = None if streaming else sources.as_rows(data)
+    epoch_size = None if streaming else count_examples(rows)
+    if jax.process_count() > 1:  # The state and the step compare parameters and program themselves.
+        settings: dict[str, Any] = {
+            **counts,
+            **amounts,
+            "evaluation": evaluation is not None,
+            "early_stopping": early_stopping,
+            "resize": resize,
+            "tensorboard": tensorboard,
+            "saving": directory is not None or checkpointer is not None,
+            "retention": _retention(checkpointer),
+            "data is an iterable": streaming,
+            "data is an iterator": isinstance(data, Iterator),
+        }
+        settings |= {f"data{name}": (x.dtype, x.shape) for name, x in named_leaves(rows)}
+        agreement.require_same({name: str(value) for name, value in settings.items()})
+
+    with contextlib.ExitStack() as stack:
+        path, on_start = None, None
+        if directory is not None:
+            folder = directory if isinstance(directory, RunFolder) else RunFolder(directory)
+            if tensorboard:
+                on_first_process(lambda: check_usable(folder.path))
+            path, on_start = stack.enter_context(folder).path, folder.on_start
+            checkpointer = checkpointer or stack.enter_context(_default_checkpointer(path))
+        position, saved = None, {}
+        if checkpointer is not None:
+            state = checkpointer.restore(state, resize=resize)
+            if position := Position.from_extra(checkpointer.extra, epoch_size):
+                saved = checkpointer.extra["fit"]
+        first = states_in(state)[0]
+        if position is None:
+            done = int(first.step)
+            position = Position(done, done * (batch_size_per_replica or 0) * first.replicas)
+        referee = Referee(early_stopping, _retention(checkpointer, early_stopping), saved)
+
+        feed: Feed
+        sizes: dict[str, Any] = {"batch_size_per_replica": batch_size_per_replica}
+        sizes |= {"steps": steps, "epochs": epochs}
+        if streaming:
+            feed = StreamFeed(
+                data,
+                first,
+                position,
+                saved.get("iterators"),
+                **sizes,
+                saving=checkpointer is not None,
+                say=lambda message: journal.say(message),
+            )
+        else:
+            feed = ShuffledFeed(rows, first, position, **sizes)
+        stack.callback(feed.close)
+
+        # Only now, when nothing is left to refuse in the checkpoint, is the log cut back to it.
+        last = feed.last
+        journal = Journal(
+            path, step=position.step, steps=last, show=progress, tensorboard=tensorboard
+        )
+        stack.callback(journal.close)
+        if position.step:
+            journal.say(f"Resuming at step {position.step}{f' of {last}' if last else ''}.")
+        window = None
+        if profile and path is not None:
+            window = ProfileWindow(*profile, path / "profile")
+            stack.callback(window.close)
+            if profile[0] > (last or math.inf) or profile[1] <= position.step:
+                journal.say(f"No profile: steps {profile[0]} to {profile[1]} will not be run.")
+        stack.enter_context(preemption.catching())
+        deferred = None
+        period = min(one.strategy.period for one in states_in(state))
+        if period > 1 and isinstance(step, ParallelStep) and not callbacks:
+            step, deferred = step._unreduced, DeferredMetrics(states_in(state))
+        return Loop(
+            step=step,
+            feed=feed,
+            deferred=deferred,
+            position=position,
+            journal=journal,
+            evaluation=evaluation,
+            eval_every=eval_every,
+            referee=referee,
+            callbacks=callbacks,
+            checkpointer=checkpointer,
+            checkpoint_every=checkpoint_every,
+            timer=SharedTimer(checkpoint_seconds, position.step) if checkpoint_seconds else None,
+            max_skipped=max_skipped,
+            check_drift_every=check_drift_every,
+            window=window,
+            on_start=on_start,
+        ).run(state)
+
+
+def _default_checkpointer(directory: epath.Path) -> Checkpointer:
+    from fnpar.checkpoints import Checkpointer
+
+    return Checkpointer(directory / "checkpoints")
+
+
+def _retention(
+    checkpointer: Checkpointer | None, rule: EarlyStopping | None = None
+) -> Retention | None:
+    if checkpointer is None:
+        return None
+    from fnpar.checkpoints import retention_of
+
+    return retention_of(checkpointer, default_best=(rule.metric, rule.mode) if rule else None)
+
+
+def _check_positive(values: Mapping[str, Any], kind: Any, description: str) -> None:
+    for name, value in values.items():
+        if value is not None and not (is_number(value, kind) and 0 < value < math.inf):
+            raise UsageError(f"{name} is {value!r}, but must be {description} above 0.")

@@ -1,0 +1,72 @@
+"""Keeps metrics on their replicas between syncs, so that logging adds no collective there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import jax
+
+from fnpar._trees import PerReplica, PyTree
+from fnpar.cluster import watchdog
+from fnpar.loop.logs.records import Record, readable
+from fnpar.step import Layout, TrainState, Unreduced, reduce_steps
+from fnpar.strategies import find_clock
+
+# The reduction compiles for a fixed number of steps, and the time for that grows with it.
+_LONGEST_CHUNK = 16
+
+
+class DeferredMetrics:
+    """The records of the steps since the last sync. All processes make the same calls on it."""
+
+    def __init__(self, states: Sequence[TrainState]) -> None:
+        periods = [state.strategy.period for state in states]
+        self._period = min(periods)
+        self._pacer = periods.index(self._period)
+        self._layout: Layout = states[self._pacer].layout
+        self._held: list[tuple[Record, PerReplica[Unreduced]]] = []
+        self._steps_to_sync = 1
+
+    def hold(self, record: Record, metrics: PerReplica[Unreduced]) -> None:
+        self._held.append((record, metrics))
+
+    def is_due(self, states: Sequence[TrainState], step: int) -> bool:
+        """Whether the step just taken was a sync. To be asked after every step.
+
+        Warm-ups, skipped syncs and adaptive periods all move the syncs, so only the devices know.
+        Asking them means waiting, and is done only at a step that should have been one.
+        """
+        self._steps_to_sync -= 1
+        if self._steps_to_sync > 0:
+            return False
+        state = states[self._pacer]
+        clock, current = find_clock(state.strategy_state), state.strategy.current_period
+        with watchdog.waiting():
+            period = int(current(state.strategy_state)) if current else self._period
+            phase = step % period if clock is None else int(clock.phase)
+        self._steps_to_sync = period - phase
+        # A sync that keeps being skipped is retried at every step, and the log must not wait.
+        return phase == 0 or len(self._held) >= 2 * self._period
+
+    def release(self) -> Iterator[Record]:
+        """The records that were held, with their metrics reduced."""
+        held, self._held = self._held, []
+        length = min(self._period, _LONGEST_CHUNK)
+        for start in range(0, len(held), length):
+            records, steps = zip(*held[start : start + length], strict=True)
+            with self._layout.context():
+                reduced = reduce_steps([*steps, *steps[-1:] * (length - len(steps))], self._layout)
+            for record, metrics in zip(records, reduced, strict=False):
+                yield merged(record, _fetched(metrics))
+
+
+def merged(record: Record, metrics: PyTree) -> Record:
+    """`record` with the step's metrics, which go before its evaluation."""
+    last = {"eval": record["eval"]} if "eval" in record else {}
+    return {**{k: v for k, v in record.items() if k not in last}, **(metrics or {}), **last}
+
+
+def _fetched(metrics: PyTree) -> PyTree:
+    """Waits, since a long queue of collectives can deadlock the CPU back end."""
+    with watchdog.waiting():
+        return jax.device_get(readable(metrics))

@@ -1,0 +1,67 @@
+"""A run's folder: one run at a time, and no half-written file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Self
+
+from etils import epath
+
+from fnpar._errors import UsageError
+from fnpar.checkpoints import FolderLock, is_local
+from fnpar.cluster import on_first_process
+
+
+def write_atomically(path: epath.Path, content: bytes) -> None:
+    """Replaces the file, so that at any moment it holds either the old content or the new."""
+    if not is_local(path):  # An object appears only when it is complete.
+        path.write_bytes(content)
+        return
+    draft = path.with_name(f".{path.name}.part")
+    with open(draft, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+
+
+class RunFolder:
+    """Holds a run's folder, creating it if need be, from the first `with` to the last one's end.
+
+    All processes enter it together. The nesting lets a caller hold the folder round `fit`.
+    """
+
+    on_start: Callable[[int], None] | None = None
+    """`fit` calls it with the run's last step once the first has run, and it can refuse no more."""
+
+    def __init__(self, path: epath.PathLike) -> None:
+        self.path = epath.Path(path)
+        if is_local(self.path):
+            self.path = epath.Path(os.path.abspath(os.path.expanduser(self.path)))
+        self._lock = FolderLock(self.path)
+        self._depth = 0
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    def __enter__(self) -> Self:
+        if not self._depth:
+            on_first_process(self._create)
+            self._lock.__enter__()
+        self._depth += 1
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._lock.__exit__(*exception)
+
+    def _create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot use {self.path} as a run's folder: {error.strerror or error}. Choose a "
+                "folder that you can write to."
+            ) from None

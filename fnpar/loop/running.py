@@ -1,0 +1,281 @@
+"""The steps of a run that `fit` has set up."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.profiler import StepTraceAnnotation, TraceAnnotation
+
+from fnpar._errors import Diverged
+from fnpar._trees import PyTree
+from fnpar.cluster import preemption, watchdog
+from fnpar.loop.consistency import check_drift, first_non_finite
+from fnpar.loop.early_stopping import Referee
+from fnpar.loop.feeds import Feed, Position
+from fnpar.loop.logs import (
+    DeferredMetrics,
+    Event,
+    Journal,
+    check_names,
+    merged,
+    plain,
+    read_fields,
+    readable,
+    scalars,
+)
+from fnpar.loop.profiling import ProfileWindow
+from fnpar.loop.timer import SharedTimer
+from fnpar.step import TrainState, map_states, states_in
+
+if TYPE_CHECKING:
+    from fnpar.checkpoints import Checkpointer
+
+Step = Callable[[Any, PyTree], tuple[Any, PyTree]]
+Evaluation = Callable[[Any], Mapping[str, float]]
+
+# Reading `state.health` waits for the devices, so it is done no more often than this.
+_STEPS_BETWEEN_HEALTH_CHECKS = 25
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepReport:
+    """What `fit` gives its callbacks after each step, on every process.
+
+    Attributes:
+        step: The steps taken so far, earlier attempts included.
+        steps: The step at which the run is to end, or None if an iterable's end decides that.
+        state: The new state. The next step donates its arrays, so copy what you keep.
+        metrics: The step's metrics, as device arrays: reading one waits for the step to finish.
+        evaluation: The evaluation of this state, if one was due.
+    """
+
+    step: int
+    steps: int | None
+    state: Any
+    metrics: PyTree
+    evaluation: Mapping[str, float] | None
+
+
+class Stopped(SystemExit):
+    """Raised by `fit` after SIGTERM or Ctrl-C, once all processes have saved the same step.
+
+    Left alone it ends the program with the signal's exit code, so that the code after `fit` never
+    takes an unfinished run for a finished one.
+
+    Attributes:
+        state: The state at the stop, from which another `fit` goes on.
+    """
+
+    def __init__(self, code: int, state: Any) -> None:
+        super().__init__(code)
+        self.state = state
+
+
+@dataclasses.dataclass(kw_only=True)
+class Loop:
+    """Whatever it decides, all processes decide alike."""
+
+    step: Step
+    feed: Feed
+    deferred: DeferredMetrics | None
+    position: Position
+    journal: Journal
+    evaluation: Evaluation | None
+    eval_every: int | None
+    referee: Referee
+    callbacks: Sequence[Callable[[StepReport], object]]
+    checkpointer: Checkpointer | None
+    checkpoint_every: int | None
+    timer: SharedTimer | None
+    max_skipped: int | None
+    check_drift_every: int | None
+    window: ProfileWindow | None
+    on_start: Callable[[int], None] | None
+
+    def run(self, state: Any) -> Any:
+        try:
+            return self._run(state)
+        except Exception:
+            # Other processes may not have met this error, and would not join the reduction.
+            if jax.process_count() == 1:
+                with contextlib.suppress(Exception):
+                    self._sync_log()
+            raise
+
+    def _run(self, state: Any) -> Any:
+        position, origin = self.position, None
+        ending: Event | None = None
+        if self.referee.out_of_patience and position.step != self.feed.last:
+            ending = "early_stop"
+        elif not self._more():
+            ending = "finish"
+        while ending is None:
+            with TraceAnnotation("fnpar/data"):
+                batch = self.feed.take()
+            if self.window:
+                self.window.before(position.step + 1, self.step, state, batch)
+            with StepTraceAnnotation("fnpar/step", step_num=position.step + 1):
+                state, metrics = self.step(state, batch)
+            if origin is None:  # The clock leaves out the compilation.
+                self._begin(state, metrics)
+                origin = time.monotonic() - position.seconds
+            position.step += 1
+            position.examples += self.feed.batch_size
+            position.seconds = round(time.monotonic() - origin, 4)
+            ending = self._after_step(state, metrics)
+            if self.window:
+                self.window.after(position.step, state)
+        self._finish(state, ending, trained=origin is not None)
+        if ending == "stop":
+            raise Stopped(preemption.exit_code(), state)
+        return map_states(TrainState.synchronized, state)
+
+    def _more(self) -> bool:
+        with TraceAnnotation("fnpar/data"):
+            return self.feed.more()
+
+    def _begin(self, state: Any, metrics: PyTree) -> None:
+        check_names(metrics.value.metrics if self.deferred else metrics)
+        if self.on_start and self.feed.last is not None:
+            self.on_start(self.feed.last)
+        self.journal.event("start", self.position.step, states_in(state))
+
+    def _after_step(self, state: Any, metrics: PyTree) -> Event | None:
+        """Does what is due, and tells why the run ends here, if it does."""
+        step = self.position.step
+        stop, last = preemption.should_stop(step), not self._more()
+        evaluation, values, best = None, None, False
+        if self.evaluation is not None and (last or self._due(self.eval_every)):
+            jax.block_until_ready(state)  # A step that hangs is a stall, and must not be excused.
+            with TraceAnnotation("fnpar/evaluation"), watchdog.excused("evaluating"):
+                evaluation = self.evaluation(map_states(TrainState.synchronized, state))
+            values = scalars(plain(readable(evaluation)))
+            best = self.referee.judge(values, step, scheduled=self._due(self.eval_every))
+        ending: Event | None = None
+        if last or self.referee.out_of_patience:
+            ending = "finish" if last else "early_stop"
+        elif stop:
+            ending = "stop"
+
+        report = StepReport(
+            step=step, steps=self.feed.last, state=state, metrics=metrics, evaluation=evaluation
+        )
+        for callback in self.callbacks:
+            with TraceAnnotation("fnpar/callback"):
+                callback(report)
+        with TraceAnnotation("fnpar/log"):
+            self._log(state, metrics, evaluation, last=ending not in (None, "stop"))
+
+        rings = self.timer is not None and self.timer.rings(step)
+        due = best or rings or self._due(self.checkpoint_every)
+        saving = ending is not None or (self.checkpointer is not None and due)
+        self._check(state, saving=saving)
+        if saving:
+            self._save(state, values)
+        return ending
+
+    def _check(self, state: Any, *, saving: bool) -> None:
+        if self.max_skipped and (
+            saving or self._due(min(self.max_skipped, _STEPS_BETWEEN_HEALTH_CHECKS))
+        ):
+            self._check_health(state, self.max_skipped, saving=saving)
+        if self.check_drift_every and (saving or self._due(self.check_drift_every)):
+            self._release()
+            with TraceAnnotation("fnpar/drift_check"):
+                for one in states_in(state):
+                    shared = {"params": one.params, "model_state": one.model_state}
+                    check_drift({**shared, "extras": one.extras}, one.mesh, self.position.step)
+
+    def _log(
+        self, state: Any, metrics: PyTree, evaluation: Mapping[str, float] | None, *, last: bool
+    ) -> None:
+        record = dataclasses.asdict(self.position)
+        record |= read_fields(states_in(state), self.position.step, last=last)
+        if evaluation is not None:
+            record["eval"] = evaluation
+        if self.deferred is None:
+            self.journal.add(merged(record, metrics))
+            return
+        self.deferred.hold(record, metrics)
+        if self.deferred.is_due(states_in(state), self.position.step) or "eval" in record:
+            self._release()
+
+    def _release(self) -> None:
+        for record in self.deferred.release() if self.deferred else ():
+            self.journal.add(record)
+
+    def _sync_log(self) -> None:
+        self._release()
+        self.journal.sync()
+
+    def _due(self, every: int | None) -> bool:
+        return every is not None and self.position.step % every == 0
+
+    def _check_health(self, state: Any, limit: int, *, saving: bool) -> None:
+        for one in states_in(state):
+            streak, step = int(one.health.streak), self.position.step
+            # A step cannot take back a shared optimizer's update without a copy of its state.
+            with one.layout.context():
+                name = first_non_finite(one.params) if saving or streak >= limit else None
+            if name:
+                self._sync_log()
+                raise Diverged(
+                    f"At step {step}, the parameter {name} is not finite. Non-finite gradients are "
+                    "skipped, so look at the optimizer, its learning rate and the initial "
+                    "parameters. This state is not saved; max_skipped=None turns the check off."
+                )
+            if streak >= limit and not _scale_lags(one):
+                self._sync_log()
+                replica = int(one.health.replica)
+                source = f"from replica {replica}" if replica >= 0 else "in the combined update"
+                raise Diverged(
+                    f"At step {step}, the last {streak} updates have all been skipped for "
+                    f"non-finite values, most recently {source}. Lower the learning rate, or look "
+                    "for NaN in the data and the loss; max_skipped sets this limit."
+                )
+
+    def _save(self, state: Any, values: Mapping[str, float] | None) -> None:
+        if self.checkpointer is None:
+            return
+        with TraceAnnotation("fnpar/checkpoint"):
+            self._sync_log()  # First, or a kill could leave a checkpoint beyond the log.
+            jax.block_until_ready(state)
+            extra = self.position.to_extra(
+                self.feed.epoch_size, iterators=self.feed.place(), **self.referee.to_json()
+            )
+            self.checkpointer.save(state, extra=extra, metrics=values)
+        if self.timer:
+            self.timer.restart()
+
+    def _finish(self, state: Any, ending: Event, *, trained: bool) -> None:
+        self._sync_log()
+        step, states = self.position.step, states_in(state)
+        if skipped := sum(int(one.health.skipped) for one in states):
+            self.journal.say(f"Updates skipped for non-finite values: {skipped}.")
+        if self.checkpointer is not None:
+            self.checkpointer.wait()
+        if trained:
+            self.journal.event(ending, step, states)
+        if ending == "stop":
+            saved = "" if self.checkpointer is None else ", which is saved"
+            self.journal.say(f"Stopped at step {step}{saved}.")
+        elif ending == "early_stop":
+            remedy = "" if trained else " To go on, raise the patience or drop early stopping."
+            self.journal.say(f"Stopped early at step {step}: {self.referee.explain()}.{remedy}")
+        else:
+            self.feed.conclude()
+
+
+def _scale_lags(state: TrainState) -> bool:
+    """With a period, the loss scale first hears of overflows at the sync. That is then tried again
+    at each step, with a smaller scale, so the streak says nothing until the scale is at its floor.
+    """
+    scale, precision = state.loss_scale, state.precision
+    if state.strategy.period == 1 or scale is None or precision is None:
+        return False
+    return precision.shrink < 1 and bool(scale.scale > precision.min_scale)

@@ -1,0 +1,37 @@
+"""The train state, and the compiled step that runs a user's function on all replicas.
+
+`state` holds `apply_gradients`, `parallel` compiles the step, and `replicate` maps it over the
+replicas that `layout` and `sharding` lay on a mesh.
+"""
+
+from fnpar.step.checksums import checksum, without_key_type
+from fnpar.step.cost import exchange_cost
+from fnpar.step.layout import REPLICA_AXES, Layout, nearest_multiples, place
+from fnpar.step.metrics import Unreduced, reduce_steps
+from fnpar.step.microbatches import gradients
+from fnpar.step.parallel import ParallelStep, parallelize
+from fnpar.step.precision import Precision
+from fnpar.step.sharding import DATA_AXIS, fully_sharded
+from fnpar.step.state import TrainState, is_state, map_states, states_in
+
+__all__ = [
+    "DATA_AXIS",
+    "REPLICA_AXES",
+    "Layout",
+    "ParallelStep",
+    "Precision",
+    "TrainState",
+    "Unreduced",
+    "checksum",
+    "exchange_cost",
+    "fully_sharded",
+    "gradients",
+    "is_state",
+    "map_states",
+    "nearest_multiples",
+    "parallelize",
+    "place",
+    "reduce_steps",
+    "states_in",
+    "without_key_type",
+]

@@ -1,0 +1,149 @@
+"""The first values of a `TrainState`: checked, laid out, and never whole on one device."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnpar._checks import positive_int
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree, is_per_replica, named_leaves
+from fnpar.cluster import agreement
+from fnpar.collectives import axes_of
+from fnpar.step import sharding
+from fnpar.step.checksums import checksum
+from fnpar.step.inputs import require_arrays
+from fnpar.step.layout import Layout
+from fnpar.step.precision import Precision, cast_floats
+from fnpar.strategies import Strategy, require_strategy
+
+_LONGEST_INTERVAL = 1_000_000  # Steps are counted in 32 bits.
+
+
+class Values(NamedTuple):
+    params: PyTree
+    """None if they come from a function."""
+    model_state: PyTree
+    extras: PyTree
+    seed: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The checked arguments of `TrainState.create`."""
+
+    values: Values
+    make_params: Any
+    strategy: Strategy
+    layout: Layout
+    precision: Precision | None
+    insight_every: int | None
+
+    def params(self, values: Values) -> PyTree:
+        params = values.params
+        if self.make_params:
+            params = self.make_params(jax.random.wrap_key_data(values.seed, impl="threefry2x32"))
+            require_arrays(params, "params")
+        _require_trainable(params)
+        return cast_floats(params, jnp.float32) if self.precision else params
+
+
+def recipe(
+    params: Any,
+    strategy: Strategy,
+    *,
+    mesh: Any,
+    replicas: int | None,
+    param_specs: PyTree,
+    model_state: PyTree,
+    extras: PyTree,
+    extras_specs: PyTree,
+    precision: Precision | None,
+    seed: int,
+    insight: bool,
+    insight_every: int,
+) -> Recipe:
+    require_strategy(strategy)
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+        raise UsageError(f"seed={seed!r} must be a whole number from 0 to 2**64 - 1.")
+    if precision is not None and not isinstance(precision, Precision):
+        raise TypeError(f'precision={precision!r} must be such as fnpar.Precision("bfloat16").')
+    if not isinstance(insight, bool):
+        raise UsageError(f"insight={insight!r} must be True or False; see also insight_every=.")
+    every = positive_int("insight_every", insight_every)
+    if every > _LONGEST_INTERVAL:
+        raise UsageError(f"insight_every={every} must be at most {_LONGEST_INTERVAL:,} steps.")
+    key_data = np.array(divmod(int(seed), 2**32), np.uint32)
+    function = params if _is_function(params) else None
+    values = Values(None if function else params, model_state, extras, key_data)
+    require_arrays(values, "")
+    layout = Layout.of(mesh, replicas)
+    plain = Recipe(values, function, strategy, layout, precision, every if insight else None)
+
+    if extras_specs is None:
+        extras_specs = sharding.as_given(extras, layout.mesh)
+    placed_extras = sharding.resolve(extras_specs, extras, layout.mesh, "extras")
+    placed_extras = tuple(leaf for leaf in placed_extras if axes_of(leaf.spec))
+    if param_specs is None and not placed_extras:
+        return plain
+    shapes = jax.eval_shape(plain.params, Values(values.params, None, None, key_data))
+    placed = sharding.resolve(param_specs, shapes, layout.mesh, "params")
+    _require_rule_for_shards(strategy, placed, layout)
+    policies = [x for x in (param_specs, extras_specs) if isinstance(x, sharding.FullySharded)]
+    batch_axis = policies[0].axis if policies else None
+    return dataclasses.replace(plain, layout=layout.sharded(placed, placed_extras, batch_axis))
+
+
+def require_same_on_all_processes(values: Values) -> None:
+    """JAX takes each process's word that its copy of a replicated array is like the others."""
+    if jax.process_count() == 1:
+        return
+    trees = dict(zip(("parameters", "model state", "extras"), values, strict=False))
+    sums = jax.jit(lambda trees: jax.tree.map(checksum, trees))(trees)
+    facts = {"seed": str(int(np.asarray(values.seed) @ np.array([2**32, 1], np.uint64)))}
+    for name, tree in trees.items():
+        pairs = zip(named_leaves(tree), jax.tree.leaves(sums[name]), strict=True)
+        text = [
+            (path, x.dtype, x.shape, int(total.addressable_data(0))) for (path, x), total in pairs
+        ]
+        facts[f"initial {name}"] = hashlib.sha256(repr(text).encode()).hexdigest()[:16]
+    agreement.require_same(facts)
+
+
+def _require_trainable(params: PyTree) -> None:
+    if any(map(is_per_replica, jax.tree.leaves(params, is_leaf=is_per_replica))):
+        raise UsageError("params cannot hold a PerReplica value; keep it in extras.")
+    if not jax.tree.leaves(params):
+        raise UsageError(f"params={params!r} holds no array to train.")
+    for path, leaf in named_leaves(params):
+        if not jnp.issubdtype(dtype := jax.typeof(leaf).dtype, jnp.inexact):
+            raise TypeError(
+                f"Parameter {path} is {dtype}, which has no gradient. Keep counters and random "
+                "keys in model_state or extras."
+            )
+
+
+def _require_rule_for_shards(
+    strategy: Strategy, placed: tuple[sharding.Placed, ...], layout: Layout
+) -> None:
+    if strategy.rule is None or strategy.rule.on_shards:
+        return
+    for path, _, spec in placed:
+        if any(layout.mesh.shape[name] > 1 for name in axes_of(spec)):
+            raise UsageError(
+                f"The rule {strategy.rule.name} cannot work on params{jax.tree_util.keystr(path)}, "
+                f"which {spec} splits. It would have to gather the leaf, or work on shards and "
+                "so give results and checkpoints that depend on the mesh. Use the mean or Adasum, "
+                "with a period for slow links; or leave the trained parameters unsplit."
+            )
+
+
+def _is_function(params: Any) -> bool:
+    """An Equinox module is callable too, but it is a pytree of its arrays."""
+    is_leaf = jax.tree_util.all_leaves([params])
+    return callable(params) and (is_leaf or isinstance(params, jax.tree_util.Partial))

@@ -1,0 +1,36 @@
+"""What a strategy's exchange costs, from shapes alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from fnpar.collectives import Traffic, count_traffic
+from fnpar.step.replicate import map_replicas
+from fnpar.step.state import TrainState
+from fnpar.step.views import enter, leave
+
+
+def exchange_cost(state: TrainState) -> Traffic:
+    """What one device sends per step, once any warm-up is over, and the rounds of one exchange.
+
+    It is counted from the traced program: all that `apply_gradients` sends, the model state
+    included, metrics and insight aside. With a period, a sync's bytes are spread over its steps;
+    an adaptive one counts as it now stands.
+    """
+
+    def exchange(tree: Any, _: None, replica: jax.Array) -> tuple[TrainState]:
+        state = enter(tree, replica)
+        # Stand-ins for values that this replica has computed.
+        grads, model_state = jax.lax.optimization_barrier((state.params, state.model_state))
+        return (leave(state.apply_gradients(grads, model_state=model_state)),)
+
+    state = dataclasses.replace(state, insight=None)
+    traced = jax.jit(lambda state: map_replicas(exchange, state.layout, state)).trace(state)
+    sync = count_traffic(traced.jaxpr, state.mesh.shape)
+    period, current = state.strategy.period, state.strategy.current_period
+    if current and isinstance(state.step, jax.Array):
+        period = int(current(state.strategy_state))
+    return sync._replace(bytes=round(sync.bytes / period))

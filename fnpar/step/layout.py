@@ -1,0 +1,182 @@
+"""How logical replicas are laid over a mesh, and where each leaf of a state lives."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from fnpar._checks import positive_int
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree, flatten
+from fnpar.collectives import STEP_AXES, AxisName, ShardedAxes
+from fnpar.step.sharding import DATA_AXIS, Placed
+from fnpar.strategies import state_specs
+
+LOCAL_AXIS = STEP_AXES[1]
+
+REPLICA_AXES = (DATA_AXIS, LOCAL_AXIS)
+"""Inside a step, the `axis_name` of all replicas: the devices, then the replicas on each."""
+
+# Fields of a state that are read from one device, and whose leaves may happen to match a parameter.
+_NEVER_SPLIT = (jax.tree_util.GetAttrKey("seed"), jax.tree_util.GetAttrKey("insight"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """`replicas` logical replicas, in consecutive runs on the devices of the mesh's data axis."""
+
+    mesh: Mesh | AbstractMesh
+    replicas: int
+    params: tuple[Placed, ...] = ()
+    """Every parameter, where a replica spans the mesh's other axes; and else none."""
+    extras: tuple[Placed, ...] = ()
+    batch_axis: str | None = None
+
+    @classmethod
+    def of(cls, mesh: Mesh | AbstractMesh | None, replicas: int | None) -> Layout:
+        if mesh is None:
+            mesh = Mesh(np.array(jax.devices()), (DATA_AXIS,))
+        if not isinstance(mesh, Mesh | AbstractMesh):
+            raise TypeError(f"mesh must be a jax.sharding.Mesh, but is {mesh!r}.")
+        if DATA_AXIS not in mesh.axis_names:
+            raise UsageError(
+                f"The mesh has the axes {mesh.axis_names}, but replicas need one named "
+                f"{DATA_AXIS!r}. Make it with jax.make_mesh((devices,), ({DATA_AXIS!r},))."
+            )
+        if len(mesh.axis_names) > 1:  # So that XLA partitions a step that says nothing of them.
+            mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        devices = mesh.shape[DATA_AXIS]
+        replicas = devices if replicas is None else positive_int("replicas", replicas)
+        if replicas % devices:
+            raise UsageError(
+                f"{replicas} replicas do not split over {devices} devices; use "
+                f"{nearest_multiples(replicas, devices)} replicas, or a device count that divides "
+                f"{replicas}."
+            )
+        return cls(mesh, replicas)
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.shape[DATA_AXIS]
+
+    @property
+    def per_device(self) -> int:
+        return self.replicas // self.devices
+
+    @functools.cached_property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    @functools.cached_property
+    def by_replica(self) -> NamedSharding:
+        """Splits the leading axis; replicates in a state that is about to be resized to fit."""
+        fits = self.replicas % self.devices == 0
+        return NamedSharding(self.mesh, PartitionSpec(DATA_AXIS)) if fits else self.replicated
+
+    def sharded(
+        self, params: tuple[Placed, ...], extras: tuple[Placed, ...], batch_axis: str | None
+    ) -> Layout:
+        """The layout in which each replica spans the mesh's other axes."""
+        if self.mesh.axis_names == (DATA_AXIS,):
+            return self
+        return dataclasses.replace(self, params=params, extras=extras, batch_axis=batch_axis)
+
+    @property
+    def axis_name(self) -> AxisName:
+        """`REPLICA_AXES`, with what collectives need to exchange the parameters in shards."""
+        leaves = tuple((leaf.shape, leaf.spec) for leaf in self.params)
+        return ShardedAxes(REPLICA_AXES, leaves) if leaves else REPLICA_AXES
+
+    @property
+    def manual_axes(self) -> set[Any]:
+        """The axes to give `shard_map`. XLA partitions what runs inside over the others."""
+        return {DATA_AXIS} if self.params else set(self.mesh.axis_names)
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """Sets aside a `jax.set_mesh` of the same devices with other axis types."""
+        current = jax.sharding.get_abstract_mesh()
+        if current.empty or not isinstance(self.mesh, Mesh) or current == self.mesh.abstract_mesh:
+            return contextlib.nullcontext()
+        return jax.set_mesh(self.mesh)
+
+    def split_batch(self, batch: PyTree) -> PyTree:
+        """Inside a step: one replica's batch, split among its devices if the policy says so."""
+        if self.batch_axis is None:
+            return batch
+        ways, spec = self.mesh.shape[self.batch_axis], PartitionSpec(self.batch_axis)
+
+        def split(x: jax.Array) -> jax.Array:
+            return lax.with_sharding_constraint(x, spec) if x.ndim and len(x) % ways == 0 else x
+
+        return jax.tree.map(split, batch)
+
+    def like_params(self, tree: PyTree) -> PyTree:
+        """Inside a step: a tree like the parameters, split as they are."""
+        leaves, structure = flatten(tree)
+        if [jnp.shape(x) for x in leaves] != [leaf.shape for leaf in self.params]:
+            return tree
+        specs = [leaf.spec for leaf in self.params]
+        return structure.unflatten(map(lax.with_sharding_constraint, leaves, specs))
+
+    def shardings(self, tree: PyTree, *, stacked: bool = True) -> PyTree:
+        """The sharding of each leaf of a state, whose `PerReplica` leaves may be `stacked`.
+
+        A leaf whose path ends like a parameter's, and that has its shape, is split like it. So an
+        optimizer's moments follow their parameters, and so does a moving average in `extras`.
+        """
+        leaders = {(leaf.path, leaf.shape): leaf.spec for leaf in self.params}
+        extras = jax.tree_util.GetAttrKey("extras")
+        leaders |= {((extras, *leaf.path), leaf.shape): leaf.spec for leaf in self.extras}
+
+        def sharding(path: tuple[Any, ...], leaf: Any, marked: PartitionSpec) -> NamedSharding:
+            own = bool(marked) and stacked
+            shape = np.shape(leaf)
+            if path and path[0] in _NEVER_SPLIT:
+                return self.replicated
+            keys = ((path[i:], shape[own:]) for i in range(len(path) + 1))
+            spec = next((leaders[key] for key in keys if key in leaders), None) if leaders else None
+            if not spec or not any(spec):
+                return self.by_replica if own else self.replicated
+            if own:
+                spec = PartitionSpec(*self.by_replica.spec or [None], *spec)
+            return NamedSharding(self.mesh, spec)
+
+        return jax.tree.map_with_path(sharding, tree, state_specs(tree, DATA_AXIS))
+
+
+def nearest_multiples(value: int, factor: int) -> str:
+    below = value // factor * factor
+    return f"{below} or {below + factor}" if below else str(factor)
+
+
+def place(x: Any, sharding: NamedSharding) -> Any:
+    """`x` on the mesh. A value that is not yet global must be the same on every process."""
+    if isinstance(x, jax.core.Tracer):
+        return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(sharding=sharding)
+    if isinstance(x, jax.Array) and x.sharding == sharding:
+        return x
+    if isinstance(sharding.mesh, AbstractMesh):
+        kind = jax.typeof(x)
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding)
+    if sharding.is_fully_addressable or (isinstance(x, jax.Array) and not x.is_fully_addressable):
+        return jax.device_put(x, sharding)
+    if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        data = place(jax.random.key_data(x), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    # device_put would send the value to every process, to compare it.
+    local: Any = x if isinstance(x, int | float) else np.asarray(x)
+    shards = [
+        jax.device_put(local[index] if index else local, device)
+        for device, index in sharding.addressable_devices_indices_map(np.shape(x)).items()
+    ]
+    return jax.make_array_from_single_device_arrays(np.shape(x), sharding, shards)

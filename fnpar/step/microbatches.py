@@ -1,0 +1,140 @@
+"""One replica's gradient, over microbatches and in the state's precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnpar._checks import positive_int
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree, named_leaves
+from fnpar.rules import ratio
+from fnpar.step.inputs import require_like
+from fnpar.step.metrics import mean_of_terms, weighted_terms
+from fnpar.step.state import TrainState
+from fnpar.strategies import select
+
+
+class Gradients(NamedTuple):
+    """What `fnpar.gradients` gives. The last two are arguments for `apply_gradients`."""
+
+    loss: jax.Array
+    aux: PyTree
+    grads: PyTree
+    weight: jax.Array | None
+    model_state: PyTree
+
+
+def gradients(
+    loss_fn: Callable[..., Any],
+    state: TrainState,
+    batch: PyTree,
+    *,
+    microbatches: int = 1,
+    count: Callable[[PyTree], jax.Array] | None = None,
+    has_aux: bool = False,
+    has_model_state: bool = False,
+) -> Gradients:
+    """Inside a step: the gradient of the mean loss over this replica's batch, a part at a time.
+
+        result = fnpar.gradients(loss_fn, state, batch, microbatches=4)
+        state = state.apply_gradients(result.grads, weight=result.weight)
+
+    Parts are added up in float32 and nothing is exchanged, so there is one exchange for each update
+    and a schedule counts updates. If the state has a `precision`, `loss_fn` gets the parameters in
+    its compute type, and the loss scale is applied and taken out again.
+
+    Args:
+        loss_fn: `(params, microbatch, key) -> loss`, a mean over the microbatch's real examples.
+            Each microbatch has a key of its own; a lone one has `state.key`.
+        state: The step's state.
+        batch: The step's batch, whose leading axis `microbatches` must divide.
+        microbatches: The number of parts. Only one part's activations are alive at a time.
+        count: From a microbatch to its number of real examples, if they differ. Parts are weighted
+            by it, one with none is ignored even if its loss is NaN, and `weight` is the total.
+        has_aux: `loss_fn` returns `(loss, aux)`; floats in `aux` are averaged, integers added.
+        has_model_state: `loss_fn` takes the model state as a fourth argument and returns the new
+            one last. Each microbatch gets it from the one before.
+    """
+    if not state.in_step:
+        raise UsageError("fnpar.gradients works inside a step; use @fnpar.parallelize.")
+    parts = _split(batch, positive_int("microbatches", microbatches))
+    params = state.precision.cast(state.params) if state.precision else state.params
+    scale = state.loss_scale.scale if state.loss_scale else None
+
+    def scaled_loss(
+        params: PyTree, part: PyTree, key: jax.Array, old: PyTree
+    ) -> tuple[jax.Array, Any]:
+        loss, aux, model_state = _call(loss_fn, params, part, key, old, has_aux, has_model_state)
+        return (loss if scale is None else loss * scale), (loss, aux, model_state)
+
+    def one(model_state: PyTree, part: PyTree, key: jax.Array) -> tuple[PyTree, Any]:
+        part = state.layout.split_batch(part)
+        differentiate = jax.grad(scaled_loss, has_aux=True)
+        grads, (loss, aux, new) = differentiate(params, part, key, model_state)
+        require_like(new, model_state, "model_state", check_dtypes=False)
+        weight = jnp.asarray(count(part) if count else 1, jnp.float32)
+        if weight.shape:
+            raise UsageError(f"count gave the shape {weight.shape}; return one number, their sum.")
+        grads = state.layout.like_params(weighted_terms(grads, weight))
+        terms = weight, weighted_terms((loss, aux), weight), grads
+        return select(weight > 0, new, model_state), terms
+
+    if microbatches == 1:
+        model_state, totals = one(state.model_state, batch, state.key)
+    else:
+        one = jax.jit(one)  # So that the loss is traced once.
+        keys = jax.random.split(state.key, microbatches)
+        first = jax.tree.map(lambda x: x[0], (parts, keys))
+        shapes = jax.eval_shape(one, state.model_state, *first)[1]
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+
+        def add(carry: Any, inputs: Any) -> tuple[Any, None]:
+            model_state, terms = one(carry[0], *inputs)
+            return (model_state, jax.tree.map(jnp.add, carry[1], terms)), None
+
+        (model_state, totals), _ = lax.scan(add, (state.model_state, zeros), (parts, keys))
+    weight, reported, grads = totals
+    loss, aux = mean_of_terms(reported, weight)
+    grads = jax.tree.map(lambda x: ratio(x if scale is None else x / scale, weight), grads)
+    return Gradients(loss, aux, grads, weight if count else None, model_state)
+
+
+def _call(
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    part: PyTree,
+    key: jax.Array,
+    model_state: PyTree,
+    has_aux: bool,
+    has_model_state: bool,
+) -> tuple[jax.Array, PyTree, PyTree]:
+    result = loss_fn(params, part, key, *[model_state] * has_model_state)
+    wanted = ["loss", *["aux"] * has_aux, *["model_state"] * has_model_state]
+    values = result if isinstance(result, tuple) else (result,)
+    if len(values) != len(wanted):
+        raise TypeError(
+            f"With has_aux={has_aux} and has_model_state={has_model_state}, loss_fn must return "
+            f"({', '.join(wanted)}), but returned {len(values)} values."
+        )
+    named = {"aux": None, "model_state": model_state} | dict(zip(wanted, values, strict=True))
+    loss = jnp.asarray(named["loss"])
+    return loss.astype(jnp.promote_types(loss.dtype, "float32")), named["aux"], named["model_state"]
+
+
+def _split(batch: PyTree, parts: int) -> PyTree:
+    for path, leaf in named_leaves(batch):
+        if parts > 1 and (not jnp.ndim(leaf) or len(leaf) % parts):
+            size = len(leaf) if jnp.ndim(leaf) else 0
+            divisors = [n for n in range(1, size + 1) if size % n == 0] or [1]
+            raise UsageError(
+                f"This replica's batch leaf {path} has {size} examples, which do not split into "
+                f"{parts} microbatches; use one of {divisors}."
+            )
+    if parts == 1:
+        return batch
+    return jax.tree.map(lambda x: x.reshape(parts, len(x) // parts, *x.shape[1:]), batch)

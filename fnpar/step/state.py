@@ -1,0 +1,439 @@
+"""The state of a training run, as one pytree."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh
+
+from fnpar._errors import UsageError
+from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica
+from fnpar.cluster import notes
+from fnpar.insight import Insight
+from fnpar.insight import figures as insights
+from fnpar.rules import inherit
+from fnpar.step import building, inputs, views
+from fnpar.step.layout import Layout, place
+from fnpar.step.model_state import agreed, for_each_replica, pooled
+from fnpar.step.precision import LossScale, Precision, cast_floats, initial_scale, next_scale
+from fnpar.step.replicate import map_replicas
+from fnpar.strategies import Outcome, Strategy, find_clock, pending_weights, select
+
+# Keeps the steps' keys apart from those that a function of `params` splits off the same root.
+_STEP_STREAM = 0x666E70
+
+
+class Health(NamedTuple):
+    """Updates skipped for non-finite values."""
+
+    skipped: jax.Array
+    """How many in all."""
+    streak: jax.Array
+    """How many in a row, up to now."""
+    replica: jax.Array
+    """The replica last to blame, or -1 if none has been, or if only the combination overflowed."""
+
+    def after(self, outcome: Outcome) -> Health:
+        return Health(
+            self.skipped + outcome.skipped,
+            jnp.where(outcome.applied, 0, self.streak + outcome.streak),
+            jnp.where(outcome.skipped > 0, outcome.culprit, self.replica),
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class TrainState:
+    """Parameters, optimizer state and randomness of all replicas. Make one with `create`.
+
+    Inside a step that `fnpar.parallelize` runs, it is one replica's view of the same.
+
+    Attributes:
+        step: Calls of `apply_gradients` so far, skipped updates included.
+        params: Inside a step this replica's; outside, the shared ones as of the last sync.
+        model_state: Likewise, for values that are not trained, such as BatchNorm's statistics.
+        extras: The user's own shared values.
+        strategy_state: The state of the optimizers and the rule.
+        health: `skipped`, `streak` and `replica`: how many updates were not finite, and whose.
+        loss_scale: With a float16 `precision`, the current `scale` and its counters.
+        insight: If asked for: `orthogonality`, `noise_scale` and `outliers`, or their `record()`.
+    """
+
+    step: jax.Array
+    params: PyTree
+    model_state: PyTree
+    extras: PyTree
+    strategy_state: PyTree
+    seed: jax.Array
+    health: Health
+    loss_scale: LossScale | None = None
+    insight: Insight | None = None
+    local_model_state: PerReplica[PyTree] | None = None
+    in_step: views.InStep | None = None
+    strategy: Strategy = dataclasses.field(metadata={"static": True})
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    precision: Precision | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @classmethod
+    def create(
+        cls,
+        params: PyTree | Callable[[jax.Array], PyTree],
+        strategy: Strategy,
+        *,
+        mesh: Mesh | None = None,
+        replicas: int | None = None,
+        param_specs: PyTree = None,
+        model_state: PyTree = None,
+        extras: PyTree = None,
+        extras_specs: PyTree = None,
+        precision: Precision | None = None,
+        seed: int = 0,
+        insight: bool = False,
+        insight_every: int = 8,
+    ) -> TrainState:
+        """A state at step 0. Arrays are copied, so that donating it never deletes the caller's.
+
+        Args:
+            params: Any pytree of floating-point arrays, or a function from a random key to one.
+            strategy: One of `fnpar.strategies`.
+            mesh: A mesh with a "data" axis. By default, all devices.
+            replicas: A multiple of that axis's size, which is the default. The result depends on
+                this and not on the number of devices.
+            param_specs: Splits each replica over the mesh's other axes: a tree like `params` of
+                `PartitionSpec`s, or `fnpar.fully_sharded(axis)`. Optimizer state follows, and a
+                function of `params` runs sharded.
+            model_state: Averaged at each sync; integers are taken from replica 0.
+            extras: Checkpointed but never exchanged: frozen weights, an EMA, a target network.
+            extras_specs: As `param_specs`. Without it, an array of `extras` that is already split
+                over the mesh stays so, and a tree like `params` is split like them.
+            precision: The type that `fnpar.gradients` computes in; `params` are kept in float32.
+            seed: The root of `state.key`, and the key that a function of `params` is given.
+            insight: Whether to keep running figures on how the replicas differ, in `state.insight`.
+            insight_every: The steps from one of their measurements to the next.
+        """
+        recipe = building.recipe(
+            params,
+            strategy,
+            mesh=mesh,
+            replicas=replicas,
+            param_specs=param_specs,
+            model_state=model_state,
+            extras=extras,
+            extras_specs=extras_specs,
+            precision=precision,
+            seed=seed,
+            insight=insight,
+            insight_every=insight_every,
+        )
+        layout, build = recipe.layout, jax.jit(functools.partial(_build, recipe))
+        notes.declare_replicas(layout.replicas, devices=layout.devices)
+        with layout.context():
+            values = jax.tree.map(
+                place, recipe.values, layout.shardings(recipe.values, stacked=False)
+            )
+            shardings = layout.shardings(build.eval_shape(values))
+            state = jax.jit(build, out_shardings=shardings)(values)
+            building.require_same_on_all_processes(values._replace(params=state.params))
+        return state
+
+    @classmethod
+    def abstract(
+        cls,
+        params: Any,
+        strategy: Strategy,
+        *,
+        mesh: Mesh | AbstractMesh | None = None,
+        replicas: int | None = None,
+        param_specs: PyTree = None,
+        model_state: PyTree = None,
+        extras: PyTree = None,
+        extras_specs: PyTree = None,
+        precision: Precision | None = None,
+        seed: int = 0,
+        insight: bool = False,
+        insight_every: int = 8,
+    ) -> TrainState:
+        """Like `create`, but from shapes to shapes: for `step.lower` and `Checkpointer.restore`.
+
+        The mesh may be an `AbstractMesh`.
+        """
+        recipe = building.recipe(
+            params,
+            strategy,
+            mesh=mesh,
+            replicas=replicas,
+            param_specs=param_specs,
+            model_state=model_state,
+            extras=extras,
+            extras_specs=extras_specs,
+            precision=precision,
+            seed=seed,
+            insight=insight,
+            insight_every=insight_every,
+        )
+        return _with_shardings(
+            jax.eval_shape(functools.partial(_build, recipe), _bare(recipe.values))
+        )
+
+    @property
+    def mesh(self) -> Any:
+        return self.layout.mesh
+
+    @property
+    def replicas(self) -> int:
+        return self.layout.replicas
+
+    @property
+    def key(self) -> jax.Array:
+        """A random key for this replica and step, on any device count. Outside, replica 0's."""
+        key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
+        for part in (_STEP_STREAM, self.step, self.in_step.replica if self.in_step else 0):
+            key = jax.random.fold_in(key, part)
+        return key
+
+    @property
+    def synced_params(self) -> PyTree:
+        """The parameters that all replicas shared at the last sync, inside a step too."""
+        return views.synced(self)[0]
+
+    @property
+    def per_replica(self) -> dict[str, PyTree]:
+        """What differs between replicas, by field, with a leading replica axis."""
+        self._require_outside("per_replica")
+        differing = {
+            name: jax.tree.map(
+                lambda node: node.value if is_per_replica(node) else None,
+                getattr(self, name),
+                is_leaf=is_per_replica,
+            )
+            for name in ("strategy_state", "model_state", "extras")
+        }
+        if self.local_model_state:
+            differing["params"], differing["model_state"] = _each_replica(self, _own_values).value
+        return {name: tree for name, tree in differing.items() if jax.tree.leaves(tree)}
+
+    def replace(
+        self, *, params: PyTree = ..., model_state: PyTree = ..., extras: PyTree = ...
+    ) -> TrainState:
+        """A state with other values for those that are given."""
+        given = {"params": params, "model_state": model_state, "extras": extras}
+        changes = {name: value for name, value in given.items() if value is not ...}
+        if self.in_step and self.strategy.period > 1 and "params" in changes:
+            raise UsageError(
+                f"Under {self.strategy.name} a step cannot replace params, which differ between "
+                "replicas until the next sync. Make the change part of the optimizer."
+            )
+        if self.in_step:
+            return dataclasses.replace(self, **changes)
+        if self.precision and "params" in changes:
+            changes["params"] = cast_floats(changes["params"], jnp.float32)
+        for name in changes:
+            changes[name] = inputs.unshared(changes[name], getattr(self, name))
+        state = dataclasses.replace(self, **changes)
+        if self.local_model_state and "model_state" in changes:
+            own = for_each_replica(state.model_state, self.replicas)
+            state = dataclasses.replace(state, local_model_state=own)
+        return state
+
+    def apply_gradients(
+        self, grads: PyTree, *, model_state: PyTree = None, weight: Any = None, **extra_args: Any
+    ) -> TrainState:
+        """Gives this replica's gradients to the strategy, which does the exchange.
+
+        If any replica's gradients are not finite, the update is skipped and counted in `health`.
+
+        Args:
+            grads: The gradient of the mean loss over this replica's real examples.
+            model_state: This replica's new model state.
+            weight: The count of those examples, if it can differ between replicas. A replica of
+                weight 0 is ignored, whatever its gradients and metrics hold.
+            **extra_args: For the Optax optimizer.
+        """
+        if not self.in_step:
+            raise UsageError(
+                "apply_gradients exchanges between replicas, so it works only inside a step. "
+                "Decorate your train_step with @fnpar.parallelize."
+            )
+        if model_state is None:
+            model_state = self.model_state
+        inputs.require_like(model_state, self.model_state, "model_state", check_dtypes=False)
+        grads = self.layout.like_params(grads)
+        if self.insight:
+            grads = jax.tree.map(_settled, grads)
+        updates, strategy_state, outcome = self.strategy.update(
+            grads,
+            self.strategy_state,
+            self.synced_params,
+            axis_name=self.layout.axis_name,
+            weight=weight,
+            **extra_args,
+        )
+        state = self._updated(updates, strategy_state, outcome, model_state)
+        assert state.in_step
+        in_step, own = state.in_step, jnp.float32(1)
+        if weight is not None:
+            own = jnp.asarray(weight, jnp.float32)
+            own = jnp.where(own > 0, own, 0)
+            in_step = in_step._replace(weight=own)
+        if self.insight:
+            examples = in_step.examples if weight is None else own
+            assert examples is not None
+            step = insights.Step(self.step, grads, own, examples, outcome)
+            insight = insights.observe(self.insight, self.strategy, step)
+            state = dataclasses.replace(state, insight=insight)
+        scale = self.loss_scale
+        if scale and self.precision:
+            clock = find_clock(self.strategy_state)
+            steps = self.strategy.period if clock is None else clock.phase + 1
+            scale = next_scale(scale, self.precision, outcome, steps)
+        return dataclasses.replace(state, step=self.step + 1, loss_scale=scale, in_step=in_step)
+
+    def synchronized(self) -> TrainState:
+        """The state as if the replicas synced now. It is pure: the run goes on from `self`."""
+        self._require_outside("synchronized()")
+        if self.strategy.period == 1:
+            return self
+        with self.layout.context():
+            return _synchronized(self)
+
+    def resized(self, replicas: int) -> TrainState:
+        """The state for another number of replicas; the strategy says what becomes of theirs."""
+        self._require_outside("resized()")
+        replicas = Layout.of(self.mesh, replicas).replicas
+        if replicas == self.replicas:
+            return self
+        resize = functools.partial(_resize, replicas=replicas)
+        shapes = _with_shardings(jax.eval_shape(resize, self))
+        return jax.jit(resize, out_shardings=jax.tree.map(lambda x: x.sharding, shapes))(self)
+
+    def abstract_resized(self, replicas: int) -> TrainState:
+        """The shapes of this state at a count of replicas that need not fit the mesh."""
+        resize = functools.partial(_resize, replicas=replicas)
+        return _with_shardings(jax.eval_shape(resize, _bare(self)))
+
+    def _updated(
+        self, updates: PyTree, strategy_state: PyTree, outcome: Outcome, model_state: PyTree
+    ) -> TrainState:
+        """One replica's view after the strategy has spoken."""
+        assert self.in_step
+        params, synced_model_state = views.synced(self)
+        params = select(outcome.applied, optax.apply_updates(params, updates), params)
+        model_state = select(outcome.kept, model_state, self.model_state)
+
+        def agree() -> PyTree:
+            return agreed(model_state, synced_model_state, outcome)
+
+        changes = {"strategy_state": strategy_state, "health": self.health.after(outcome)}
+        if not self.strategy.local_params:
+            return dataclasses.replace(self, params=params, model_state=agree(), **changes)
+        synced = lax.cond(outcome.applied, agree, lambda: synced_model_state)
+        return dataclasses.replace(
+            self,
+            params=self.strategy.local_params(strategy_state, params),
+            model_state=select(outcome.applied, synced, model_state),
+            in_step=self.in_step._replace(synced=(params, synced)),
+            **changes,
+        )
+
+    def _require_outside(self, what: str) -> None:
+        if self.in_step:
+            raise UsageError(f"state.{what} sees all replicas; use it outside the step.")
+
+
+def is_state(node: Any) -> bool:
+    return isinstance(node, TrainState)
+
+
+def states_in(tree: PyTree) -> list[TrainState]:
+    return list(filter(is_state, jax.tree.leaves(tree, is_leaf=is_state)))
+
+
+def map_states(function: Callable[[TrainState], Any], tree: PyTree) -> PyTree:
+    """Applies `function` to the `TrainState`s of a tree, and leaves the rest alone."""
+    return jax.tree.map(lambda x: function(x) if is_state(x) else x, tree, is_leaf=is_state)
+
+
+def _settled(gradient: Any) -> Any:
+    """Has XLA compute a gradient once, so that `insight` measures what the strategy is given.
+
+    Otherwise it may fuse the gradient into each reader. That is faster with only one, by 3% of a
+    transformer's step. Each leaf has its own barrier, and waits for no other.
+    """
+    return lax.optimization_barrier(gradient) if isinstance(gradient, jax.Array) else gradient
+
+
+def _build(recipe: building.Recipe, values: building.Values) -> TrainState:
+    params, strategy, every = recipe.params(values), recipe.strategy, recipe.insight_every
+    state = TrainState(
+        step=jnp.int32(0),
+        params=params,
+        model_state=values.model_state,
+        extras=values.extras,
+        strategy_state=strategy.init(params),
+        seed=values.seed,
+        health=Health(jnp.int32(0), jnp.int32(0), jnp.int32(-1)),
+        loss_scale=initial_scale(recipe.precision),
+        insight=insights.start(params, recipe.layout.replicas, every) if every else None,
+        local_model_state=PerReplica(values.model_state) if strategy.local_params else None,
+        strategy=strategy,
+        layout=recipe.layout,
+        precision=recipe.precision,
+    )
+    state = jax.tree.map(lambda x: jnp.copy(inputs.strongly_typed(x)), state)
+    return map_per_replica(lambda x: jnp.broadcast_to(x, (state.replicas, *x.shape)), state)
+
+
+def _bare(tree: PyTree) -> PyTree:
+    """Shapes and dtypes, without shardings."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), tree)
+
+
+def _with_shardings(shapes: TrainState) -> TrainState:
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        shapes,
+        shapes.layout.shardings(shapes),
+    )
+
+
+def _resize(state: TrainState, replicas: int) -> TrainState:
+    layout = dataclasses.replace(state.layout, replicas=replicas)
+    if state.local_model_state and (weights := pending_weights(state.strategy_state)) is not None:
+        state = dataclasses.replace(
+            state, local_model_state=pooled(state.local_model_state, weights)
+        )
+    rest = inherit(dataclasses.replace(state, strategy_state=None), replicas)
+    strategy_state = state.strategy.resize(state.strategy_state, replicas)
+    insight = insights.resize(state.insight, state.params, replicas) if state.insight else None
+    return dataclasses.replace(rest, strategy_state=strategy_state, insight=insight, layout=layout)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _each_replica(state: TrainState, function: Callable[[TrainState], Any]) -> Any:
+    return map_replicas(lambda state, _, i: function(views.enter(state, i)), state.layout, state)
+
+
+def _own_values(state: TrainState) -> PerReplica[tuple[PyTree, PyTree]]:
+    return PerReplica((state.params, state.model_state))
+
+
+@jax.jit
+def _synchronized(state: TrainState) -> TrainState:
+    (synced,) = _each_replica(state, _synchronize)
+    return lax.with_sharding_constraint(synced, state.layout.shardings(synced))
+
+
+def _synchronize(state: TrainState) -> tuple[TrainState]:
+    assert state.strategy.synchronize
+    update = state.strategy.synchronize(
+        state.strategy_state, state.synced_params, axis_name=state.layout.axis_name
+    )
+    return (views.leave(state._updated(*update, state.model_state)),)

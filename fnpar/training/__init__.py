@@ -1,1 +1,0 @@
-"""Internal: the train state, the parallel step, the loop and checkpoints."""
