@@ -24,6 +24,7 @@ from fnpar.checkpoints.manifest import Manifest, Member
 from fnpar.checkpoints.retention import Retention
 from fnpar.checkpoints.store import Store
 from fnpar.cluster import on_first_process, together, watchdog
+from fnpar.step import TrainState, is_state
 
 
 class Checkpointer:
@@ -149,7 +150,7 @@ class Checkpointer:
                 saved, state, resize=resize, where=self._store.folder(saved.step)
             )
             counts = {member["name"]: member["replicas"] for member in saved.members}
-            like = loading.with_insight_as_saved(template, saved)
+            like = loading.with_fields_as_saved(template, saved)
             return loading.with_replicas(like, counts, lambda s, n: s.abstract_resized(n))
 
         self.wait()
@@ -162,7 +163,7 @@ class Checkpointer:
             saved = loaded.manifest
             restored = contents.join(as_saved(saved), loaded.values)
             restored = loading.with_replicas(restored, wanted, lambda s, n: s.resized(n))
-            restored = loading.with_insight_as_wanted(restored, state)
+            restored = jax.tree.map(TrainState.as_wanted, restored, state, is_leaf=is_state)
         self._extra, self._rewound_to = saved.extra, saved.step
         self._saved = {saved.step: [member["step"] for member in saved.members]}
         self._report(loaded, set_aside=True)

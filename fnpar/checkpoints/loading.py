@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
@@ -17,8 +16,7 @@ from fnpar.checkpoints.contents import Item
 from fnpar.checkpoints.manifest import Damage, Manifest
 from fnpar.checkpoints.store import Store
 from fnpar.cluster import on_first_process, together
-from fnpar.insight import figures as insight
-from fnpar.step import is_state, place
+from fnpar.step import is_state
 
 Template = Callable[[Manifest], dict[str, Item]]
 
@@ -66,36 +64,15 @@ def with_replicas(state: PyTree, counts: dict[str, int], resize: Callable[[Any, 
     return jax.tree.map_with_path(change, state, is_leaf=is_state)
 
 
-def with_insight_as_saved(state: PyTree, saved: Manifest) -> PyTree:
-    """A template in which just those states have an `insight` that were saved with one."""
+def with_fields_as_saved(state: PyTree, saved: Manifest) -> PyTree:
+    """A template whose states have just those of their optional fields that were saved."""
     names = [leaf["name"] for leaf in saved.leaves["state"]]
 
     def change(path: tuple[Any, ...], member: Any) -> Any:
-        prefix = f"state{jax.tree_util.keystr(path)}.insight."
-        was_on = any(name.startswith(prefix) for name in names)
-        return _with_insight(member, (member.insight or _blank(member, 1)) if was_on else None)
+        root = f"state{jax.tree_util.keystr(path)}"
+        return member.as_stored(lambda field: any(x.startswith(f"{root}.{field}.") for x in names))
 
     return jax.tree.map_with_path(change, state, is_leaf=is_state)
-
-
-def with_insight_as_wanted(restored: PyTree, wanted: PyTree) -> PyTree:
-    """Drops an `insight` that is not wanted, and starts one that was not saved."""
-
-    def change(member: Any, like: Any) -> Any:
-        if not like.insight:
-            return _with_insight(member, None)
-        return _with_insight(member, member.insight or _blank(member, like.insight.every))
-
-    return jax.tree.map(change, restored, wanted, is_leaf=is_state)
-
-
-def _with_insight(member: Any, value: insight.Insight | None) -> Any:
-    return dataclasses.replace(member, insight=value)
-
-
-def _blank(member: Any, every: int) -> insight.Insight:
-    blank = insight.start(member.params, member.replicas, every)
-    return jax.tree.map(lambda x: place(np.asarray(x), member.layout.replicated), blank)
 
 
 class _Attempt:

@@ -70,7 +70,7 @@ class TrainedRun(StoredModel):
         mesh = Mesh(np.array(jax.devices()[:1]), (DATA_AXIS,))
         # The checkpoint's own count: it may be from before a --resize.
         state = self.task.abstract_state(self._strategy, mesh, saved.members[0]["replicas"])
-        return loading.with_insight_as_saved(state, saved)
+        return loading.with_fields_as_saved(state, saved)
 
     def _items(self, saved: Manifest) -> dict[str, Item]:
         state = self._template(saved)

@@ -12,11 +12,10 @@ from jax import lax
 
 from fnpar import collectives
 from fnpar._trees import PyTree
-from fnpar.collectives import Axes, sketch
+from fnpar.collectives import STEP_AXES, Axes, sketch
 from fnpar.insight.averages import Average
 from fnpar.insight.outliers import FEWEST_REPLICAS, Scores, judge
 from fnpar.rules import AdasumRule, orthogonality, ratio
-from fnpar.step import REPLICA_AXES
 from fnpar.strategies import Outcome, Strategy
 
 _SKETCH_WIDTH = 1024
@@ -118,7 +117,7 @@ def observe(insight: Insight, strategy: Strategy, step: Step) -> Insight:
 
 
 def _measured(insight: Insight, strategy: Strategy, step: Step) -> Insight:
-    axes, outcome = Axes.of(REPLICA_AXES), step.outcome
+    axes, outcome = Axes.of(STEP_AXES), step.outcome
     by_leaf, moments = insight.by_leaf, insight.moments
     if outcome.probe is not None and isinstance(strategy.rule, AdasumRule):
         weight = jnp.float32(1) if outcome.weight is None else outcome.weight

@@ -319,6 +319,24 @@ class TrainState:
         resize = functools.partial(_resize, replicas=replicas)
         return _with_shardings(jax.eval_shape(resize, _bare(self)))
 
+    def as_stored(self, was_stored: Callable[[str], bool]) -> TrainState:
+        """A template for a checkpoint, which may have an optional field or lack it."""
+        return self._observed_every(1 if was_stored("insight") else None)
+
+    def as_wanted(self, like: TrainState) -> TrainState:
+        """After a restore: has the optional fields that `like` has, new if need be."""
+        return self._observed_every(like.insight.every if like.insight else None)
+
+    def _observed_every(self, every: int | None) -> TrainState:
+        """With no observer, or with its own, or else with a new one that has that interval."""
+        if every is None:
+            return dataclasses.replace(self, insight=None)
+        if self.insight:
+            return self
+        new = insights.start(self.params, self.replicas, every)
+        new = jax.tree.map(lambda x: place(np.asarray(x), self.layout.replicated), new)
+        return dataclasses.replace(self, insight=new)
+
     def _updated(
         self, updates: PyTree, strategy_state: PyTree, outcome: Outcome, model_state: PyTree
     ) -> TrainState:

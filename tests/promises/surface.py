@@ -25,6 +25,8 @@ INTERNAL = {
     "TrainState": {
         "__init__",
         "abstract_resized",
+        "as_stored",
+        "as_wanted",
         "in_step",
         "layout",
         "local_model_state",

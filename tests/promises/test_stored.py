@@ -32,7 +32,9 @@ def read(path):
 
 
 def test_the_first_release_is_there():
+    """The one named for a commit is from the release itself, the other from shortly before it."""
     assert (STORED / "0.1.tar.xz").is_file()
+    assert (STORED / "0.1-0a6ce15.tar.xz").is_file()
 
 
 @pytest.mark.parametrize("name", layouts.layouts())
