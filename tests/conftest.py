@@ -37,7 +37,7 @@ EVERY_JAX = (
     "tests/collectives/test_contexts.py",
     "tests/collectives/test_linear.py",
     "tests/collectives/test_traffic.py",
-    "tests/exporting/test_runs.py",
+    "tests/experiments/exports/test_runs.py",
     "tests/insight/test_bits.py",
     "tests/kernels/test_lowering.py",
     "tests/large/",

@@ -12,12 +12,11 @@ import optax
 import pytest
 
 import fnpar
-from fnpar.cli import resuming, sweep
-from fnpar.cli.config import parse_config
 from fnpar.cli.main import _parser
-from fnpar.cli.optimization import build_strategy
-from fnpar.cli.sources import find_config, read_tables, shipped_configs
 from fnpar.cluster import preemption
+from fnpar.experiments.building import build_strategy, resolve
+from fnpar.experiments.comparing import sweep
+from fnpar.experiments.config import find_config, parse_config, read_tables, shipped_configs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -70,7 +69,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
 def check(tables):
     config = parse_config(tables)
-    for trial in sweep.trials(resuming.resolve(config, devices=1, epoch_size=10**6)):
+    for trial in sweep.trials(resolve(config, devices=1, epoch_size=10**6)):
         assert build_strategy(trial.config).name
 
 

@@ -10,6 +10,7 @@ import fnpar
 ROOT = Path(fnpar.__file__).parent
 LAYERS = [
     {"cli", "__main__"},
+    {"experiments"},
     {"models", "data", "reporting", "exporting", "experimental", "testing"},
     {"loop"},
     {"checkpoints"},

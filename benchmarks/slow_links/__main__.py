@@ -16,7 +16,7 @@ from pathlib import Path
 
 import fnpar
 from benchmarks.slow_links import LARGE, network, print_header, print_row
-from fnpar.cli.sources import shipped_configs
+from fnpar.experiments.config import shipped_configs
 
 PREFIX = "slow_links_"
 NAMES = [name.removeprefix(PREFIX) for name in shipped_configs() if name.startswith(PREFIX)]

@@ -5,12 +5,9 @@ from collections.abc import Sequence
 import jax
 
 import fnpar
-from fnpar.cli import resuming
-from fnpar.cli.config import Config, parse_config
-from fnpar.cli.optimization import build_strategy
-from fnpar.cli.sources import find_config, read_tables
-from fnpar.cli.task import Task, load_dataset
 from fnpar.data._dataset import describe
+from fnpar.experiments.building import Task, build_strategy, load_dataset, resolve
+from fnpar.experiments.config import Config, find_config, parse_config, read_tables
 
 _tasks: dict[str, tuple] = {}
 
@@ -30,7 +27,7 @@ class Method:
             _tasks[key] = dataset, Task(config, describe(dataset))
         self.dataset, self.task = _tasks[key]
         examples = len(self.dataset.train["labels"])
-        self.config = resuming.resolve(config, devices=1, epoch_size=examples)
+        self.config = resolve(config, devices=1, epoch_size=examples)
         self.steps = self.config.schedule.steps
         self.strategy = build_strategy(self.config)
         self.step = fnpar.parallelize(self.task.train_step)

@@ -1,12 +1,9 @@
 """`fnpar check`: what is installed, what will run, and whether it computes the right answer."""
 
-from __future__ import annotations
-
+import argparse
 import platform
 from collections import Counter
-from importlib import metadata
-
-import numpy as np
+from typing import Any
 
 import fnpar
 
@@ -15,7 +12,11 @@ _TOLERANCE = 1e-5
 _REPLICAS_PER_DEVICE = 2  # so that a single device has something to combine
 
 
-def run() -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(args: argparse.Namespace) -> int:
     """Prints the report. Returns 0 if the Adasum was right, on whichever kernel, and else 1."""
     import jax
 
@@ -39,6 +40,8 @@ def _show(label: str, text: str) -> None:
 
 
 def _version(package: str) -> str:
+    from importlib import metadata
+
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -61,6 +64,7 @@ def _kernel() -> str:
 def _try_adasum() -> tuple[int, float, bool]:
     """The number of replicas, the largest relative error, and whether all got the same bits."""
     import jax
+    import numpy as np
 
     from fnpar import collectives
 
@@ -82,7 +86,7 @@ def _try_adasum() -> tuple[int, float, bool]:
     return replicas, float(np.max(errors)), agree
 
 
-def _numpy_adasum(rows: np.ndarray) -> np.ndarray:
+def _numpy_adasum(rows: Any) -> Any:
     if len(rows) == 1:
         return rows[0]
     half = 1 << (len(rows) - 1).bit_length() - 1

@@ -1,39 +1,66 @@
 """`fnpar compare`."""
 
-from __future__ import annotations
-
 import argparse
 import shlex
+from collections.abc import Callable
 
 import fnpar
-from fnpar._errors import UsageError
-from fnpar.cli import standings
-from fnpar.cli.config import parse_config
-from fnpar.cli.sources import find_config, read_tables
+from fnpar.cli import arguments
 
-_AXES = ("strategies", "replicas", "learning_rates", "seeds")
+_AXES: dict[str, tuple[str, Callable[[str], object], str]] = {
+    "strategies": ("NAME,...", str, "the config's, and mean"),
+    "replicas": ("N,...", arguments.count, "1, and the config's"),
+    "learning_rates": ("RATE,...", float, "the config's"),
+    "seeds": ("SEED,...", int, "the config's"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_config(parser)
+    for key, (metavar, item, default) in _AXES.items():
+        parser.add_argument(
+            f"--{key.replace('_', '-')}",
+            metavar=metavar,
+            type=_list_of(item),
+            help=f"default: as under [compare], or else {default}",
+        )
+    parser.add_argument(
+        "--out", metavar="DIR", help="the folder for all runs (default: runs/CONFIG_NAME-compare)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    from fnpar.experiments.config import find_config, parse_config, read_tables
+
     path = find_config(args.config)
     tables = read_tables(path, args.overrides)
     if isinstance(section := tables.setdefault("compare", {}), dict):
         _apply_flags(section, {key: getattr(args, key) for key in _AXES if getattr(args, key)})
     config = parse_config(tables)
-    if args.out == "":
-        raise UsageError("--out is empty; give a folder, or leave the option out.")
-    out = args.out or f"runs/{path.stem}-compare"
+    out = arguments.out_folder(args.out, f"runs/{path.stem}-compare")
     fnpar.init(cpu_devices=config.run.cpu_devices)
 
-    import jax  # Only now: the allocator is best tuned before JAX loads.
+    import jax
 
-    from fnpar.cli import comparison
+    from fnpar.experiments import comparing
 
-    runs = comparison.compare(config, out)
+    runs = comparing.compare(config, out)
     if jax.process_index() == 0:
-        print(standings.table(runs))
+        print(comparing.table(runs))
         print(f"For the curves: fnpar report {shlex.quote(out)}")
     return 0
+
+
+def _list_of(item: Callable[[str], object]) -> Callable[[str], list[object]]:
+    def parse(text: str) -> list[object]:
+        try:
+            return [item(part.strip()) for part in text.split(",")]
+        except ValueError:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a list of numbers with commas between, such as 1,2"
+            ) from None
+
+    return parse
 
 
 def _apply_flags(section: dict, flags: dict[str, list]) -> None:

@@ -1,83 +1,26 @@
-"""`fnpar plan`: what a config would cost on some number of devices, from shapes alone."""
-
-from __future__ import annotations
+"""`fnpar plan`."""
 
 import argparse
-import math
 
-import jax
-import jax.numpy as jnp
-
-from fnpar._trees import PyTree
-from fnpar.cli import meshes, resuming
-from fnpar.cli.config import parse_config
-from fnpar.cli.optimization import build_strategy
+from fnpar.cli import arguments
 from fnpar.cli.outputs import CLOSED_PIPE, print_all
-from fnpar.cli.sources import find_config, read_tables
-from fnpar.cli.task import Task, load_dataset
-from fnpar.data import describe
-from fnpar.loop import Position
-from fnpar.step import TrainState, exchange_cost
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_config(parser)
+    parser.add_argument(
+        "--devices",
+        metavar="N",
+        type=arguments.count,
+        required=True,
+        help="the devices to plan for",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    config = parse_config(read_tables(find_config(args.config), args.overrides))
-    description = describe(load_dataset(config.data))
-    task, epoch_size = Task(config, description), description["train_examples"]
-    config = resuming.resolve(config, devices=args.devices, epoch_size=epoch_size)
-    mesh = meshes.planned_mesh(config, args.devices)
-    state = task.abstract_state(build_strategy(config), mesh, config.run.replicas)
-    batch_size = state.replicas * config.data.batch_size_per_replica
-    steps = Position(0, 0).last_step(
-        steps=config.run.steps,
-        epochs=config.run.epochs,
-        epoch_size=epoch_size,
-        batch_size=batch_size,
-    )
-    traffic = exchange_cost(state)
-    rows = {
-        "Strategy": state.strategy.name,
-        "Devices": f"{args.devices:,}",
-        "Mesh": meshes.describe(mesh),
-        "Replicas": f"{state.replicas:,} ({state.layout.per_device:,} on each device)",
-        "Steps": f"{steps:,} of {batch_size:,} examples",
-        "Parameters": f"{sum(x.size for x in jax.tree.leaves(state.params)):,}",
-        "State per device": _amount(_bytes(state, per_device=True)),
-        **{label: _amount(size) for label, size in _working_copies(state).items()},
-        "Checkpoint": _amount(_bytes(state, per_device=False)),
-        "  parameters": _amount(_bytes(state.params, per_device=False)),
-        "  per-replica state": _amount(_bytes(state.per_replica, per_device=False)),
-        "Sent per step and device": _amount(traffic.bytes),
-        "Rounds per step": f"{traffic.rounds:g}",
-    }
-    lines = [f"{label:<26}{value}" for label, value in rows.items()]
-    lines.append("\nMemory leaves out activations and temporary buffers.")
-    if state.layout.params:
-        lines.append("Traffic is between replicas, and leaves out what XLA sends within one.")
-    if warning := meshes.warning(config):
-        lines.append(warning)
+    from fnpar.experiments import planning
+    from fnpar.experiments.config import load_config
+
+    rows, remarks = planning.plan(load_config(args.config, args.overrides), args.devices)
+    lines = [*(f"{label:<26}{value}" for label, value in rows.items()), "", *remarks]
     return 0 if print_all(f"{line}\n" for line in lines) else CLOSED_PIPE
-
-
-def _working_copies(state: TrainState) -> dict[str, int]:
-    """The trees like the parameters that a device holds during a step, beside the state."""
-    shards = _bytes(state.params, per_device=True)
-    sizes = {"Gradients per device": shards * state.layout.per_device}
-    if state.precision:
-        compute = state.precision.compute
-        copies = state.layout.per_device if state.strategy.period > 1 else 1
-        sizes[f"{compute} copy per device"] = copies * shards // 4 * jnp.dtype(compute).itemsize
-    return sizes
-
-
-def _bytes(tree: PyTree, *, per_device: bool) -> int:
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape) if per_device else x.shape) * x.dtype.itemsize
-        for x in jax.tree.leaves(tree)
-    )
-
-
-def _amount(size: float) -> str:
-    exact = f"{size:,.0f} bytes"
-    power = min(int(math.log(max(size, 1), 1024)), 4)
-    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB ({exact})" if power else exact

@@ -1,18 +1,25 @@
 """`fnpar predict`."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path
 
 from fnpar._errors import UsageError
 from fnpar.cli.outputs import CLOSED_PIPE, output_path, print_all, replacing
-from fnpar.data import read_inputs
-from fnpar.exporting import Model, Predictions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("export", metavar="EXPORT", help="a folder that fnpar export wrote")
+    parser.add_argument("file", metavar="FILE", help="the examples to predict for")
+    parser.add_argument(
+        "--out", metavar="FILE", help="a .csv or .npy file (default: CSV on standard output)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    from fnpar.data import read_inputs
+    from fnpar.exporting import Model, Predictions
+
     source = Path(args.file).expanduser()
     out = None if args.out is None else output_path(args.out, (".csv", ".npy"))
     if out and out.exists() and source.exists() and out.samefile(source):

@@ -1,15 +1,23 @@
 """`fnpar report`."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 
 from fnpar.cli.outputs import output_path, replacing
-from fnpar.reporting import counted, folders, page
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", help="a run's folder, or that of a comparison"
+    )
+    parser.add_argument(
+        "--out", metavar="FILE", default="report.html", help="the page (default: report.html)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    from fnpar.reporting import counted, folders, page
+
     out = output_path(args.out, (".html", ".htm"))
     runs = folders.read_runs(args.runs)
     content = page.render(runs).encode()

@@ -1,25 +1,43 @@
 """`fnpar train`."""
 
-from __future__ import annotations
-
 import argparse
+import re
 
 import fnpar
-from fnpar._errors import UsageError
-from fnpar.cli.config import parse_config
-from fnpar.cli.sources import find_config, read_tables
+from fnpar.cli import arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_config(parser)
+    parser.add_argument("--out", metavar="DIR", help="the run's folder (default: runs/CONFIG_NAME)")
+    parser.add_argument(
+        "--resize",
+        action="store_true",
+        help="let a resumed run change run.replicas and data.batch_size_per_replica",
+    )
+    parser.add_argument(
+        "--profile",
+        metavar="FIRST:LAST",
+        type=_step_range,
+        help="write a profiler trace of these steps, counted from 1, under DIR/profile",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    path = find_config(args.config)
-    config = parse_config(read_tables(path, args.overrides))
-    if args.out == "":
-        raise UsageError("--out is empty; give a folder, or leave the option out.")
+    from fnpar.experiments.config import find_config, load_config
+
+    config = load_config(args.config, args.overrides)
+    out = arguments.out_folder(args.out, f"runs/{find_config(args.config).stem}")
     fnpar.init(cpu_devices=config.run.cpu_devices)
 
-    from fnpar.cli import experiment  # Only now: the allocator is best tuned before JAX loads.
+    from fnpar.experiments import training
 
-    experiment.train(
-        config, args.out or f"runs/{path.stem}", resize=args.resize, profile=args.profile
-    )
+    training.train(config, out, resize=args.resize, profile=args.profile)
     return 0
+
+
+def _step_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+):(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIRST:LAST, from 1 up, such as 10:20")
+    return int(match[1]), int(match[2])

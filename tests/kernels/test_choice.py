@@ -6,7 +6,7 @@ import pytest
 
 import fnpar
 from fnpar import kernels
-from fnpar.cli import check
+from fnpar.cli.main import main
 from fnpar.kernels import choice, custom_calls, library
 from tests.kernels.support import assert_is_adasum, block, random_leaves
 
@@ -116,7 +116,7 @@ def three_devices(monkeypatch):
 
 @pytest.mark.usefixtures("native", "three_devices")
 def test_check_names_the_vector_path_and_verifies_a_result(capsys):
-    assert check.run() == 0
+    assert main(["check"]) == 0
     report = capsys.readouterr().out
     assert f"native, vector path {library.vector_paths()[0]}" in report
     assert f"jax {jax.__version__}" in report
@@ -126,5 +126,5 @@ def test_check_names_the_vector_path_and_verifies_a_result(capsys):
 @pytest.mark.usefixtures("three_devices")
 def test_check_fails_on_a_wrong_result(capsys, monkeypatch):
     monkeypatch.setattr(fnpar.collectives, "adasum", jax.lax.pmean)
-    assert check.run() == 1
+    assert main(["check"]) == 1
     assert "FAILED" in capsys.readouterr().out

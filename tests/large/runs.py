@@ -8,12 +8,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 import fnpar
-from fnpar.cli import meshes, resuming
-from fnpar.cli.config import parse_config
-from fnpar.cli.optimization import build_strategy
-from fnpar.cli.sources import find_config, read_tables
-from fnpar.cli.task import Task, load_dataset
 from fnpar.data._dataset import describe
+from fnpar.experiments.building import Task, build_strategy, load_dataset, meshes, resolve
+from fnpar.experiments.config import find_config, parse_config, read_tables
 from tests import hlo
 
 OPTIMIZERS = {
@@ -29,7 +26,7 @@ class Run:
         config = parse_config(tables)
         self.dataset = load_dataset(config.data)
         self.task = Task(config, describe(self.dataset))
-        self.config = config = resuming.resolve(config, devices=devices, epoch_size=1)
+        self.config = config = resolve(config, devices=devices, epoch_size=1)
         mesh = meshes.planned_mesh(config, devices)
         if not planned:
             mesh = Mesh(np.reshape(jax.devices()[:devices], mesh.axis_sizes), mesh.axis_names)

@@ -3,9 +3,8 @@
 import sys
 
 import fnpar
-from fnpar.cli import experiment
-from fnpar.cli.config import parse_config
-from fnpar.cli.sources import find_config, read_tables
+from fnpar.experiments import training
+from fnpar.experiments.config import find_config, parse_config, read_tables
 
 NAMES = ("slow_links_one_bit", "slow_links_bmuf")
 SETTINGS = ("data.name=digits", "model.hidden=[32]", "run.replicas=4", "run.steps=36")
@@ -14,4 +13,4 @@ if __name__ == "__main__":
     fnpar.init(cpu_devices=1)
     for name in NAMES:
         config = parse_config(read_tables(find_config(name), SETTINGS))
-        experiment.train(config, f"{sys.argv[1]}/{name}")
+        training.train(config, f"{sys.argv[1]}/{name}")

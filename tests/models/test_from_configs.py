@@ -7,8 +7,8 @@ import pytest
 from flax import linen, nnx
 
 import fnpar
-from fnpar.cli.config import parse_config
-from fnpar.cli.task import Task
+from fnpar.experiments.building import Task
+from fnpar.experiments.config import parse_config
 from fnpar.models._resnet import ResNet
 from tests.models import gpt2_files
 from tests.replicas import mesh_of

@@ -10,9 +10,9 @@ from pathlib import Path
 import pydantic
 
 import fnpar
-from fnpar.cli import config
 from fnpar.cli.main import _parser
-from fnpar.cli.sources import shipped_configs
+from fnpar.experiments import config
+from fnpar.experiments.config import shipped_configs
 from fnpar.insight.figures import Insight
 from fnpar.step.microbatches import Gradients
 from fnpar.step.parallel import ParallelStep

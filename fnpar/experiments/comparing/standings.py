@@ -6,7 +6,7 @@ import collections
 import statistics
 from collections.abc import Sequence
 
-from fnpar.cli.sources import Table
+from fnpar.experiments.config import Table
 
 
 def table(runs: Sequence[Table]) -> str:

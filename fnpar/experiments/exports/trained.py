@@ -11,9 +11,9 @@ from jax.sharding import Mesh
 
 from fnpar._errors import UsageError
 from fnpar.checkpoints import Damage, Item, Manifest, Retention, Store, contents, loading
-from fnpar.cli.config import better
-from fnpar.cli.optimization import build_strategy
-from fnpar.cli.stored import StoredModel, Weights
+from fnpar.experiments.building import build_strategy
+from fnpar.experiments.config import better
+from fnpar.experiments.exports.stored import StoredModel, Weights
 from fnpar.step import DATA_AXIS, TrainState
 
 

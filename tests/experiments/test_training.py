@@ -13,17 +13,16 @@ import pytest
 
 from fnpar import kernels
 from fnpar.checkpoints.lock import FolderLock
-from fnpar.cli.config import parse_config
-from fnpar.cli.sources import find_config, read_tables
-from fnpar.cli.task import Task, load_dataset
 from fnpar.data._dataset import describe
+from fnpar.experiments.building import Task, load_dataset
+from fnpar.experiments.config import find_config, parse_config, read_tables
 from tests.loop import toy
 
 SMALL = {"model__hidden": "[]", "run__replicas": 4, "run__steps": 6}
 OWN = {
-    "data__name": "tests.cli.own:line",
+    "data__name": "tests.experiments.own:line",
     "data__slope": 3,
-    "model__name": "tests.cli.own:Normalized",
+    "model__name": "tests.experiments.own:Normalized",
 }
 
 

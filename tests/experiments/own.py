@@ -1,4 +1,4 @@
-"""A user's own data and models, which configs name as "tests.cli.own:..."."""
+"""A user's own data and models, which configs name as "tests.experiments.own:..."."""
 
 import numpy as np
 from flax import nnx

@@ -11,9 +11,9 @@ from jax.sharding import AbstractMesh, Mesh
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.cli.config import Config
-from fnpar.cli.wording import show
 from fnpar.collectives import axes_of
+from fnpar.experiments.config import Config
+from fnpar.experiments.wording import show
 from fnpar.step import DATA_AXIS, fully_sharded, nearest_multiples
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.test_train import summary
+from tests.experiments.test_training import summary
 from tests.loop import toy
 
 

@@ -11,9 +11,8 @@ import optax
 
 from fnpar import rules, strategies
 from fnpar._errors import UsageError
-from fnpar.cli import factories
-from fnpar.cli.config import Component, Config, Optimizer, Schedule, validate
-from fnpar.cli.wording import show
+from fnpar.experiments.config import Component, Config, Optimizer, Schedule, factories, validate
+from fnpar.experiments.wording import show
 
 
 def build_schedule(peak: float, section: Schedule) -> optax.ScalarOrSchedule:

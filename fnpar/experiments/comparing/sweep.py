@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 
 from fnpar._errors import UsageError
-from fnpar.cli.config import Component, Config, Contender, parse_config
-from fnpar.cli.wording import show
+from fnpar.experiments.config import Component, Config, Contender, parse_config
+from fnpar.experiments.wording import show
 
 MAX_RUNS = 10_000
 

@@ -1,4 +1,4 @@
-"""From a file or a shipped name, and `--set` overrides, to a config's raw tables."""
+"""From a file or a shipped name, and `--set` overrides, to a config."""
 
 from __future__ import annotations
 
@@ -9,20 +9,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import fnpar
 from fnpar._errors import UsageError
-from fnpar.cli.wording import show, unknown
 from fnpar.data import decode
-
-Table = dict[str, Any]
+from fnpar.experiments.config.sections import Config, Table
+from fnpar.experiments.config.validation import parse_config
+from fnpar.experiments.wording import show, unknown
 
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 16
 _OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}
 
 
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    """The config in a file or of a shipped name, with `overrides` such as "run.epochs=5"."""
+    return parse_config(read_tables(find_config(name), overrides))
+
+
 def shipped_configs() -> dict[str, Path]:
     """By name: the configs inside an installed package, or else those of the checkout."""
-    package = Path(__file__).parent.parent
+    package = Path(fnpar.__file__).parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 

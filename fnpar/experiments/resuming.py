@@ -10,11 +10,9 @@ from etils import epath
 
 from fnpar import _formats
 from fnpar._errors import UsageError
-from fnpar.cli import meshes
-from fnpar.cli.config import Config, parse_config
-from fnpar.cli.sources import Table, parse_tables
-from fnpar.cli.wording import show
-from fnpar.loop import Position, plain
+from fnpar.experiments.config import Config, Table, parse_config, parse_tables
+from fnpar.experiments.wording import show
+from fnpar.loop import plain
 
 _RESIZABLE = ("run.replicas", "data.batch_size_per_replica")
 
@@ -97,25 +95,6 @@ def require_same_data(folder: epath.Path, description: Table) -> None:
             f"{folder} holds a run on other data: {', '.join(changed)} no longer match {path}. "
             "Restore the data, or start afresh with another --out."
         )
-
-
-def resolve(config: Config, *, devices: int, epoch_size: int) -> Config:
-    """`config` with the defaults that depend on the machine and the data written out."""
-    config = config.model_copy(deep=True)
-    run = config.run
-    side_by_side = meshes.axis_sizes(config, devices)["data"]
-    run.replicas = run.replicas or side_by_side
-    batch_size = run.replicas * config.data.batch_size_per_replica
-    config.schedule.steps = config.schedule.steps or Position(0, 0).last_step(
-        steps=run.steps, epochs=run.epochs, epoch_size=epoch_size, batch_size=batch_size
-    )
-    if config.early_stopping:
-        run.keep_best = run.keep_best or config.early_stopping.metric
-    if run.keep_best:
-        run.eval_every = run.eval_every or min(
-            max(epoch_size // batch_size, 1), run.checkpoint_every
-        )
-    return config
 
 
 def _fixed(key: str) -> bool:

@@ -16,15 +16,14 @@ from safetensors.numpy import load_file
 from fnpar.checkpoints import loading
 from fnpar.checkpoints.lock import FolderLock
 from fnpar.checkpoints.manifest import Manifest
-from fnpar.cli import experiment
-from fnpar.cli.config import parse_config
-from fnpar.cli.sources import find_config, read_tables
-from fnpar.cli.task import Task
 from fnpar.data._dataset import Dataset, describe
+from fnpar.experiments import training
+from fnpar.experiments.building import Task
+from fnpar.experiments.config import find_config, parse_config, read_tables
 from fnpar.exporting import lowering
 from tests.reporting.support import parse, rows, section, text
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 KINDS = ["plain", 'with, "quotes"', "größe"]
 
 WITHOUT_FNPAR = """
@@ -70,7 +69,7 @@ def train(folder, data, model, *, devices=2, strategy=None, run=(), **sections):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "devices", lambda found=jax.devices(): found[:devices])  # noqa: B008
         patch.setattr(jax, "device_count", lambda: devices)
-        experiment.train(parse_config(config), str(folder))
+        training.train(parse_config(config), str(folder))
     return json.loads((folder / "summary.json").read_text())["eval"]
 
 
@@ -208,7 +207,7 @@ def test_a_sharded_half_precision_regression_predicts_in_the_labels_units(cli, t
     evaluation = train(
         tmp_path / "run",
         data | {"task": "regression"},
-        {"name": "tests.cli.own:Normalized", "rate": 0.1},
+        {"name": "tests.experiments.own:Normalized", "rate": 0.1},
         mesh={"fsdp": 2},
         precision={"compute": "bfloat16"},
     )

@@ -13,9 +13,8 @@ import pydantic
 from fnpar import _formats
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.cli import config as sections
-from fnpar.cli.sources import parse_tables
-from fnpar.cli.task import Task
+from fnpar.experiments.building import Task
+from fnpar.experiments.config import Mesh, parse_config, parse_tables
 
 _FILES = ("config.toml", "data.json")
 _Dtype = Annotated[str, pydantic.AfterValidator(np.dtype)]
@@ -60,8 +59,8 @@ class StoredModel:
                 )
         self.files = {name: (self.folder / name).read_bytes() for name in _FILES}
         tables = parse_tables(self.files["config.toml"], str(self.folder / "config.toml"))
-        self.config = sections.parse_config(tables)
-        self.config.mesh = sections.Mesh()
+        self.config = parse_config(tables)
+        self.config.mesh = Mesh()
         if not (self.config.schedule.steps and self.config.run.replicas):
             raise UsageError(f"{self.folder / 'config.toml'} is not as fnpar train wrote it.")
         self.description = _parse_description(self.files["data.json"], self.folder / "data.json")

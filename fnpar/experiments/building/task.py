@@ -14,9 +14,9 @@ from jax.sharding import AbstractMesh, Mesh
 from fnpar import data, models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
-from fnpar.cli import factories, meshes
-from fnpar.cli.config import Config, Data
-from fnpar.cli.wording import show
+from fnpar.experiments.building import meshes
+from fnpar.experiments.config import Config, Data, factories
+from fnpar.experiments.wording import show
 from fnpar.models import FromLinen
 from fnpar.step import Precision, TrainState, gradients
 from fnpar.strategies import Strategy

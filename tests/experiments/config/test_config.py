@@ -12,10 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fnpar import UsageError, rules, strategies
-from fnpar.cli import resuming, sources
-from fnpar.cli.config import Schedule, parse_config
-from fnpar.cli.optimization import build_schedule, build_strategy
-from fnpar.cli.task import load_dataset
+from fnpar.experiments.building import build_strategy, load_dataset, resolve
+from fnpar.experiments.building.optimization import build_schedule
+from fnpar.experiments.config import Schedule, parse_config, sources
 
 DIGITS = sources.find_config("digits")
 
@@ -27,7 +26,7 @@ def load(*overrides, path=DIGITS):
 def strategy_of(*overrides, path=DIGITS):
     config = load(*overrides, path=path)
     devices = config.mesh.fsdp * config.mesh.model
-    return build_strategy(resuming.resolve(config, devices=devices, epoch_size=9999))
+    return build_strategy(resolve(config, devices=devices, epoch_size=9999))
 
 
 @pytest.mark.parametrize(
@@ -64,8 +63,8 @@ def strategy_of(*overrides, path=DIGITS):
         ("data.name=digit", "did you mean digits?"),
         ("data.batch_size=8", "did you mean batch_size_per_replica?"),
         ("data.name=no_such_module:f", "there is no module no_such_module"),
-        ("data.name=tests.cli.own:lin", "did you mean line?"),
-        ("data.name=tests.cli.own:nothing", "must return a fnpar.data.Dataset"),
+        ("data.name=tests.experiments.own:lin", "did you mean line?"),
+        ("data.name=tests.experiments.own:nothing", "must return a fnpar.data.Dataset"),
         ("model.hidden=64", "must be a list, each item an integer"),
         ("model.hidden=[64, 0]", "width of 1 or more"),
         ("model.name=lenet", 'no key model.hidden for "lenet"'),
@@ -93,7 +92,11 @@ def test_a_mistake_exits_with_2_before_anything_is_written(cli, setting, message
         ("[data]", "format = 2\n[data]", "upgrade fnpar"),
         ("[128, 64]", "[" * 5000 + "]" * 5000, "more than 16 deep"),
         ("[data]", "#" * 2**20, "over 1 MiB"),
-        ('"mlp"\nhidden = [128, 64]', '"tests.cli.own:nothing"', "must return a flax.nnx.Module"),
+        (
+            '"mlp"\nhidden = [128, 64]',
+            '"tests.experiments.own:nothing"',
+            "must return a flax.nnx.Module",
+        ),
         ('"digits"', '"fashion_mnist"\npath = "absent"', "apt install"),
     ],
     ids=lambda text: text[:20],

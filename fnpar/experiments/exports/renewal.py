@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from fnpar._errors import UsageError
-from fnpar.cli.stored import StoredModel, Weights
+from fnpar.experiments.exports.stored import StoredModel, Weights
 from fnpar.exporting import lowering, manifest
 
 

@@ -10,13 +10,33 @@ import jax
 import fnpar
 from fnpar._errors import UsageError
 from fnpar._extras import require
-from fnpar.cli import meshes, resuming
-from fnpar.cli.config import Config
-from fnpar.cli.optimization import build_strategy
-from fnpar.cli.task import Task, load_dataset
-from fnpar.cli.wording import printable, show
 from fnpar.data import describe
+from fnpar.experiments.building import meshes
+from fnpar.experiments.building.optimization import build_strategy
+from fnpar.experiments.building.task import Task, load_dataset
+from fnpar.experiments.config import Config
+from fnpar.experiments.wording import printable, show
+from fnpar.loop import Position
 from fnpar.step import ParallelStep, TrainState
+
+
+def resolve(config: Config, *, devices: int, epoch_size: int) -> Config:
+    """`config` with the defaults that depend on the machine and the data written out."""
+    config = config.model_copy(deep=True)
+    run = config.run
+    side_by_side = meshes.axis_sizes(config, devices)["data"]
+    run.replicas = run.replicas or side_by_side
+    batch_size = run.replicas * config.data.batch_size_per_replica
+    config.schedule.steps = config.schedule.steps or Position(0, 0).last_step(
+        steps=run.steps, epochs=run.epochs, epoch_size=epoch_size, batch_size=batch_size
+    )
+    if config.early_stopping:
+        run.keep_best = run.keep_best or config.early_stopping.metric
+    if run.keep_best:
+        run.eval_every = run.eval_every or min(
+            max(epoch_size // batch_size, 1), run.checkpoint_every
+        )
+    return config
 
 
 class Workload:
@@ -52,7 +72,7 @@ class Workload:
     def prepare(self, config: Config, devices: int) -> Setup:
         """For a `config` with this data and model, on the first `devices` devices."""
         epoch_size = self.description["train_examples"]
-        config = resuming.resolve(config, devices=devices, epoch_size=epoch_size)
+        config = resolve(config, devices=devices, epoch_size=epoch_size)
         mesh = meshes.real_mesh(config, devices)
         shapes = self.task.abstract_state(build_strategy(config), mesh, config.run.replicas)
         return Setup(self, config, shapes, fnpar.parallelize(self.task.train_step))

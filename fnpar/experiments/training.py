@@ -11,11 +11,10 @@ import jax
 
 import fnpar
 from fnpar import _formats, kernels
-from fnpar.cli import meshes, resuming
-from fnpar.cli.config import Config, better
-from fnpar.cli.sources import Table
-from fnpar.cli.workload import Setup, Workload
 from fnpar.cluster import agreement, notes, on_first_process, watchdog
+from fnpar.experiments import resuming
+from fnpar.experiments.building import Setup, Workload, meshes
+from fnpar.experiments.config import Config, Table, better
 from fnpar.loop import (
     EarlyStopping,
     Position,

@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from fnpar.cli import standings, sweep
-from fnpar.cli.config import parse_config
-from fnpar.cli.experiment import Experiment
-from fnpar.cli.sources import find_config, read_tables
+from fnpar.experiments.comparing import standings, sweep
+from fnpar.experiments.config import find_config, parse_config, read_tables
+from fnpar.experiments.training import Experiment
 
 SMALL = {"model__hidden": "[]", "run__steps": 4, "run__replicas": 4, "run__cpu_devices": 2}
 

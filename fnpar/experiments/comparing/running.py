@@ -14,13 +14,13 @@ import jax
 
 from fnpar import _formats
 from fnpar._errors import Diverged, UsageError
-from fnpar.cli import meshes, resuming, sweep
-from fnpar.cli.config import Config
-from fnpar.cli.experiment import Experiment, say
-from fnpar.cli.sources import Table
-from fnpar.cli.sweep import Trial
-from fnpar.cli.workload import Workload
 from fnpar.cluster import agreement, on_first_process
+from fnpar.experiments import resuming
+from fnpar.experiments.building import Workload, meshes
+from fnpar.experiments.comparing import sweep
+from fnpar.experiments.comparing.sweep import Trial
+from fnpar.experiments.config import Config, Table
+from fnpar.experiments.training import Experiment, say
 from fnpar.loop import RunFolder, describe, plain, write_atomically
 
 

@@ -17,9 +17,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from fnpar._errors import UsageError
-from fnpar.cli.config import misplaced
-from fnpar.cli.sources import Table
-from fnpar.cli.wording import show, unknown
+from fnpar.experiments.config.sections import Table
+from fnpar.experiments.config.validation import misplaced
+from fnpar.experiments.wording import show, unknown
 
 Factory = Callable[..., Any]
 

@@ -1,0 +1,7 @@
+"""From a config to its objects: the data, the model and its step, the strategy and the mesh."""
+
+from fnpar.experiments.building.optimization import build_strategy
+from fnpar.experiments.building.task import Task, load_dataset
+from fnpar.experiments.building.workload import Setup, Workload, resolve
+
+__all__ = ["Setup", "Task", "Workload", "build_strategy", "load_dataset", "meshes", "resolve"]

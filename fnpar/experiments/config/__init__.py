@@ -1,0 +1,45 @@
+"""Reading and checking a config. Nothing here imports JAX.
+
+`sources` turns a file and overrides into tables, `sections` declares the keys, and `validation`
+explains what is wrong with them. `factories` calls the function that a table names.
+"""
+
+from fnpar.experiments.config.sections import (
+    Component,
+    Config,
+    Contender,
+    Data,
+    Mesh,
+    Optimizer,
+    Schedule,
+    Table,
+    better,
+)
+from fnpar.experiments.config.sources import (
+    find_config,
+    load_config,
+    parse_tables,
+    read_tables,
+    shipped_configs,
+)
+from fnpar.experiments.config.validation import parse_config, validate
+
+__all__ = [
+    "Component",
+    "Config",
+    "Contender",
+    "Data",
+    "Mesh",
+    "Optimizer",
+    "Schedule",
+    "Table",
+    "better",
+    "factories",
+    "find_config",
+    "load_config",
+    "parse_config",
+    "parse_tables",
+    "read_tables",
+    "shipped_configs",
+    "validate",
+]

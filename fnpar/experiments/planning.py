@@ -1,0 +1,77 @@
+"""What a config would cost on some number of devices, from shapes alone."""
+
+from __future__ import annotations
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from fnpar._trees import PyTree
+from fnpar.data import describe
+from fnpar.experiments.building import Task, build_strategy, load_dataset, meshes, resolve
+from fnpar.experiments.config import Config
+from fnpar.loop import Position
+from fnpar.step import TrainState, exchange_cost
+
+
+def plan(config: Config, devices: int) -> tuple[dict[str, str], list[str]]:
+    """The figures by their labels, and remarks on them."""
+    description = describe(load_dataset(config.data))
+    task, epoch_size = Task(config, description), description["train_examples"]
+    config = resolve(config, devices=devices, epoch_size=epoch_size)
+    mesh = meshes.planned_mesh(config, devices)
+    state = task.abstract_state(build_strategy(config), mesh, config.run.replicas)
+    batch_size = state.replicas * config.data.batch_size_per_replica
+    steps = Position(0, 0).last_step(
+        steps=config.run.steps,
+        epochs=config.run.epochs,
+        epoch_size=epoch_size,
+        batch_size=batch_size,
+    )
+    traffic = exchange_cost(state)
+    rows = {
+        "Strategy": state.strategy.name,
+        "Devices": f"{devices:,}",
+        "Mesh": meshes.describe(mesh),
+        "Replicas": f"{state.replicas:,} ({state.layout.per_device:,} on each device)",
+        "Steps": f"{steps:,} of {batch_size:,} examples",
+        "Parameters": f"{sum(x.size for x in jax.tree.leaves(state.params)):,}",
+        "State per device": _amount(_bytes(state, per_device=True)),
+        **{label: _amount(size) for label, size in _working_copies(state).items()},
+        "Checkpoint": _amount(_bytes(state, per_device=False)),
+        "  parameters": _amount(_bytes(state.params, per_device=False)),
+        "  per-replica state": _amount(_bytes(state.per_replica, per_device=False)),
+        "Sent per step and device": _amount(traffic.bytes),
+        "Rounds per step": f"{traffic.rounds:g}",
+    }
+    remarks = ["Memory leaves out activations and temporary buffers."]
+    if state.layout.params:
+        remarks.append("Traffic is between replicas, and leaves out what XLA sends within one.")
+    if warning := meshes.warning(config):
+        remarks.append(warning)
+    return rows, remarks
+
+
+def _working_copies(state: TrainState) -> dict[str, int]:
+    """The trees like the parameters that a device holds during a step, beside the state."""
+    shards = _bytes(state.params, per_device=True)
+    sizes = {"Gradients per device": shards * state.layout.per_device}
+    if state.precision:
+        compute = state.precision.compute
+        copies = state.layout.per_device if state.strategy.period > 1 else 1
+        sizes[f"{compute} copy per device"] = copies * shards // 4 * jnp.dtype(compute).itemsize
+    return sizes
+
+
+def _bytes(tree: PyTree, *, per_device: bool) -> int:
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape) if per_device else x.shape) * x.dtype.itemsize
+        for x in jax.tree.leaves(tree)
+    )
+
+
+def _amount(size: float) -> str:
+    exact = f"{size:,.0f} bytes"
+    power = min(int(math.log(max(size, 1), 1024)), 4)
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB ({exact})" if power else exact
