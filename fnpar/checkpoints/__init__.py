@@ -5,6 +5,7 @@ from fnpar.checkpoints.contents import Item
 from fnpar.checkpoints.lock import FolderLock, is_local
 from fnpar.checkpoints.manifest import Damage, Manifest
 from fnpar.checkpoints.retention import Retention
+from fnpar.checkpoints.snapshots import Snapshot, read_snapshot
 from fnpar.checkpoints.store import Store
 
 __all__ = [
@@ -14,9 +15,11 @@ __all__ = [
     "Item",
     "Manifest",
     "Retention",
+    "Snapshot",
     "Store",
     "contents",
     "is_local",
     "loading",
+    "read_snapshot",
     "retention_of",
 ]

@@ -150,19 +150,17 @@ class Checkpointer:
                 saved, state, resize=resize, where=self._store.folder(saved.step)
             )
             counts = {member["name"]: member["replicas"] for member in saved.members}
-            like = loading.with_fields_as_saved(template, saved)
-            return loading.with_replicas(like, counts, lambda s, n: s.abstract_resized(n))
+            return loading.with_replicas(template, counts, lambda s, n: s.abstract_resized(n))
 
         self.wait()
         with watchdog.excused("restoring a checkpoint"):
             self._claim()
-            loaded = loading.load(self._store, step, lambda saved: contents.split(as_saved(saved)))
+            loaded = loading.load_state(self._store, step, as_saved)
             if loaded is None:
                 self._extra = None
                 return state
             saved = loaded.manifest
-            restored = contents.join(as_saved(saved), loaded.values)
-            restored = loading.with_replicas(restored, wanted, lambda s, n: s.resized(n))
+            restored = loading.with_replicas(loaded.values, wanted, lambda s, n: s.resized(n))
             restored = jax.tree.map(TrainState.as_wanted, restored, state, is_leaf=is_state)
         self._extra, self._rewound_to = saved.extra, saved.step
         self._saved = {saved.step: [member["step"] for member in saved.members]}
@@ -177,10 +175,9 @@ class Checkpointer:
         pytree of their parameters.
         """
         _check_step(step)
-        item = contents.params_item(params)
         self.wait()
         with watchdog.excused("restoring a checkpoint"):
-            loaded = loading.load(self._store, step, lambda saved: {"params": item})
+            loaded = loading.load_params(self._store, step, params)
         if loaded is None:
             raise UsageError(
                 f"There is no checkpoint in {self._store.directory}. Give the folder that holds "
@@ -188,7 +185,7 @@ class Checkpointer:
             )
         self._extra = loaded.manifest.extra
         self._report(loaded, set_aside=False)
-        return jax.tree.unflatten(jax.tree.structure(params), loaded.values["params"])
+        return loaded.values
 
     def wait(self) -> None:
         """Blocks until the last save is complete, and raises its error if it failed."""

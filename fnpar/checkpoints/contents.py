@@ -24,6 +24,7 @@ class Item:
     values: list[Any]
     leaves: list[Leaf]
     tree: PyTree  # Only dicts and lists, with each value's position in its place.
+    only: str | None = None  # The one field that it holds, if it does not hold all.
 
 
 def train_states(state: PyTree) -> dict[str, TrainState]:
@@ -75,26 +76,26 @@ def describe(state: PyTree) -> list[Member]:
     ]
 
 
-def split(state: PyTree) -> dict[str, Item]:
-    rest = [
-        pair
-        for pair, is_param in zip(jax.tree.leaves_with_path(state), _are_params(state), strict=True)
-        if not is_param
-    ]
+def split(state: PyTree, only: str | None = None) -> dict[str, Item]:
+    """The parameters, and all other leaves, or those of the field `only`."""
+    pairs = zip(jax.tree.leaves_with_path(state), _homes(state, only), strict=True)
+    rest = [pair for pair, home in pairs if home == "state"]
     return {
         "params": params_item(jax.tree.map(lambda s: s.params, state, is_leaf=is_state)),
         "state": Item(
             [value for _, value in rest],
             [_leaf("state", path, value, str(i)) for i, (path, value) in enumerate(rest)],
             {str(i): i for i in range(len(rest))},
+            only,
         ),
     }
 
 
-def join(template: PyTree, items: dict[str, list[Any]]) -> PyTree:
+def join(template: PyTree, items: dict[str, list[Any]], only: str | None = None) -> PyTree:
     """The inverse of `split`, for the items' values."""
-    params, rest = iter(items["params"]), iter(items["state"])
-    leaves = [next(params if is_param else rest) for is_param in _are_params(template)]
+    values = {name: iter(item) for name, item in items.items()}
+    pairs = zip(jax.tree.leaves(template), _homes(template, only), strict=True)
+    leaves = [next(values[home]) if home else leaf for leaf, home in pairs]
     return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
@@ -143,7 +144,8 @@ def match(saved: Manifest, items: dict[str, Item], *, where: object) -> dict[str
     arrays: dict[str, list[str]] = {}
     differences, remedy = [], "Restore into the model that was saved, or use another folder."
     for name, item in items.items():
-        theirs = {tuple(leaf["path"]): leaf for leaf in saved.leaves[name]}
+        stored = (x for x in saved.leaves[name] if not item.only or x["path"][0] == item.only)
+        theirs = {tuple(leaf["path"]): leaf for leaf in stored}
         arrays[name] = []
         for ours in item.leaves:
             leaf = theirs.pop(tuple(ours["path"]), None)
@@ -169,12 +171,14 @@ def match(saved: Manifest, items: dict[str, Item], *, where: object) -> dict[str
     raise UsageError(f"The checkpoint {where} does not fit:{listing}\n{remedy}")
 
 
-def _are_params(state: PyTree) -> list[bool]:
-    return [
-        _key(path[0]) == "params"
+def _homes(state: PyTree, only: str | None) -> list[str | None]:
+    """The item that holds each leaf, if any does."""
+    fields = (
+        _key(path[0])
         for member in train_states(state).values()
         for path, _ in jax.tree.leaves_with_path(member)
-    ]
+    )
+    return ["params" if f == "params" else "state" if only in (None, f) else None for f in fields]
 
 
 def _leaf(root: str, path: Sequence[Any], value: Any, array: str) -> Leaf:

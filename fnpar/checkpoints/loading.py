@@ -18,25 +18,53 @@ from fnpar.checkpoints.store import Store
 from fnpar.cluster import on_first_process, together
 from fnpar.step import is_state
 
-Template = Callable[[Manifest], dict[str, Item]]
+Items = Callable[[Manifest], dict[str, Item]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Loaded:
     manifest: Manifest
-    values: dict[str, list[Any]]
+    values: PyTree
     damaged: dict[int, str]  # The newer steps that were passed over, and why.
 
 
-def load(store: Store, step: int | None, template: Template) -> Loaded | None:
+def load_state(
+    store: Store,
+    step: int | None,
+    template: Callable[[Manifest], PyTree],
+    *,
+    only: str | None = None,
+) -> Loaded | None:
     """Reads `step`, or the newest sound step. None means that nothing was ever saved here.
 
-    `template` gives the items to read, or raises if the step does not suit it. All processes call
-    this together, and get the same step or the same error.
+    `template` gives the states to fill, or raises if the step does not suit it. With `only`, just
+    the parameters and that field of a lone state are filled. All processes call this together, and
+    get the same step or the same error.
     """
+
+    def as_saved(saved: Manifest) -> PyTree:
+        return with_fields_as_saved(template(saved), saved)
+
+    loaded = load(store, step, lambda saved: contents.split(as_saved(saved), only))
+    return loaded and dataclasses.replace(
+        loaded, values=contents.join(as_saved(loaded.manifest), loaded.values, only)
+    )
+
+
+def load_params(store: Store, step: int | None, params: PyTree) -> Loaded | None:
+    """As `load_state`, for the parameters alone."""
+    item = contents.params_item(params)
+    loaded = load(store, step, lambda saved: {"params": item})
+    return loaded and dataclasses.replace(
+        loaded, values=jax.tree.unflatten(jax.tree.structure(params), loaded.values["params"])
+    )
+
+
+def load(store: Store, step: int | None, items: Items) -> Loaded | None:
+    """Gives a list of values for each item."""
     damaged: dict[int, str] = {}
     while (chosen := on_first_process(lambda: _next(store, step, damaged))) is not None:
-        attempt = _Attempt(store, chosen, template)
+        attempt = _Attempt(store, chosen, items)
         problem = attempt.run(attempt.survey, alike=True)
         if problem is None:
             problem = attempt.run(attempt.verify)
@@ -76,7 +104,7 @@ def with_fields_as_saved(state: PyTree, saved: Manifest) -> PyTree:
 
 
 class _Attempt:
-    def __init__(self, store: Store, step: int, template: Template) -> None:
+    def __init__(self, store: Store, step: int, template: Items) -> None:
         self._store, self._step, self._template = store, step, template
         self._folder = store.folder(step)
 
@@ -85,7 +113,7 @@ class _Attempt:
         self.manifest = Manifest.read(self._folder)
         self.items = self._template(self.manifest)
         self._names = contents.match(self.manifest, self.items, where=self._folder)
-        within = "" if "state" in self.items else "params"
+        within = "" if self._names.get("state") else "params"
         self._files = {
             name: file for name, file in self.manifest.files.items() if name.startswith(within)
         }

@@ -43,6 +43,16 @@ class Store:
     def steps(self) -> list[int]:
         return [step for step in self.candidates() if (self.folder(step) / manifest.FILE).exists()]
 
+    def unreadable(self) -> dict[int, str]:
+        """The steps whose manifests are damaged, each with its damage."""
+        found = {}
+        for step in self.candidates():
+            try:
+                manifest.Manifest.read(self.folder(step))
+            except manifest.Damage as damage:
+                found[step] = str(damage)
+        return {step: found[step] for step in self.candidates() if step in found}  # Not if deleted.
+
     def damaged(self) -> list[str]:
         return sorted(filter(_DAMAGED.fullmatch, self._names()))
 
