@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 
 import fnpar
-from fnpar.data._dataset import describe
+from fnpar.data import describe
 from fnpar.experiments.building import Task, build_strategy, load_dataset, resolve
 from fnpar.experiments.config import Config, find_config, parse_config, read_tables
 

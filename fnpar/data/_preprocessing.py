@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fnpar import _formats
 from fnpar._errors import UsageError
-from fnpar.data._array_files import is_npy, read_array
-from fnpar.data._arrays import INPUT_KEYS, converter
-from fnpar.data._features import encode_file, read_like
+from fnpar.data._arrays import array_inputs
 from fnpar.data._files import PathLike
-from fnpar.data._rows import Array, check_finite, parts, select
-from fnpar.data._text import prompts, read_text, read_tokens
-from fnpar.data._tokenizers import Tokenizer
+from fnpar.data._rows import Array
+from fnpar.data._tables import table_inputs
+from fnpar.data._text import text_inputs, token_inputs
 
-_log = logging.getLogger("fnpar.data")
-
-_FAR = 20
+_READERS: dict[Any, Any] = {"table": table_inputs, "text": text_inputs, "tokens": token_inputs}
 
 
 def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Array:
@@ -41,7 +34,7 @@ def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Array:
             "The data's description", description.get("format", 1), _formats.DATA
         )
         kind = (description["preprocessing"] or {}).get("kind")
-        inputs = _READERS.get(kind, _array)(path, description)
+        inputs = _READERS.get(kind, array_inputs)(path, description)
         if list(inputs.shape[1:]) != list(description["input_shape"]):
             raise ValueError(f"it leads to examples of shape {inputs.shape[1:]}")
     except UsageError:
@@ -53,45 +46,3 @@ def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Array:
     if not len(inputs):
         raise UsageError(f"{path} holds no examples.")
     return inputs
-
-
-def _table(path: Path, description: Mapping[str, Any]) -> Array:
-    preprocessing = description["preprocessing"]
-    return encode_file(read_like(path, preprocessing), preprocessing)[0]
-
-
-def _array(path: Path, description: Mapping[str, Any]) -> Array:
-    shape, dtype = tuple(description["input_shape"]), np.dtype(description["input_dtype"])
-    preprocessing = description["preprocessing"]
-    if not preprocessing or preprocessing.get("kind") != "array":
-        preprocessing = {"shape": shape, "dtype": dtype, "mean": [0], "scale": [1]}
-    raw = read_array(path, usual=INPUT_KEYS, remedy='save the examples alone, or call them "x"')
-    check_finite(np.atleast_1d(raw), path)
-    inputs = select(converter(raw, preprocessing, shape, dtype, path), len(raw))
-    if len(inputs) and preprocessing["scale"] != [1]:
-        distance = abs(next(parts(inputs))[1]).mean(dtype=np.float64)
-        if distance > _FAR:
-            _log.warning(
-                f"The first values of {path} are {distance:,.0f} standard deviations from the "
-                "training values on average; are they on the same scale?"
-            )
-    return inputs
-
-
-def _text(path: Path, description: Mapping[str, Any]) -> Array:
-    definition, encoding = (description["preprocessing"][key] for key in ("tokenizer", "encoding"))
-    if encoding != "bytes" and is_npy(path):
-        values = read_tokens(path, None, description["classes"], dimensions=2)
-        return prompts(values, description, path)
-    tokenizer = None if definition is None else Tokenizer(definition, "The stored tokenizer")
-    values = read_text(path, tokenizer, ["utf-8", encoding] if encoding else [], training=False)
-    return prompts(values, description, path)
-
-
-def _tokens(path: Path, description: Mapping[str, Any]) -> Array:
-    dtype = description["preprocessing"]["dtype"]
-    values = read_tokens(path, dtype, description["classes"], dimensions=2)
-    return prompts(values, description, path)
-
-
-_READERS: dict[Any, Any] = {"table": _table, "text": _text, "tokens": _tokens}

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 from fnpar import UsageError
-from fnpar.data import Dataset, digits, fashion_mnist
-from fnpar.data._dataset import describe
-from fnpar.data._preprocessing import read_inputs
-from tests.data.test_idx import encode
+from fnpar.data import Dataset, describe, digits, fashion_mnist, read_inputs
+from tests.data.arrays.test_idx import encode
 
 
 def test_digits_are_the_uci_set():

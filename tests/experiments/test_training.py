@@ -13,7 +13,7 @@ import pytest
 
 from fnpar import kernels
 from fnpar.checkpoints.lock import FolderLock
-from fnpar.data._dataset import describe
+from fnpar.data import describe
 from fnpar.experiments.building import Task, load_dataset
 from fnpar.experiments.config import find_config, parse_config, read_tables
 from tests.loop import toy

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 import fnpar
-from fnpar.data._dataset import describe
+from fnpar.data import describe
 from fnpar.experiments.building import Task, build_strategy, load_dataset, meshes, resolve
 from fnpar.experiments.config import find_config, parse_config, read_tables
 from tests import hlo

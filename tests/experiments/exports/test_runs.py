@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from fnpar.checkpoints import loading
 from fnpar.checkpoints.lock import FolderLock
 from fnpar.checkpoints.manifest import Manifest
-from fnpar.data._dataset import Dataset, describe
+from fnpar.data import Dataset, describe
 from fnpar.experiments import training
 from fnpar.experiments.building import Task
 from fnpar.experiments.config import find_config, parse_config, read_tables

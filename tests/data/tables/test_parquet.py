@@ -7,9 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from fnpar import UsageError, data
-from fnpar.data._dataset import describe
-from fnpar.data._preprocessing import read_inputs
-from tests.data.test_tables import CITIES, HEADER, INCOMES, KINDS, SIZES, assert_clean
+from fnpar.data import describe, read_inputs
+from tests.data.tables.test_tables import CITIES, HEADER, INCOMES, KINDS, SIZES, assert_clean
 
 COLUMNS = dict(zip(HEADER, [SIZES, INCOMES, CITIES, KINDS], strict=True))
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._columns import Columns, quote
 from fnpar.data._rows import LARGEST
+from fnpar.data._tables.columns import Columns, quote
 
 _log = logging.getLogger("fnpar.data")
 

@@ -11,12 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fnpar import UsageError, data
-from fnpar.data._dataset import describe
-from fnpar.data._preprocessing import read_inputs
+from fnpar.data import describe, read_inputs
 from fnpar.data._rows import Rows, moments
 from fnpar.data._splits import split
 from fnpar.loop.feeds.batches import read_batches
-from tests.data.test_idx import encode, header
+from tests.data.arrays.test_idx import encode, header
 
 X = np.random.default_rng(0).integers(999, size=(20, 3, 2)).astype(np.int16)
 Y = np.arange(20, dtype=np.uint8) % 3
@@ -189,7 +188,7 @@ def test_the_inputs_are_never_taken_for_the_labels():
 def test_a_large_file_is_not_copied_and_gives_batches(form, monkeypatch):
     monkeypatch.setattr("fnpar.data._rows._EAGER_BYTES", 2**14)
     monkeypatch.setattr("fnpar.data._rows._PART_VALUES", 2**13)
-    monkeypatch.setattr("fnpar.data._array_files.CHUNK_BYTES", 2**14)
+    monkeypatch.setattr("fnpar.data._arrays.files.CHUNK_BYTES", 2**14)
     x = np.random.default_rng(0).normal(3, 2, (500, 1000)).astype(np.float32)
     write("x", form(x))
     write("y", npy(np.arange(500) % 2))

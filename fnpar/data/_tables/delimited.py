@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._columns import MAX_COLUMNS, Columns, fold_name, quote, tidy
+from fnpar.data._tables.columns import MAX_COLUMNS, Columns, fold_name, quote, tidy
 
 DELIMITERS = (",", ";", "\t", "|")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._array_files import is_npz, read_array
-from fnpar.data._array_labels import Convert, Pair, as_classes, as_targets, infer_task
+from fnpar.data._arrays.files import is_npz, read_array
+from fnpar.data._arrays.labels import Convert, Pair, as_classes, as_targets, infer_task
 from fnpar.data._dataset import Dataset
 from fnpar.data._files import PathLike
 from fnpar.data._labels import Task, check_choice
@@ -21,11 +22,15 @@ from fnpar.data._rows import (
     check_finite,
     first_where,
     moments,
+    parts,
     select,
     standardized,
 )
 from fnpar.data._splits import split
 
+_log = logging.getLogger("fnpar.data")
+
+_FAR = 20
 INPUT_KEYS = ("x", "inputs", "images", "features", "data")
 _LABEL_KEYS = ("y", "labels", "targets", "target")
 
@@ -229,3 +234,21 @@ def _read_pair(
     if labels.dtype.kind not in "US":
         check_finite(labels, f"the labels in {labels_path or path}")
     return Pair(inputs, labels[:, 0] if labels.shape[1:] == (1,) else labels, source)
+
+
+def array_inputs(path: Path, description: Mapping[str, Any]) -> Array:
+    shape, dtype = tuple(description["input_shape"]), np.dtype(description["input_dtype"])
+    preprocessing = description["preprocessing"]
+    if not preprocessing or preprocessing.get("kind") != "array":
+        preprocessing = {"shape": shape, "dtype": dtype, "mean": [0], "scale": [1]}
+    raw = read_array(path, usual=INPUT_KEYS, remedy='save the examples alone, or call them "x"')
+    check_finite(np.atleast_1d(raw), path)
+    inputs = select(converter(raw, preprocessing, shape, dtype, path), len(raw))
+    if len(inputs) and preprocessing["scale"] != [1]:
+        distance = abs(next(parts(inputs))[1]).mean(dtype=np.float64)
+        if distance > _FAR:
+            _log.warning(
+                f"The first values of {path} are {distance:,.0f} standard deviations from the "
+                "training values on average; are they on the same scale?"
+            )
+    return inputs

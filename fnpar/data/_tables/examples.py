@@ -10,23 +10,23 @@ from typing import Any, Literal
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._columns import fold_name, listed, quote
 from fnpar.data._dataset import Dataset
-from fnpar.data._features import encode_file, encoder, positions, read_like
 from fnpar.data._files import PathLike
-from fnpar.data._inference import (
+from fnpar.data._labels import Task, check_choice, evident_task
+from fnpar.data._rows import moments, select, standardized
+from fnpar.data._splits import split
+from fnpar.data._tables.columns import fold_name, listed, quote
+from fnpar.data._tables.features import encode_file, encoder, positions, read_like
+from fnpar.data._tables.files import read_columns, refuse_summaries, refuse_sums
+from fnpar.data._tables.inference import (
     categorical_feature,
     check_width,
     choose_features,
     numeric_feature,
     refuse_numeric_id,
 )
-from fnpar.data._labels import Task, check_choice, evident_task
-from fnpar.data._numbers import looks_numeric, read_numbers
-from fnpar.data._rows import moments, select, standardized
-from fnpar.data._splits import split
-from fnpar.data._table_files import read_columns, refuse_summaries, refuse_sums
-from fnpar.data._table_labels import class_words, find_classes, read_targets
+from fnpar.data._tables.labels import class_words, find_classes, read_targets
+from fnpar.data._tables.numbers import looks_numeric, read_numbers
 
 _log = logging.getLogger("fnpar.data")
 

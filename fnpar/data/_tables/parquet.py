@@ -9,8 +9,8 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar._extras import require
-from fnpar.data._columns import MAX_COLUMNS, Columns, tidy
 from fnpar.data._files import check_unpacked
+from fnpar.data._tables.columns import MAX_COLUMNS, Columns, tidy
 
 _MAX_CELLS = 1 << 29
 

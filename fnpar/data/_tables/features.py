@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._columns import Columns, fold, quote, tidy
-from fnpar.data._numbers import read_numbers
 from fnpar.data._rows import Array, select, standardized
-from fnpar.data._table_files import is_summary, read_columns, refuse_summaries, refuse_sums
+from fnpar.data._tables.columns import Columns, fold, quote, tidy
+from fnpar.data._tables.files import is_summary, read_columns, refuse_summaries, refuse_sums
+from fnpar.data._tables.numbers import read_numbers
 
 _log = logging.getLogger("fnpar.data")
 
@@ -146,3 +146,8 @@ def read_like(path: Path, preprocessing: Mapping[str, Any]) -> Columns:
         encoding=preprocessing["encoding"],
         training=False,
     )
+
+
+def table_inputs(path: Path, description: Mapping[str, Any]) -> Array:
+    preprocessing = description["preprocessing"]
+    return encode_file(read_like(path, preprocessing), preprocessing)[0]

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._array_files import read_idx
-from fnpar.data._arrays import array_preprocessing
+from fnpar.data._arrays.examples import array_preprocessing
+from fnpar.data._arrays.files import read_idx
 from fnpar.data._dataset import Dataset
 
 _Split = tuple[np.ndarray, np.ndarray]

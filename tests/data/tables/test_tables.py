@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fnpar import UsageError, data
-from fnpar.data._dataset import describe
-from fnpar.data._preprocessing import read_inputs
+from fnpar.data import describe, read_inputs
 from fnpar.data._splits import split
 
 HEADER = ["Größe", "net income", "city", "kind"]

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._columns import Columns, quote
-from fnpar.data._features import Words, read_words
-from fnpar.data._inference import in_order, refuse_mixed_case
 from fnpar.data._labels import FEW, MAX_CLASSES
-from fnpar.data._numbers import MISSING
+from fnpar.data._tables.columns import Columns, quote
+from fnpar.data._tables.features import Words, read_words
+from fnpar.data._tables.inference import in_order, refuse_mixed_case
+from fnpar.data._tables.numbers import MISSING
 
 
 def read_targets(

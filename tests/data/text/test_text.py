@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fnpar import UsageError, data
-from fnpar.data._dataset import describe
-from fnpar.data._preprocessing import read_inputs
+from fnpar.data import describe, read_inputs
 
 
 @given(st.binary(min_size=40, max_size=300), st.integers(1, 9), st.floats(0.01, 0.5))
@@ -31,7 +30,7 @@ def test_rows_are_the_files_bytes_and_the_tail_is_held_out(
 
 
 def test_a_large_file_is_not_loaded(tmp_path, monkeypatch):
-    monkeypatch.setattr("fnpar.data._text.CHUNK_BYTES", 2**14)
+    monkeypatch.setattr("fnpar.data._text.examples.CHUNK_BYTES", 2**14)
     (tmp_path / "large").write_bytes("aé\n".encode() * 2**20)
     tracemalloc.start()
     try:
@@ -110,7 +109,7 @@ def test_a_tokenizer_travels_in_the_description_and_cuts_nothing_off(tmp_path):
 
 
 def test_gpt2s_tokens_do_not_depend_on_the_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("fnpar.data._tokenizers._PIECE", 5)
+    monkeypatch.setattr("fnpar.data._text.tokenizers._PIECE", 5)
     (path := tmp_path / "a").write_text("Hello, my dog is cute\n" * 9)
     dataset = data.text(path=path, context=7, tokenizer="distilbert/distilgpt2")
     assert dataset.train["inputs"].tolist() == [[15496, 11, 616, 3290, 318, 13779, 198]] * 7

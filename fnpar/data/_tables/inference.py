@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._columns import Columns, fold, fold_name, listed, quote
-from fnpar.data._features import Words, read_words
 from fnpar.data._labels import FEW
 from fnpar.data._rows import moments
+from fnpar.data._tables.columns import Columns, fold, fold_name, listed, quote
+from fnpar.data._tables.features import Words, read_words
 
 _MAX_INFERRED_CATEGORIES = 1_000
 _MAX_WIDTH = 100_000

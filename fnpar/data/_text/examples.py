@@ -12,13 +12,13 @@ from typing import Any, Literal
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._array_files import is_npy, is_npz, read_array
+from fnpar.data._arrays import is_npy, is_npz, read_array
 from fnpar.data._dataset import Dataset
 from fnpar.data._files import CHUNK_BYTES, PathLike, decode, opened, read_bytes
 from fnpar.data._labels import check_choice
 from fnpar.data._rows import Array, first_where, select
 from fnpar.data._splits import check_fraction
-from fnpar.data._tokenizers import Tokenizer, find_tokenizer
+from fnpar.data._text.tokenizers import Tokenizer, find_tokenizer
 
 _MAX_VOCABULARY = 1 << 24
 
@@ -238,3 +238,19 @@ def _rows(content: np.ndarray, context: int, dtype: type | None = None) -> dict[
         return select(lambda rows: view[rows].astype(dtype), len(view)) if dtype else view
 
     return {"inputs": rows(content[:end]), "labels": rows(content[1 : end + 1])}
+
+
+def text_inputs(path: Path, description: Mapping[str, Any]) -> Array:
+    definition, encoding = (description["preprocessing"][key] for key in ("tokenizer", "encoding"))
+    if encoding != "bytes" and is_npy(path):
+        values = read_tokens(path, None, description["classes"], dimensions=2)
+        return prompts(values, description, path)
+    tokenizer = None if definition is None else Tokenizer(definition, "The stored tokenizer")
+    values = read_text(path, tokenizer, ["utf-8", encoding] if encoding else [], training=False)
+    return prompts(values, description, path)
+
+
+def token_inputs(path: Path, description: Mapping[str, Any]) -> Array:
+    dtype = description["preprocessing"]["dtype"]
+    values = read_tokens(path, dtype, description["classes"], dimensions=2)
+    return prompts(values, description, path)

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._columns import Columns, quote
-from fnpar.data._delimited import DELIMITERS, read_delimited
 from fnpar.data._files import decode, first_bytes, read_bytes
-from fnpar.data._parquet import read_parquet
+from fnpar.data._tables.columns import Columns, quote
+from fnpar.data._tables.delimited import DELIMITERS, read_delimited
+from fnpar.data._tables.parquet import read_parquet
 
 _OTHER_FORMATS = {
     b"PK\3\4": "a workbook or a zip file",

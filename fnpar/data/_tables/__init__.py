@@ -1,0 +1,6 @@
+"""Examples from CSV and Parquet files: first columns, then their meaning, then inputs."""
+
+from fnpar.data._tables.examples import table
+from fnpar.data._tables.features import table_inputs
+
+__all__ = ["table", "table_inputs"]
