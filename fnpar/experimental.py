@@ -4,6 +4,6 @@ A strategy that fits neither shape is a `fnpar.strategies.Strategy` built from y
 whose `update` returns an `Outcome`. That constructor is experimental too.
 """
 
-from fnpar.strategies import Outcome
+from fnpar.strategies import Exchange, Outcome, Progress
 
-__all__ = ["Outcome"]
+__all__ = ["Exchange", "Outcome", "Progress"]

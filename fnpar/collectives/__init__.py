@@ -3,22 +3,23 @@
 `__all__` is for users. The other names here are for the layers above.
 """
 
-from fnpar.collectives._adasum import adasum, adasum_stacked
+from fnpar.collectives._adasum import adasum
 from fnpar.collectives._axes import (
     STEP_AXES,
     Axes,
     AxisName,
-    ShardedAxes,
     is_bound,
+    naming,
     require_all_replicas,
+    split_like,
 )
 from fnpar.collectives._buckets import from_wire, split_columns, to_wire
 from fnpar.collectives._leaves import require_floats, require_groups
 from fnpar.collectives._linear import all_gather, broadcast, mean, sum
 from fnpar.collectives._schedule import plan
 from fnpar.collectives._shards import axes_of
-from fnpar.collectives._sketch import sketch, squared_norm
 from fnpar.collectives._slices import Reducer
+from fnpar.collectives._stacked import adasum_stacked
 from fnpar.collectives._traffic import Traffic, count_traffic, foreign_collectives
 
 __all__ = ["adasum", "adasum_stacked", "all_gather", "broadcast", "mean", "sum"]

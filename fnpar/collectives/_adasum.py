@@ -1,25 +1,38 @@
-"""Adasum over named axes, and over a leading array axis."""
+"""Adasum over named axes: rows move between devices, a bucket at a time, and are reduced.
+
+`adasum` checks its arguments, `combine` picks the schedule, and `_exchange` carries it out. What a
+device then computes on its rows is in `_slices.py`.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax import lax
 
 from fnpar import kernels
 from fnpar._checks import positive_int
-from fnpar._errors import UsageError
-from fnpar._trees import PyTree, named_leaves
+from fnpar._trees import PyTree
+from fnpar.collectives import _buckets as buckets
 from fnpar.collectives._axes import Axes, AxisName
-from fnpar.collectives._exchange import Leaves, combine, reduce_stacked
+from fnpar.collectives._buckets import from_wire, to_wire
+from fnpar.collectives._devices import Devices
 from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
+from fnpar.collectives._schedule import Reduction, Stage, plan
 from fnpar.collectives._shards import on_shards
 from fnpar.collectives._slices import Reducer
-from fnpar.kernels import KernelChoice
+from fnpar.kernels import Block, KernelChoice
+
+# Up to this many bytes over all replicas, one round of latency outweighs the redundant traffic,
+# and every device simply gathers everything.
+GATHER_BYTES = 64 * buckets.KIB
+
+Leaves = list[jax.Array]
 
 
 def adasum(
@@ -62,27 +75,6 @@ def adasum(
     return structure.unflatten(_over_axes(leaves, axes, group_size, bucket_bytes, kernel))
 
 
-def adasum_stacked(tree: PyTree, kernel: KernelChoice = "auto", *, group_size: int = 1) -> PyTree:
-    """`adasum` over the leading axis of every leaf, on one device.
-
-    >>> import jax.numpy as jnp, fnpar
-    >>> fnpar.collectives.adasum_stacked({"w": jnp.ones((4, 2))})["w"].tolist()
-    [1.0, 1.0]
-    """
-    kernels.resolve(kernel)
-    require_floats(tree, "Adasum")
-    leaves, structure = as_arrays(tree)
-    for path, leaf in named_leaves(structure.unflatten(leaves)):
-        if not leaf.ndim or not len(leaf) or len(leaf) != len(leaves[0]):
-            raise UsageError(
-                f"Leaf {path} has shape {leaf.shape} and the first leaf {leaves[0].shape}, but all "
-                "need the same leading axis, of one or more replicas. Stack the replicas' trees."
-            )
-    if leaves:
-        require_groups(group_size, len(leaves[0]))
-    return structure.unflatten(_over_rows(leaves, group_size, kernel))
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _over_axes(
     leaves: Leaves, axes: Axes, group_size: int, bucket_bytes: int | None, kernel: KernelChoice
@@ -90,31 +82,111 @@ def _over_axes(
     exchange = functools.partial(
         combine, group_size=group_size, bucket_bytes=bucket_bytes, kernel=kernel
     )
-    return _without_derivative(lambda leaves: on_shards(exchange, leaves, axes))(leaves)
+    return without_derivative(lambda leaves: on_shards(exchange, leaves, axes))(leaves)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _over_rows(leaves: Leaves, group_size: int, kernel: KernelChoice) -> Leaves:
-    def reduce(leaves: Leaves) -> Leaves:
-        rows = [_whole(leaf).reshape(len(leaf), -1) for leaf in leaves if leaf.size]
-        reduced = iter(reduce_stacked(rows, group_size, Reducer(kernel)))
-        return [
-            next(reduced).reshape(x.shape[1:]) if x.size else jnp.zeros(x.shape[1:], x.dtype)
-            for x in leaves
-        ]
+def combine(
+    leaves: Leaves, axes: Axes, *, group_size: int, bucket_bytes: int | None, kernel: KernelChoice
+) -> Leaves:
+    """The mean within runs of `group_size` replicas, then Adasum across the runs, leaf by leaf."""
+    devices, reducer = axes.devices, Reducer(kernel, shards=Devices.along(axes.shards))
+    rows = [axes.local_rows(axes.varying(leaf)) for leaf in leaves if leaf.size]
+    if devices.size == 1:
+        flat = reduce_stacked(rows, group_size, reducer)
+    else:
+        if not axes.contiguous or axes.size * sum(x.nbytes for x in leaves) <= GATHER_BYTES:
+            exchange = functools.partial(_gather, axes=axes, group_size=group_size)
+        else:
+            stages = plan(axes.rows, devices.size, group_size)
+            exchange = functools.partial(_exchange, stages=stages, devices=devices)
+        flat = list(rows)
+        size = bucket_bytes or buckets.default_bucket_bytes(devices.size)
+        for bucket in buckets.assign(rows, size):
+            results = exchange([rows[i] for i in bucket], reducer=reducer)
+            for i, result in zip(bucket, results, strict=True):
+                flat[i] = result
+    filled = iter(flat)
+    return axes.invariant(
+        [next(filled).reshape(x.shape) if x.size else jnp.zeros(x.shape, x.dtype) for x in leaves]
+    )
 
-    return _without_derivative(reduce)(leaves)
+
+def reduce_stacked(leaves: Leaves, group_size: int, reducer: Reducer) -> Leaves:
+    """Reduces `[rows, size]` leaves that hold every replica to one row."""
+    if not leaves:
+        return []
+    (stage,) = plan(len(leaves[0]), 1, group_size)
+    return reducer.reduce_leaves(leaves, stage.reductions)
 
 
-def _whole(leaf: jax.Array) -> jax.Array:
-    """Gathers a leaf that is sharded over Explicit mesh axes; XLA does so for Auto ones."""
-    sharding = jax.typeof(leaf).sharding
-    if not any(sharding.spec):
-        return leaf
-    return jax.sharding.reshard(leaf, sharding.update(spec=PartitionSpec()))
+def _gather(leaves: Leaves, *, axes: Axes, group_size: int, reducer: Reducer) -> Leaves:
+    """One round, in which every device gets every row."""
+    with jax.named_scope("fnpar/all_gather"):
+        rows = axes.devices.all_gather(to_wire(lax.concatenate(leaves, 1)))
+    if not axes.contiguous:
+        arrived = axes.mesh + axes.mapped
+        grid = rows.reshape(*map(lax.axis_size, arrived), -1)
+        rows = grid.transpose(*map(arrived.index, axes.names), -1).reshape(rows.shape)
+    block = Block((rows,), tuple(leaf.shape[1] for leaf in leaves), leaves[0].dtype)
+    (row,) = reducer.reduce([block], plan(axes.size, 1, group_size)[0].reductions)
+    return buckets.split_columns(from_wire(row, block.dtype), block.sizes)
 
 
-def _without_derivative(function: Callable[[Leaves], Leaves]) -> Callable[[Leaves], Leaves]:
+# Jitted so that buckets of equal shapes, which most models repeat, are traced and lowered once.
+@functools.partial(jax.jit, static_argnames=("stages", "devices", "reducer"))
+def _exchange(
+    leaves: Leaves, *, stages: tuple[Stage, ...], devices: Devices, reducer: Reducer
+) -> Leaves:
+    local, *later = stages
+
+    def exchange(leaves: Leaves) -> Leaves:
+        leaves = reducer.reduce_leaves(leaves, local.reductions)
+        one_pair = later == [Stage(2, (Reduction("adasum", 2),))] and len(leaves[0]) == 1
+        if one_pair and reducer.shards.size == 1:
+            return _swap(leaves, devices, reducer.kernel)
+        return _deal(leaves, later, devices, reducer)
+
+    if not buckets.on_cpu():
+        return exchange(leaves)
+    # XLA's CPU scheduler would take every bucket through one phase before it starts the next, by
+    # which time they have all left the cache. It runs a branch, here one always taken, as a unit.
+    always = lax.axis_index(devices.names) < devices.total
+    return lax.cond(always, exchange, lambda leaves: [jnp.zeros_like(x[0]) for x in leaves], leaves)
+
+
+def _swap(leaves: Leaves, partners: Devices, kernel: KernelChoice) -> Leaves:
+    """Two devices trade whole vectors: an all-reduce's bytes in one round."""
+    sizes = tuple(leaf.shape[1] for leaf in leaves)
+    with jax.named_scope("fnpar/swap"):
+        mine = lax.concatenate(leaves, 1)
+        theirs = partners.swap(to_wire(mine))
+    with jax.named_scope("fnpar/pair"):
+        block = Block((mine, theirs), sizes, mine.dtype)
+        (row,) = kernels.pair([block], partners.index() == 1, kernel=kernel)
+    return buckets.split_columns(row, sizes)
+
+
+def _deal(leaves: Leaves, stages: Sequence[Stage], devices: Devices, reducer: Reducer) -> Leaves:
+    """All-to-all, reduce the slices, run the later stages on the result, and all-gather."""
+    (count, reductions), *later = stages
+    dtype, sharing = leaves[0].dtype, reducer.sharers.size
+    group = devices.split(count, sharing)
+    reducer = dataclasses.replace(reducer, sharers=devices.split(sharing * count))
+    with jax.named_scope("fnpar/all_to_all"):
+        parts, widths = buckets.stripe([to_wire(leaf) for leaf in leaves], count)
+        dealt = group.all_to_all(parts)
+    # XLA's CPU all-to-all fills a buffer for each sender, and joining them would be one more copy.
+    pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, dealt.shape[2]),)
+    (row,) = reducer.reduce([Block(pieces, widths, dtype)], reductions)
+    if later:
+        slices = buckets.split_columns(from_wire(row, dtype), widths)
+        row = lax.concatenate(_deal(slices, later, devices, reducer), 0)
+    with jax.named_scope("fnpar/all_gather"):
+        whole = group.all_gather(to_wire(row.reshape(-1))).reshape(count, -1)
+        return buckets.unstripe(from_wire(whole, dtype), widths, [x.shape[1] for x in leaves])
+
+
+def without_derivative(function: Callable[[Leaves], Leaves]) -> Callable[[Leaves], Leaves]:
     """Values cross the wire as bit patterns, whose derivative JAX would silently take as zero."""
     guarded = jax.custom_jvp(function)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Hashable
@@ -23,15 +24,19 @@ STEP_AXES = ("data", "fnpar_local")
 """What a parallel step binds: the devices, and the `vmap` over the replicas on each."""
 
 
-class ShardedAxes(tuple):
-    """Axis names, good for `jax.lax` too, that tell collectives how the parameters are split."""
+# Like JAX's own axes, these are bound by a scope during tracing, and `jit`'s cache knows of them.
+_GROUPS = jax.make_user_context(default_value=())
+_SPLIT = jax.make_user_context(default_value=())
 
-    leaves: ShardedLeaves
 
-    def __new__(cls, names: tuple[Hashable, ...], leaves: ShardedLeaves) -> ShardedAxes:
-        self = super().__new__(cls, names)
-        self.leaves = leaves
-        return self
+def split_like(leaves: ShardedLeaves) -> contextlib.AbstractContextManager[None]:
+    """In this scope, collectives over `STEP_AXES` exchange a tree of these shapes in shards."""
+    return _SPLIT(leaves)
+
+
+def naming(*groups: Axes) -> contextlib.AbstractContextManager[None]:
+    """Binds each group's `name`, since JAX has no name for only some of a mesh axis's devices."""
+    return _GROUPS((*groups, *_GROUPS.value))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +49,15 @@ class Axes:
     checked: bool
     """Whether a `shard_map` with `check_vma=True` binds the mesh axes."""
     leaves: ShardedLeaves = ()
-    """The parameters' shapes and specs, where a replica spans devices."""
+    """The parameters' shapes and specs, from `split_like`, where a replica spans devices."""
     shards: tuple[Hashable, ...] = ()
     """Where the arrays at hand are shards: the mesh axes along which the rest of them lie."""
 
     @classmethod
     def of(cls, axis_name: AxisName) -> Axes:
-        if isinstance(axis_name, Subgroup):
-            return axis_name.axes
+        for group in _GROUPS.value:
+            if axis_name == group.name:
+                return group
         names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
         if not names or len(set(names)) != len(names):
             raise UsageError(f"axis_name={axis_name!r} must name one or more distinct axes.")
@@ -72,15 +78,14 @@ class Axes:
                 f"axis_name={axis_name!r} mixes mesh and vmap axes, and JAX has no collectives "
                 "over a vmap axis inside a checked shard_map. Pass check_vma=False to shard_map."
             )
-        leaves = axis_name.leaves if isinstance(axis_name, ShardedAxes) else ()
-        return cls(names, Devices.along(mesh), checked, leaves)
+        return cls(names, Devices.along(mesh), checked, _SPLIT.value if names == STEP_AXES else ())
 
     @property
     def name(self) -> AxisName:
-        """What to pass on as `axis_name`."""
+        """What to pass on as `axis_name`. JAX quotes a group's name when it cannot find it."""
         if self.devices.size < self.devices.total:
-            return Subgroup(self)
-        return ShardedAxes(self.names, self.leaves) if self.leaves else self.names
+            return f"{self.names[-1]} (of rules.two_level: use fnpar.collectives, not jax.lax)"
+        return self.names
 
     @property
     def mesh(self) -> tuple[Hashable, ...]:
@@ -154,16 +159,6 @@ class Axes:
                     f"with respect to jax.lax.pcast(params, {same[0]!r}, to='varying'), or pass "
                     "check_vma=False to shard_map."
                 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Subgroup:
-    """An `axis_name` for only some of a mesh axis's devices, which JAX cannot name."""
-
-    axes: Axes
-
-    def __repr__(self) -> str:
-        return "<a group of rules.two_level: use fnpar.collectives on it, not jax.lax>"
 
 
 def is_bound(name: Hashable) -> bool:

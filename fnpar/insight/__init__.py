@@ -1,5 +1,10 @@
-"""Running figures on how the replicas differ: orthogonality, the noise scale and outliers."""
+"""Running figures on how the replicas differ: orthogonality, the noise scale and outliers.
 
-from fnpar.insight.figures import Insight
+This package only watches. A step hands its call of the strategy to `observe`, which reads the
+gradients and the `Outcome` and changes neither. Nothing below knows that it is being watched.
+"""
 
-__all__ = ["Insight", "figures"]
+from fnpar.insight.figures import Insight, resize, start
+from fnpar.insight.observer import Step, observe
+
+__all__ = ["Insight", "Step", "observe", "resize", "start"]

@@ -1,37 +1,18 @@
-"""Running figures on how the replicas differ: orthogonality, the noise scale, and outliers."""
+"""`state.insight`: the running averages, and the figures that users read from them."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from fnpar import collectives
 from fnpar._trees import PyTree
-from fnpar.collectives import STEP_AXES, Axes, sketch
 from fnpar.insight.averages import Average
-from fnpar.insight.outliers import FEWEST_REPLICAS, Scores, judge
-from fnpar.rules import AdasumRule, orthogonality, ratio
-from fnpar.strategies import Outcome, Strategy
-
-_SKETCH_WIDTH = 1024
-# What is left of an average after each measurement.
-_ORTHOGONALITY_DECAY, _NOISE_DECAY = 0.5, 0.97
-
-
-class Step(NamedTuple):
-    """What one replica knows of a call of `apply_gradients`."""
-
-    number: jax.Array
-    grads: PyTree
-    weight: jax.Array
-    examples: jax.Array
-    """Those behind `grads`, or 0 if that is not known."""
-    outcome: Outcome
+from fnpar.insight.outliers import Scores
+from fnpar.rules import ratio
 
 
 @jax.tree_util.register_dataclass
@@ -102,49 +83,6 @@ def resize(insight: Insight, params: PyTree, replicas: int) -> Insight:
     if replicas == len(insight.scores.named):
         return insight
     return dataclasses.replace(start(params, replicas, insight.every), moments=insight.moments)
-
-
-def observe(insight: Insight, strategy: Strategy, step: Step) -> Insight:
-    """Inside a step. Shared values decide whether to measure, so all replicas branch alike."""
-    with jax.named_scope("fnpar/insight"):
-        # The interval may be shorter than it was in the run that saved a checkpoint.
-        later = jnp.maximum(jnp.minimum(insight.wait, insight.every) - 1, 0)
-        return lax.cond(
-            step.outcome.applied & (insight.wait == 0),
-            lambda: _measured(insight, strategy, step),
-            lambda: dataclasses.replace(insight, wait=later),
-        )
-
-
-def _measured(insight: Insight, strategy: Strategy, step: Step) -> Insight:
-    axes, outcome = Axes.of(STEP_AXES), step.outcome
-    by_leaf, moments = insight.by_leaf, insight.moments
-    if outcome.probe is not None and isinstance(strategy.rule, AdasumRule):
-        weight = jnp.float32(1) if outcome.weight is None else outcome.weight
-        values = orthogonality(strategy.rule, outcome.probe.norms(step.number), weight, axes)
-        by_leaf = by_leaf.after(values, jnp.isfinite(values), _ORTHOGONALITY_DECAY)
-
-    own = sketch(jax.tree.leaves(step.grads), _SKETCH_WIDTH, step.number)
-    own = jnp.where(step.weight > 0, own, 0)
-    norm = jnp.linalg.norm(own)
-    unit = jnp.where(jnp.isfinite(norm), ratio(own, norm), 0)
-    total, weighted, units = collectives.sum((step.weight, step.weight * own, unit), axes.names)
-    mean, others = ratio(weighted, total), units - unit
-    cosine = ratio(jnp.sum(unit * others), jnp.linalg.norm(others))
-    scatter = step.examples * jnp.sum((own - mean) ** 2)
-    row = jnp.stack([step.weight, step.examples, norm, cosine, scatter])
-    weights, examples, norms, cosines, scatters = axes.all_rows(row).T
-
-    if strategy.period == 1:  # Or the gradients would belong to different parameters.
-        active = jnp.sum(examples > 0)
-        noise = scatters.sum() / (active - 1)
-        values = jnp.stack([noise, jnp.sum(mean**2) - noise / examples.sum()])
-        moments = moments.after(values, (active > 1) & jnp.isfinite(values).all(), _NOISE_DECAY)
-    scores, wait = insight.scores, jnp.int32(insight.every - 1)
-    if axes.size >= FEWEST_REPLICAS:
-        scores, is_urgent = judge(scores, weights, norms, cosines)
-        wait = jnp.where(is_urgent, 0, wait)
-    return dataclasses.replace(insight, wait=wait, by_leaf=by_leaf, moments=moments, scores=scores)
 
 
 def _names(params: PyTree) -> tuple[str, ...]:

@@ -27,7 +27,7 @@ def failure(platform: str) -> str | None:
     with ThreadPoolExecutor(1) as thread:
         try:
             return thread.submit(_compare, platform).result()
-        except Exception as error:
+        except (RuntimeError, ValueError) as error:  # As jaxlib reports a failed launch.
             return f"a trial run failed with {type(error).__name__}: {error}"
 
 

@@ -5,7 +5,6 @@
 
 from fnpar.rules._base import Rule, all_weights, inherit, ratio, require_rule
 from fnpar.rules._dense import adasum, mean, sum
-from fnpar.rules._orthogonality import AdasumRule, Exchange, Norms, orthogonality, probe
 from fnpar.rules._power_sgd import power_sgd
 from fnpar.rules._quantized import one_bit
 from fnpar.rules._top_k import top_k

@@ -30,7 +30,7 @@ def inherit(state: PyTree, replicas: int) -> PyTree:
 class Rule:
     """Pure functions over explicit state that turn the replicas' trees into one.
 
-    `by_slices`, `on_shards` and `kernel` are experimental.
+    `by_slices`, `on_shards`, `kernel` and `adasum_group` are experimental.
 
     >>> import jax, fnpar
     >>> def combine(tree, state, *, axis_name, weight=None):
@@ -56,6 +56,8 @@ class Rule:
         on_shards: Whether it accepts parameters that `param_specs` splits. It sees them as whole
             arrays, and `fnpar.collectives` exchange them without gathering.
         kernel: The kernel that the rule asks for, if it uses one. Runs report it.
+        adasum_group: If the result is Adasum of the means of groups of replicas, their size. It
+            is 1 for plain Adasum.
     """
 
     name: str
@@ -66,6 +68,7 @@ class Rule:
     by_slices: bool = False
     on_shards: bool = True
     kernel: KernelChoice | None = None
+    adasum_group: int | None = None
 
 
 def require_rule(rule: Any, role: str = "rule") -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Literal, get_args
 
@@ -17,7 +18,6 @@ from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule, all_weights, ratio, scaled
 from fnpar.rules._compressed import Reduction
 from fnpar.rules._half import Half
-from fnpar.rules._orthogonality import AdasumRule
 from fnpar.rules._quantized import EightBit
 
 Wire = Literal["bfloat16", "float16", "int8"]
@@ -90,7 +90,8 @@ def adasum(
                 f"wire={wire!r} has an exchange of its own, without group_size or bucket_bytes. "
                 "For groups: rules.two_level(rules.mean(), rules.adasum(wire=...), group_size=)."
             )
-        return AdasumRule(**vars(_narrowed(wire, "adasum", min_size, warmup_steps, kernel)))
+        narrowed = _narrowed(wire, "adasum", min_size, warmup_steps, kernel)
+        return dataclasses.replace(narrowed, adasum_group=1)
     _require_no_warm_up(warmup_steps)
 
     def combine(
@@ -104,7 +105,7 @@ def adasum(
         return combined, state
 
     name = "adasum" if group_size == 1 else f"adasum(group_size={group_size})"
-    return AdasumRule(name=name, combine=combine, kernel=kernel, group_size=group_size)
+    return Rule(name=name, combine=combine, kernel=kernel, adasum_group=group_size)
 
 
 def _narrowed(

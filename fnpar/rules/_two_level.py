@@ -14,7 +14,7 @@ from fnpar import collectives
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, by_marker, is_per_replica, map_per_replica
-from fnpar.collectives import Axes, AxisName, from_wire, require_groups, to_wire
+from fnpar.collectives import Axes, AxisName, from_wire, naming, require_groups, to_wire
 from fnpar.rules._base import Rule, require_rule
 
 _GROUP, _MEMBER = "fnpar_group", "fnpar_member"
@@ -101,7 +101,8 @@ class _TwoLevel:
             return axes.own_row(stacked) if aligned else stacked[axes.index()]
 
         def one(tree: PyTree, state: Levels, weight: jax.Array | None) -> tuple[PyTree, Levels]:
-            return self._one_replica(tree, state, weight, inside, between)
+            with naming(inside, between):
+                return self._one_replica(tree, state, weight, inside, between)
 
         mapped = by_marker(state, per_replica=0, shared=None)
         for name in (_MEMBER, _GROUP):

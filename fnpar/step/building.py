@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnpar import insight as insights
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree, is_per_replica, named_leaves
-from fnpar.cluster import agreement
+from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica, named_leaves
+from fnpar.cluster import agreement, notes
 from fnpar.collectives import axes_of
 from fnpar.step import sharding
 from fnpar.step.checksums import checksum
-from fnpar.step.inputs import require_arrays
-from fnpar.step.layout import Layout
-from fnpar.step.precision import Precision, cast_floats
+from fnpar.step.health import Health
+from fnpar.step.inputs import bare_shapes, require_arrays, strongly_typed
+from fnpar.step.layout import Layout, place
+from fnpar.step.precision import Precision, cast_floats, initial_scale
 from fnpar.strategies import Strategy, require_strategy
+
+State = TypeVar("State")
 
 _LONGEST_INTERVAL = 1_000_000  # Steps are counted in 32 bits.
 
@@ -43,6 +49,41 @@ class Recipe:
     layout: Layout
     precision: Precision | None
     insight_every: int | None
+
+    def build(self, cls: Callable[..., State]) -> State:
+        """The state at step 0, made in its shardings."""
+        layout, make = self.layout, jax.jit(functools.partial(self._make, cls))
+        notes.declare_replicas(layout.replicas, devices=layout.devices)
+        with layout.context():
+            values = jax.tree.map(place, self.values, layout.shardings(self.values, stacked=False))
+            state = jax.jit(make, out_shardings=layout.shardings(make.eval_shape(values)))(values)
+            _require_same_on_all_processes(values._replace(params=state.params))
+        return state
+
+    def shapes(self, cls: Callable[..., State]) -> State:
+        shapes = jax.eval_shape(functools.partial(self._make, cls), bare_shapes(self.values))
+        return self.layout.with_shardings(shapes)
+
+    def _make(self, cls: Callable[..., State], values: Values) -> State:
+        params, replicas, every = self.params(values), self.layout.replicas, self.insight_every
+        own = PerReplica(values.model_state) if self.strategy.local_params else None
+        state = cls(
+            step=jnp.int32(0),
+            params=params,
+            model_state=values.model_state,
+            extras=values.extras,
+            strategy_state=self.strategy.init(params),
+            seed=values.seed,
+            health=Health(jnp.int32(0), jnp.int32(0), jnp.int32(-1)),
+            loss_scale=initial_scale(self.precision),
+            insight=insights.start(params, replicas, every) if every else None,
+            local_model_state=own,
+            strategy=self.strategy,
+            layout=self.layout,
+            precision=self.precision,
+        )
+        state = jax.tree.map(lambda x: jnp.copy(strongly_typed(x)), state)
+        return map_per_replica(lambda x: jnp.broadcast_to(x, (replicas, *x.shape)), state)
 
     def params(self, values: Values) -> PyTree:
         params = values.params
@@ -99,7 +140,7 @@ def recipe(
     return dataclasses.replace(plain, layout=layout.sharded(placed, placed_extras, batch_axis))
 
 
-def require_same_on_all_processes(values: Values) -> None:
+def _require_same_on_all_processes(values: Values) -> None:
     """JAX takes each process's word that its copy of a replicated array is like the others."""
     if jax.process_count() == 1:
         return

@@ -9,8 +9,7 @@ import jax
 
 from fnpar.collectives import Traffic, count_traffic
 from fnpar.step.replicate import map_replicas
-from fnpar.step.state import TrainState
-from fnpar.step.views import enter, leave
+from fnpar.step.state import TrainState, enter, leave
 
 
 def exchange_cost(state: TrainState) -> Traffic:
@@ -30,7 +29,7 @@ def exchange_cost(state: TrainState) -> Traffic:
     state = dataclasses.replace(state, insight=None)
     traced = jax.jit(lambda state: map_replicas(exchange, state.layout, state)).trace(state)
     sync = count_traffic(traced.jaxpr, state.mesh.shape)
-    period, current = state.strategy.period, state.strategy.current_period
-    if current and isinstance(state.step, jax.Array):
-        period = int(current(state.strategy_state))
+    period, progress = state.strategy.period, state.strategy.progress
+    if progress and isinstance(state.step, jax.Array):
+        period = int(progress(state.strategy_state).period)
     return sync._replace(bytes=round(sync.bytes / period))

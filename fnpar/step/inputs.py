@@ -52,6 +52,11 @@ def strongly_typed(x: Any, dtype: Any = None) -> jax.Array:
     return lax.convert_element_type(x, dtype or kind.dtype) if kind.weak_type else x
 
 
+def bare_shapes(tree: PyTree) -> PyTree:
+    """Shapes and dtypes, without shardings."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), tree)
+
+
 def unshared(new: PyTree, old: PyTree) -> PyTree:
     """`new` with a copy of each array that is not in `old`, so that it is safe to donate."""
     kept = {id(x) for x in jax.tree.leaves(old)}

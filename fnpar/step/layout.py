@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
-from fnpar.collectives import STEP_AXES, AxisName, ShardedAxes
+from fnpar.collectives import STEP_AXES, split_like
 from fnpar.step.sharding import DATA_AXIS, Placed
 from fnpar.strategies import state_specs
 
@@ -25,8 +25,13 @@ LOCAL_AXIS = STEP_AXES[1]
 REPLICA_AXES = (DATA_AXIS, LOCAL_AXIS)
 """Inside a step, the `axis_name` of all replicas: the devices, then the replicas on each."""
 
-# Fields of a state that are read from one device, and whose leaves may happen to match a parameter.
-_NEVER_SPLIT = (jax.tree_util.GetAttrKey("seed"), jax.tree_util.GetAttrKey("insight"))
+# The fields of a state that can hold trees like the parameters. Elsewhere a likeness is chance.
+_FOLLOWERS = tuple(
+    map(
+        jax.tree_util.GetAttrKey,
+        ("params", "model_state", "local_model_state", "extras", "strategy_state"),
+    )
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,11 +94,9 @@ class Layout:
             return self
         return dataclasses.replace(self, params=params, extras=extras, batch_axis=batch_axis)
 
-    @property
-    def axis_name(self) -> AxisName:
-        """`REPLICA_AXES`, with what collectives need to exchange the parameters in shards."""
-        leaves = tuple((leaf.shape, leaf.spec) for leaf in self.params)
-        return ShardedAxes(REPLICA_AXES, leaves) if leaves else REPLICA_AXES
+    def exchanging_shards(self) -> contextlib.AbstractContextManager[None]:
+        """Inside a step: a scope in which collectives exchange split parameters in shards."""
+        return split_like(tuple((leaf.shape, leaf.spec) for leaf in self.params))
 
     @property
     def manual_axes(self) -> set[Any]:
@@ -139,10 +142,9 @@ class Layout:
         def sharding(path: tuple[Any, ...], leaf: Any, marked: PartitionSpec) -> NamedSharding:
             own = bool(marked) and stacked
             shape = np.shape(leaf)
-            if path and path[0] in _NEVER_SPLIT:
-                return self.replicated
+            follows = leaders and path and path[0] in _FOLLOWERS
             keys = ((path[i:], shape[own:]) for i in range(len(path) + 1))
-            spec = next((leaders[key] for key in keys if key in leaders), None) if leaders else None
+            spec = next((leaders[key] for key in keys if key in leaders), None) if follows else None
             if not spec or not any(spec):
                 return self.by_replica if own else self.replicated
             if own:
@@ -150,6 +152,14 @@ class Layout:
             return NamedSharding(self.mesh, spec)
 
         return jax.tree.map_with_path(sharding, tree, state_specs(tree, DATA_AXIS))
+
+    def with_shardings(self, shapes: PyTree) -> PyTree:
+        """A state's shapes, each with its sharding."""
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            shapes,
+            self.shardings(shapes),
+        )
 
 
 def nearest_multiples(value: int, factor: int) -> str:

@@ -21,14 +21,13 @@ from fnpar.step import inputs
 from fnpar.step.layout import Layout, nearest_multiples, place
 from fnpar.step.metrics import Unreduced, reduce_metrics, unmarked
 from fnpar.step.replicate import map_replicas
-from fnpar.step.state import is_state, map_states, states_in
-from fnpar.step.views import enter, leave
+from fnpar.step.state import enter, is_state, leave, map_states, states_in
 
 StepFunction = Callable[..., tuple[Any, Any]]
 
 # JAX dispatches without bound, and its CPU back end can deadlock on a long queue of collectives.
-MAX_IN_FLIGHT = 8
-_in_flight: collections.deque[jax.Array] = collections.deque()
+# Each step has a queue of its own, so there it is only long enough to keep the devices busy.
+_IN_FLIGHT_ON_CPU, _IN_FLIGHT = 2, 8
 
 
 @overload
@@ -96,6 +95,7 @@ class ParallelStep:
         self._reduces_metrics = reduces_metrics
         self._static = _static_slots(step, static_argnames)
         self._programs: dict[Any, _Program] = {}
+        self._in_flight: collections.deque[jax.Array] = collections.deque()
 
     def __call__(self, state: Any, batch: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         program, arguments = self._prepare(state, batch, args, kwargs)
@@ -114,7 +114,7 @@ class ParallelStep:
         if form in program.compiled_for:
             with watchdog.waiting():
                 state, metrics, done = program.jitted(*arguments)
-                _bound_queue(done)
+                self._bound_queue(done)
         else:
             with watchdog.excused("compiling the step"):
                 if jax.process_count() > 1:
@@ -122,9 +122,22 @@ class ParallelStep:
                     agreement.require_same({"program": hashlib.sha256(text.encode()).hexdigest()})
                 state, metrics, done = program.jitted(*arguments)
             program.compiled_for.add(form)
-            _bound_queue(done)
+            self._bound_queue(done)
         watchdog.beat(None if isinstance(done, jax.core.Tracer) else done)
         return state, metrics
+
+    def _bound_queue(self, done: jax.Array) -> None:
+        if isinstance(done, jax.core.Tracer):
+            return
+        self._in_flight.append(done)
+        on_cpu = jax.default_backend() == "cpu"
+        while len(self._in_flight) >= (_IN_FLIGHT_ON_CPU if on_cpu else _IN_FLIGHT):
+            try:
+                self._in_flight.popleft().block_until_ready()
+            except (RuntimeError, ValueError):
+                # An earlier call failed. If this one went on from it, it has the same error.
+                self._in_flight.clear()
+                done.block_until_ready()
 
     def trace(self, state: Any, batch: Any, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As `jax.jit(...).trace`: its `lower` takes `lowering_platforms`. Shapes will do."""
@@ -194,13 +207,6 @@ class ParallelStep:
             donate_argnums=0 if self._donate else (),
         )
         return _Program(jitted, layout, jax.tree.leaves(shardings))
-
-
-def _bound_queue(done: jax.Array) -> None:
-    if not isinstance(done, jax.core.Tracer):
-        _in_flight.append(done)
-    while len(_in_flight) >= MAX_IN_FLIGHT:
-        _in_flight.popleft().block_until_ready()
 
 
 def _is_deleted(x: jax.Array) -> bool:

@@ -14,39 +14,33 @@ import optax
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh
 
+from fnpar import insight as insights
 from fnpar._errors import UsageError
-from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica
-from fnpar.cluster import notes
+from fnpar._trees import PerReplica, PyTree, is_per_replica
 from fnpar.insight import Insight
-from fnpar.insight import figures as insights
 from fnpar.rules import inherit
-from fnpar.step import building, inputs, views
-from fnpar.step.layout import Layout, place
+from fnpar.step import building, inputs
+from fnpar.step.health import Health
+from fnpar.step.layout import REPLICA_AXES, Layout, place
 from fnpar.step.model_state import agreed, for_each_replica, pooled
-from fnpar.step.precision import LossScale, Precision, cast_floats, initial_scale, next_scale
+from fnpar.step.precision import LossScale, Precision, cast_floats, next_scale
 from fnpar.step.replicate import map_replicas
-from fnpar.strategies import Outcome, Strategy, find_clock, pending_weights, select
+from fnpar.strategies import Outcome, Strategy, Update, select
 
 # Keeps the steps' keys apart from those that a function of `params` splits off the same root.
 _STEP_STREAM = 0x666E70
 
 
-class Health(NamedTuple):
-    """Updates skipped for non-finite values."""
+class InStep(NamedTuple):
+    """What a state carries only while a step runs."""
 
-    skipped: jax.Array
-    """How many in all."""
-    streak: jax.Array
-    """How many in a row, up to now."""
     replica: jax.Array
-    """The replica last to blame, or -1 if none has been, or if only the combination overflowed."""
-
-    def after(self, outcome: Outcome) -> Health:
-        return Health(
-            self.skipped + outcome.skipped,
-            jnp.where(outcome.applied, 0, self.streak + outcome.streak),
-            jnp.where(outcome.skipped > 0, outcome.culprit, self.replica),
-        )
+    weight: jax.Array
+    """As last given to `apply_gradients`; negative before that."""
+    rows: jax.Array
+    """The length of this replica's batch, or 0 if its leaves disagree."""
+    synced: PyTree = None
+    """With a period above 1, the shared `(params, model_state)` as of the last sync."""
 
 
 @jax.tree_util.register_dataclass
@@ -77,7 +71,7 @@ class TrainState:
     loss_scale: LossScale | None = None
     insight: Insight | None = None
     local_model_state: PerReplica[PyTree] | None = None
-    in_step: views.InStep | None = None
+    in_step: InStep | None = None
     strategy: Strategy = dataclasses.field(metadata={"static": True})
     layout: Layout = dataclasses.field(metadata={"static": True})
     precision: Precision | None = dataclasses.field(default=None, metadata={"static": True})
@@ -133,16 +127,7 @@ class TrainState:
             insight=insight,
             insight_every=insight_every,
         )
-        layout, build = recipe.layout, jax.jit(functools.partial(_build, recipe))
-        notes.declare_replicas(layout.replicas, devices=layout.devices)
-        with layout.context():
-            values = jax.tree.map(
-                place, recipe.values, layout.shardings(recipe.values, stacked=False)
-            )
-            shardings = layout.shardings(build.eval_shape(values))
-            state = jax.jit(build, out_shardings=shardings)(values)
-            building.require_same_on_all_processes(values._replace(params=state.params))
-        return state
+        return recipe.build(cls)
 
     @classmethod
     def abstract(
@@ -179,9 +164,7 @@ class TrainState:
             insight=insight,
             insight_every=insight_every,
         )
-        return _with_shardings(
-            jax.eval_shape(functools.partial(_build, recipe), _bare(recipe.values))
-        )
+        return recipe.shapes(cls)
 
     @property
     def mesh(self) -> Any:
@@ -202,7 +185,7 @@ class TrainState:
     @property
     def synced_params(self) -> PyTree:
         """The parameters that all replicas shared at the last sync, inside a step too."""
-        return views.synced(self)[0]
+        return _synced(self)[0]
 
     @property
     def per_replica(self) -> dict[str, PyTree]:
@@ -266,35 +249,37 @@ class TrainState:
             model_state = self.model_state
         inputs.require_like(model_state, self.model_state, "model_state", check_dtypes=False)
         grads = self.layout.like_params(grads)
-        if self.insight:
-            grads = jax.tree.map(_settled, grads)
-        updates, strategy_state, outcome = self.strategy.update(
-            grads,
-            self.strategy_state,
-            self.synced_params,
-            axis_name=self.layout.axis_name,
-            weight=weight,
-            **extra_args,
-        )
-        state = self._updated(updates, strategy_state, outcome, model_state)
-        assert state.in_step
-        in_step, own = state.in_step, jnp.float32(1)
+
+        def update(grads: PyTree) -> Update:
+            with self.layout.exchanging_shards():
+                return self.strategy.update(
+                    grads,
+                    self.strategy_state,
+                    self.synced_params,
+                    axis_name=REPLICA_AXES,
+                    weight=weight,
+                    **extra_args,
+                )
+
+        own = jnp.float32(1)
         if weight is not None:
             own = jnp.asarray(weight, jnp.float32)
             own = jnp.where(own > 0, own, 0)
-            in_step = in_step._replace(weight=own)
         if self.insight:
-            examples = in_step.examples if weight is None else own
-            assert examples is not None
-            step = insights.Step(self.step, grads, own, examples, outcome)
-            insight = insights.observe(self.insight, self.strategy, step)
-            state = dataclasses.replace(state, insight=insight)
-        scale = self.loss_scale
-        if scale and self.precision:
-            clock = find_clock(self.strategy_state)
-            steps = self.strategy.period if clock is None else clock.phase + 1
-            scale = next_scale(scale, self.precision, outcome, steps)
-        return dataclasses.replace(state, step=self.step + 1, loss_scale=scale, in_step=in_step)
+            examples = self.in_step.rows if weight is None else own
+            step = insights.Step(self.step, self.strategy, grads, own, examples)
+            (updates, strategy_state, outcome), seen = insights.observe(self.insight, step, update)
+        else:
+            (updates, strategy_state, outcome), seen = update(grads), None
+        state = self._updated(updates, strategy_state, outcome, model_state)
+        assert state.in_step
+        return dataclasses.replace(
+            state,
+            step=self.step + 1,
+            loss_scale=self._next_scale(outcome),
+            insight=seen,
+            in_step=state.in_step if weight is None else state.in_step._replace(weight=own),
+        )
 
     def synchronized(self) -> TrainState:
         """The state as if the replicas synced now. It is pure: the run goes on from `self`."""
@@ -310,14 +295,14 @@ class TrainState:
         replicas = Layout.of(self.mesh, replicas).replicas
         if replicas == self.replicas:
             return self
-        resize = functools.partial(_resize, replicas=replicas)
-        shapes = _with_shardings(jax.eval_shape(resize, self))
-        return jax.jit(resize, out_shardings=jax.tree.map(lambda x: x.sharding, shapes))(self)
+        shardings = jax.tree.map(lambda x: x.sharding, self.abstract_resized(replicas))
+        return jax.jit(functools.partial(_resize, replicas=replicas), out_shardings=shardings)(self)
 
     def abstract_resized(self, replicas: int) -> TrainState:
         """The shapes of this state at a count of replicas that need not fit the mesh."""
         resize = functools.partial(_resize, replicas=replicas)
-        return _with_shardings(jax.eval_shape(resize, _bare(self)))
+        shapes = jax.eval_shape(resize, inputs.bare_shapes(self))
+        return shapes.layout.with_shardings(shapes)
 
     def as_stored(self, was_stored: Callable[[str], bool]) -> TrainState:
         """A template for a checkpoint, which may have an optional field or lack it."""
@@ -342,7 +327,7 @@ class TrainState:
     ) -> TrainState:
         """One replica's view after the strategy has spoken."""
         assert self.in_step
-        params, synced_model_state = views.synced(self)
+        params, synced_model_state = _synced(self)
         params = select(outcome.applied, optax.apply_updates(params, updates), params)
         model_state = select(outcome.kept, model_state, self.model_state)
 
@@ -360,6 +345,13 @@ class TrainState:
             in_step=self.in_step._replace(synced=(params, synced)),
             **changes,
         )
+
+    def _next_scale(self, outcome: Outcome) -> LossScale | None:
+        if not (self.loss_scale and self.precision):
+            return None
+        progress = self.strategy.progress
+        steps = progress(self.strategy_state).phase + 1 if progress else self.strategy.period
+        return next_scale(self.loss_scale, self.precision, outcome, steps)
 
     def _require_outside(self, what: str) -> None:
         if self.in_step:
@@ -379,55 +371,41 @@ def map_states(function: Callable[[TrainState], Any], tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: function(x) if is_state(x) else x, tree, is_leaf=is_state)
 
 
-def _settled(gradient: Any) -> Any:
-    """Has XLA compute a gradient once, so that `insight` measures what the strategy is given.
-
-    Otherwise it may fuse the gradient into each reader. That is faster with only one, by 3% of a
-    transformer's step. Each leaf has its own barrier, and waits for no other.
-    """
-    return lax.optimization_barrier(gradient) if isinstance(gradient, jax.Array) else gradient
-
-
-def _build(recipe: building.Recipe, values: building.Values) -> TrainState:
-    params, strategy, every = recipe.params(values), recipe.strategy, recipe.insight_every
-    state = TrainState(
-        step=jnp.int32(0),
-        params=params,
-        model_state=values.model_state,
-        extras=values.extras,
-        strategy_state=strategy.init(params),
-        seed=values.seed,
-        health=Health(jnp.int32(0), jnp.int32(0), jnp.int32(-1)),
-        loss_scale=initial_scale(recipe.precision),
-        insight=insights.start(params, recipe.layout.replicas, every) if every else None,
-        local_model_state=PerReplica(values.model_state) if strategy.local_params else None,
-        strategy=strategy,
-        layout=recipe.layout,
-        precision=recipe.precision,
+def enter(state: TrainState, replica: jax.Array, batch: PyTree = None) -> TrainState:
+    """One replica's view of a state, from its share of the leaves."""
+    lengths = {len(x) for x in jax.tree.leaves(batch)}
+    rows = jnp.float32(lengths.pop() if len(lengths) == 1 else 0)
+    in_step = InStep(replica, jnp.float32(-1), rows)
+    if not (state.strategy.local_params and state.local_model_state):
+        return dataclasses.replace(state, in_step=in_step)
+    return dataclasses.replace(
+        state,
+        params=state.strategy.local_params(state.strategy_state, state.params),
+        model_state=state.local_model_state.value,
+        local_model_state=None,
+        in_step=in_step._replace(synced=(state.params, state.model_state)),
     )
-    state = jax.tree.map(lambda x: jnp.copy(inputs.strongly_typed(x)), state)
-    return map_per_replica(lambda x: jnp.broadcast_to(x, (state.replicas, *x.shape)), state)
 
 
-def _bare(tree: PyTree) -> PyTree:
-    """Shapes and dtypes, without shardings."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), tree)
-
-
-def _with_shardings(shapes: TrainState) -> TrainState:
-    return jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        shapes,
-        shapes.layout.shardings(shapes),
+def leave(state: TrainState) -> TrainState:
+    """Undoes `enter`."""
+    params, model_state = _synced(state)
+    own = PerReplica(state.model_state) if state.strategy.local_params else None
+    return dataclasses.replace(
+        state, params=params, model_state=model_state, local_model_state=own, in_step=None
     )
+
+
+def _synced(state: TrainState) -> tuple[PyTree, PyTree]:
+    """The shared `(params, model_state)` as of the last sync, inside a step or outside."""
+    return (state.in_step and state.in_step.synced) or (state.params, state.model_state)
 
 
 def _resize(state: TrainState, replicas: int) -> TrainState:
     layout = dataclasses.replace(state.layout, replicas=replicas)
-    if state.local_model_state and (weights := pending_weights(state.strategy_state)) is not None:
-        state = dataclasses.replace(
-            state, local_model_state=pooled(state.local_model_state, weights)
-        )
+    if state.local_model_state and state.strategy.progress:
+        own = pooled(state.local_model_state, state.strategy.progress(state.strategy_state).weight)
+        state = dataclasses.replace(state, local_model_state=own)
     rest = inherit(dataclasses.replace(state, strategy_state=None), replicas)
     strategy_state = state.strategy.resize(state.strategy_state, replicas)
     insight = insights.resize(state.insight, state.params, replicas) if state.insight else None
@@ -436,7 +414,7 @@ def _resize(state: TrainState, replicas: int) -> TrainState:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _each_replica(state: TrainState, function: Callable[[TrainState], Any]) -> Any:
-    return map_replicas(lambda state, _, i: function(views.enter(state, i)), state.layout, state)
+    return map_replicas(lambda state, _, i: function(enter(state, i)), state.layout, state)
 
 
 def _own_values(state: TrainState) -> PerReplica[tuple[PyTree, PyTree]]:
@@ -451,7 +429,8 @@ def _synchronized(state: TrainState) -> TrainState:
 
 def _synchronize(state: TrainState) -> tuple[TrainState]:
     assert state.strategy.synchronize
-    update = state.strategy.synchronize(
-        state.strategy_state, state.synced_params, axis_name=state.layout.axis_name
-    )
-    return (views.leave(state._updated(*update, state.model_state)),)
+    with state.layout.exchanging_shards():
+        update = state.strategy.synchronize(
+            state.strategy_state, state.synced_params, axis_name=REPLICA_AXES
+        )
+    return (leave(state._updated(*update, state.model_state)),)

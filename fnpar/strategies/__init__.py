@@ -5,14 +5,17 @@
 
 from fnpar.strategies._adascale import adascale
 from fnpar.strategies._base import (
+    Exchange,
     Outcome,
+    Progress,
     Strategy,
+    Update,
     all_finite,
     consensus,
     require_strategy,
     select,
 )
-from fnpar.strategies._local import local, pending_weights
+from fnpar.strategies._local import local
 from fnpar.strategies._named import (
     adasum,
     bmuf,
@@ -24,7 +27,6 @@ from fnpar.strategies._named import (
     power_sgd,
 )
 from fnpar.strategies._optax import distributed_optimizer, state_specs
-from fnpar.strategies._period import find_clock
 from fnpar.strategies._synchronous import synchronous
 
 __all__ = [

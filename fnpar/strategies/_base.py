@@ -19,6 +19,24 @@ from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule, all_weights, inherit
 
 
+class Exchange(NamedTuple):
+    """The tree that one replica gave a rule, and the tree that all got back."""
+
+    given: PyTree
+    result: PyTree
+
+
+class Progress(NamedTuple):
+    """How far the replicas are on their way to the next sync."""
+
+    phase: jax.Array
+    """Steps since the last sync."""
+    period: jax.Array | int
+    """The period now in force."""
+    weight: jax.Array
+    """What each replica's steps since the last sync weigh together."""
+
+
 class Outcome(NamedTuple):
     """What became of one call of a strategy. The defaults say that the update was applied.
 
@@ -37,8 +55,8 @@ class Outcome(NamedTuple):
     """Whether this replica's step counts: its model state is kept if so."""
     weight: Any = None
     """This replica's weight in what was combined, or None if all counted alike."""
-    probe: Any = None
-    """Opaque: what `state.insight` finds Adasum's orthogonality from. Pass it on, or leave it."""
+    exchange: Exchange | None = None
+    """What was combined, if `applied`. It costs nothing unless an observer reads it."""
 
 
 Update = tuple[PyTree, PyTree, Outcome]
@@ -82,7 +100,8 @@ class Strategy:
             the last exchange. Needed for a period above 1.
         synchronize: `(state, params, *, axis_name)` is like `update`, but takes no step and
             exchanges at once. Needed for a period above 1.
-        current_period: From the state to the period now in force, if that can be below `period`.
+        progress: From the state to its `Progress`. Without it, syncs are taken to come every
+            `period` calls.
         rule: The rule that it combines by, if there is one.
     """
 
@@ -93,7 +112,7 @@ class Strategy:
     period: int = 1
     local_params: Callable[[PyTree, PyTree], PyTree] | None = None
     synchronize: SynchronizeFn | None = None
-    current_period: Callable[[PyTree], jax.Array] | None = None
+    progress: Callable[[PyTree], Progress] | None = None
     rule: Rule | None = None
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +15,9 @@ from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree
 from fnpar.collectives import Axes, AxisName
-from fnpar.rules import Exchange, Norms, Rule, inherit, probe, ratio, require_rule
+from fnpar.rules import Rule, inherit, ratio, require_rule
 from fnpar.strategies import _base as base
-from fnpar.strategies._base import Outcome, Strategy, Update
+from fnpar.strategies._base import Exchange, Outcome, Progress, Strategy, Update
 from fnpar.strategies._period import Clock, Period
 
 _CLOCKS = (optax.AddNoiseState, optax.InjectStatefulHyperparamsState, optax.MultiStepsState)
@@ -85,7 +85,7 @@ def build(
         period=period.longest,
         local_params=shape.local_params,
         synchronize=shape.synchronize,
-        current_period=(lambda state: state.clock.period) if period.adaptive else None,
+        progress=shape.progress,
     )
 
 
@@ -123,8 +123,9 @@ class _Local:
         moved, optimizer, faulty = self._step(grads, state, params, weight, extra_args)
         culprit, active = base.poll(faulty, weight, axes)
         stepped = state._replace(optimizer=optimizer)
-        updates, new, exchange = self._sync(moved, stepped, params, weight, axes)
-        outcome = base.judge(culprit, active, updates, weight)._replace(probe=exchange)
+        combined, updates, new = self._sync(moved, stepped, params, weight, axes)
+        outcome = base.judge(culprit, active, updates, weight)
+        outcome = outcome._replace(exchange=Exchange(moved, combined))
         state = base.select(outcome.applied, new, state)
         return base.zero_unless(outcome.applied, updates), state, outcome
 
@@ -156,7 +157,7 @@ class _Local:
         )
         stepped = state._replace(optimizer=optimizer, pending=PerReplica(pending))
 
-        def between_syncs() -> Update:
+        def between_syncs() -> tuple[PyTree, Update]:
             new = base.select(~faulty, stepped, state)
             assert new.pending is not None
             counted = new.pending.value._replace(
@@ -167,29 +168,38 @@ class _Local:
             )
             outcome = Outcome(False, kept=~faulty & (weight > 0), weight=pending.weight)
             new = new._replace(pending=PerReplica(counted), clock=clock)
-            unsent = probe(self.rule, before.displacement, before.displacement)
-            shapes = jax.eval_shape(_norms, unsent, clock)
-            outcome = outcome._replace(probe=optax.tree.zeros_like(shapes))
-            return jax.tree.map(jnp.zeros_like, before.displacement), new, _as_arrays(outcome)
+            zeros = jax.tree.map(jnp.zeros_like, before.displacement)
+            return zeros, (zeros, new, _as_arrays(outcome))
 
-        def at_sync() -> Update:
+        def at_sync() -> tuple[PyTree, Update]:
             loss = None
             if self.period.adaptive:
                 loss = base.consensus(jnp.asarray(extra_args["value"], jnp.float32), weight, axes)
             ending = stepped._replace(clock=self.period.restart(clock, loss))
-            updates, new, outcome = self._end_period(ending, state, params, faulty, axes)
-            return updates, new, outcome._replace(kept=outcome.applied & (weight > 0))
+            combined, (updates, new, outcome) = self._end_period(
+                ending, state, params, faulty, axes
+            )
+            return combined, (updates, new, outcome._replace(kept=outcome.applied & (weight > 0)))
 
-        return lax.cond(self.period.is_over(clock), at_sync, between_syncs)
+        is_over = self.period.is_over(clock)
+        combined, (updates, state, outcome) = lax.cond(is_over, at_sync, between_syncs)
+        # Without an outer optimizer the two are equal, and the branches then make only one.
+        result = combined if self.outer(axes.size) else updates
+        return updates, state, outcome._replace(exchange=Exchange(pending.displacement, result))
 
     def synchronize(self, state: LocalState, params: PyTree, *, axis_name: AxisName) -> Update:
         assert state.clock is not None
         ending = state._replace(clock=self.period.restart(state.clock, None))
-        return self._end_period(ending, state, params, jnp.bool_(False), Axes.of(axis_name))
+        return self._end_period(ending, state, params, jnp.bool_(False), Axes.of(axis_name))[1]
 
     def local_params(self, state: LocalState, params: PyTree) -> PyTree:
         assert state.pending is not None
         return optax.apply_updates(params, state.pending.value.displacement)
+
+    def progress(self, state: LocalState) -> Progress:
+        assert state.pending is not None
+        assert state.clock is not None
+        return Progress(state.clock.phase, self.period.now(state.clock), state.pending.value.weight)
 
     def resize(self, state: LocalState, replicas: int) -> LocalState:
         """Optimizers are inherited; mid-period, all go on from the mean of where the old were."""
@@ -234,37 +244,44 @@ class _Local:
 
     def _sync(
         self, moved: PyTree, state: LocalState, params: PyTree, weight: jax.Array | None, axes: Axes
-    ) -> tuple[PyTree, LocalState, Exchange | None]:
+    ) -> tuple[PyTree, PyTree, LocalState]:
+        """The rule's result, the updates that the outer optimizer makes of it, and the state."""
         with jax.named_scope("fnpar/combine"):
-            updates, rule = self.rule.combine(
+            combined, rule = self.rule.combine(
                 axes.varying(moved), state.rule, axis_name=axes.name, weight=weight
             )
-        state, exchange = state._replace(rule=rule), probe(self.rule, moved, updates)
+        state = state._replace(rule=rule)
         if self.reset_optimizer:
             own = _but_for_schedules(
                 jnp.bool_(False), state.optimizer, PerReplica(self.optimizer.init(params))
             )
             state = state._replace(optimizer=own)
         if (outer := self.outer(axes.size)) is None:
-            return updates, state, exchange
+            return combined, combined, state
         with jax.named_scope("fnpar/outer_optimizer"):
-            gradient = jax.tree.map(jnp.negative, updates)
+            gradient = jax.tree.map(jnp.negative, combined)
             updates, outer_state = outer.update(gradient, state.outer, params)
-        return updates, state._replace(outer=outer_state), exchange
+        return combined, updates, state._replace(outer=outer_state)
 
     def _end_period(
         self, stepped: LocalState, before: LocalState, params: PyTree, faulty: jax.Array, axes: Axes
-    ) -> Update:
-        """Syncs from `stepped`. If that is skipped, `before` stands and the next call retries."""
+    ) -> tuple[PyTree, Update]:
+        """Syncs from `stepped`, and gives the rule's result beside the update.
+
+        If the sync is skipped, `before` stands and the next call tries again.
+        """
         assert stepped.pending is not None
         assert before.pending is not None
         pending = stepped.pending.value
         culprit, active = base.poll(faulty, pending.weight, axes)
-        updates, new, exchange = self._sync(
+        combined, updates, new = self._sync(
             pending.displacement, stepped, params, pending.weight, axes
         )
         outcome = base.judge(culprit, active, updates, pending.weight)
-        updates = base.select(outcome.applied, updates, _nothing_pending(params).value.displacement)
+        fresh = _nothing_pending(params)
+        combined, updates = (
+            base.select(outcome.applied, x, fresh.value.displacement) for x in (combined, updates)
+        )
 
         # Skips since the last sync are reported now. A streak goes on only if this call fails too.
         counts = axes.all_rows(jnp.stack([pending.skipped, pending.streak]))
@@ -273,9 +290,7 @@ class _Local:
             skipped=outcome.skipped + counts[:, 0].sum(),
             streak=outcome.streak * (1 + counts[:, 1].max()),
             culprit=jnp.where(outcome.skipped > 0, culprit, earlier),
-            probe=_norms(exchange, stepped.clock),
         )
-        fresh = _nothing_pending(params)
         reported = before.pending.value._replace(
             skipped=fresh.value.skipped, streak=fresh.value.streak
         )
@@ -284,13 +299,7 @@ class _Local:
             new._replace(pending=fresh),
             before._replace(pending=PerReplica(reported)),
         )
-        return updates, state, _as_arrays(outcome)
-
-
-def pending_weights(strategy_state: PyTree) -> jax.Array | None:
-    """Each replica's weight since the last sync, for a strategy that is built on `local`."""
-    nodes = jax.tree.leaves(strategy_state, is_leaf=lambda node: isinstance(node, Pending))
-    return next((node.weight for node in nodes if isinstance(node, Pending)), None)
+        return combined, (updates, state, _as_arrays(outcome))
 
 
 def _nothing_pending(params: PyTree) -> PerReplica[Pending]:
@@ -302,13 +311,8 @@ def _nothing_pending(params: PyTree) -> PerReplica[Pending]:
 def _as_arrays(outcome: Outcome) -> Outcome:
     """Both branches of a conditional must give the same types."""
     dtypes = bool, jnp.int32, jnp.int32, jnp.int32, bool, jnp.float32
-    return Outcome(*map(jnp.asarray, outcome, dtypes))._replace(probe=outcome.probe)
-
-
-@jax.jit
-def _norms(exchange: Exchange | None, clock: Clock) -> Norms | None:
-    """Taken at the sync, as the steps between would have to fill in anything large."""
-    return exchange.norms(clock.steps) if exchange else None
+    fields: Iterator[Any] = map(jnp.asarray, outcome, dtypes)
+    return Outcome(*fields)
 
 
 def _but_for_schedules(active: jax.Array, new: PyTree, old: PyTree) -> PyTree:

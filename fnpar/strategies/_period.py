@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +27,6 @@ class Clock(NamedTuple):
         return self._replace(steps=self.steps + 1, phase=self.phase + 1)
 
 
-def find_clock(strategy_state: Any) -> Clock | None:
-    """The clock of a strategy that is built on `local`, however it is wrapped."""
-    nodes = jax.tree.leaves(strategy_state, is_leaf=lambda node: isinstance(node, Clock))
-    return next((node for node in nodes if isinstance(node, Clock)), None)
-
-
 @dataclasses.dataclass(frozen=True)
 class Period:
     length: int
@@ -47,10 +41,12 @@ class Period:
     def init(self) -> Clock:
         return Clock(jnp.int32(0), jnp.int32(0), jnp.int32(self.length), jnp.float32(0))
 
+    def now(self, clock: Clock) -> jax.Array | int:
+        """A fixed period is not read from the clock, so that it cannot go stale in a checkpoint."""
+        return clock.period if self.adaptive else self.length
+
     def is_over(self, clock: Clock) -> jax.Array:
-        # A fixed period is not read from the clock, so that it cannot go stale in a checkpoint.
-        period = clock.period if self.adaptive else self.length
-        return (clock.steps <= self._warmup) | (clock.phase >= period)
+        return (clock.steps <= self._warmup) | (clock.phase >= self.now(clock))
 
     def restart(self, clock: Clock, loss: jax.Array | None) -> Clock:
         """The clock after a sync, at which the replicas' mean loss was `loss`."""

@@ -11,9 +11,9 @@ from jax import lax
 
 from fnpar._trees import PyTree
 from fnpar.collectives import Axes, AxisName
-from fnpar.rules import Rule, probe, require_rule
+from fnpar.rules import Rule, require_rule
 from fnpar.strategies import _base as base
-from fnpar.strategies._base import Strategy, Update
+from fnpar.strategies._base import Exchange, Strategy, Update
 
 
 class SynchronousState(NamedTuple):
@@ -51,10 +51,10 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
         culprit, active = base.poll(base.is_faulty((grads, extra_args), weight), weight, axes)
         if weight is not None:
             grads = base.zero_unless(weight > 0, grads)
-        own = grads
         with jax.named_scope("fnpar/combine"):
-            grads, rule_state = rule.combine(own, state.rule, axis_name=axis_name, weight=weight)
-        outcome = base.judge(culprit, active, grads, weight)._replace(probe=probe(rule, own, grads))
+            mixed, rule_state = rule.combine(grads, state.rule, axis_name=axis_name, weight=weight)
+        outcome = base.judge(culprit, active, mixed, weight)
+        outcome = outcome._replace(exchange=Exchange(grads, mixed))
         extra_args = base.consensus(extra_args, weight, axes)
 
         @jax.jit  # So that the optimizer is traced once.
@@ -68,7 +68,7 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
 
         # A branch updates the optimizer's state in place, where choosing afterwards would copy it.
         with jax.named_scope("fnpar/optimizer"):
-            updates, new = lax.cond(outcome.applied, step, skip, grads, state.optimizer, params)
+            updates, new = lax.cond(outcome.applied, step, skip, mixed, state.optimizer, params)
         rule_state = base.select(outcome.applied, rule_state, state.rule)
         return updates, SynchronousState(new, rule_state), outcome
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fnpar
 from fnpar import strategies
-from fnpar.collectives._sketch import sketch
+from fnpar.insight.sketch import sketch
 from tests.insight.support import create, flat, given_step, gradients
 from tests.replicas import assert_same_bits
 

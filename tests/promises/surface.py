@@ -14,10 +14,10 @@ from fnpar.cli.main import _parser
 from fnpar.experiments import config
 from fnpar.experiments.config import shipped_configs
 from fnpar.insight.figures import Insight
+from fnpar.step.health import Health
 from fnpar.step.microbatches import Gradients
 from fnpar.step.parallel import ParallelStep
 from fnpar.step.precision import LossScale
-from fnpar.step.state import Health
 from tests.promises import stored_names
 
 # Members that fnpar's layers need of each other, and that no user is promised.
@@ -32,9 +32,9 @@ INTERNAL = {
         "local_model_state",
         "seed",
     },
-    "Strategy": {"__init__", "current_period", "init", "kernel", "local_params", "resize"}
-    | {"synchronize", "update"},
-    "Rule": {"by_slices", "kernel", "on_shards"},
+    "Strategy": {"__init__", "init", "kernel", "local_params", "resize"}
+    | {"progress", "synchronize", "update"},
+    "Rule": {"adasum_group", "by_slices", "kernel", "on_shards"},
     "StepReport": {"__init__"},
     "Stopped": {"__init__"},
     "Insight": {"__init__", "by_leaf", "every", "moments", "names", "scores", "wait"},

@@ -1,5 +1,7 @@
 """What holds for all compressors, and rules made of rules."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,6 +81,23 @@ def test_two_levels_on_any_layout(devices, replicas):
     rule = rules.two_level(rules.mean(), rules.adasum(), group_size=size)
     expected = Exchanger(rules.adasum(group_size=size), tree)(tree, weight)
     assert_close(Exchanger(rule, tree, devices)(tree, weight), expected)
+
+
+def test_a_jitted_rule_is_given_plain_names_and_follows_the_group_that_they_stand_for():
+    names = []
+
+    @functools.partial(jax.jit, static_argnames="axis_name")
+    def combine(tree, state, *, axis_name, weight=None):
+        names.append(axis_name)
+        return fnpar.collectives.sum(tree, axis_name), state
+
+    x = normal(0, 8, 3)
+    for size in (2, 4):
+        rule = rules.two_level(
+            rules.Rule(name="own", combine=combine), rules.mean(), group_size=size
+        )
+        assert_close(Exchanger(rule, x, 8)(x), x.mean(0) * size)
+    assert {type(name) for name in names} == {str}
 
 
 @pytest.mark.parametrize("devices", [2, 8])

@@ -208,6 +208,38 @@ def test_many_queued_steps_do_not_deadlock():
     assert state.step == 600
 
 
+def test_many_steps_in_turn_do_not_deadlock():
+    state, batch = create(MEAN, 4), put(batch_at(0), mesh_of(4), "data")
+    steps = [fnpar.parallelize(train_step.__wrapped__) for _ in range(6)]
+    for step in steps * 100:
+        state, _ = step(state, batch)
+    assert state.step == 600
+
+
+def test_a_failed_call_is_raised_by_those_that_go_on_from_it_and_by_no_other():
+    def checked(x):
+        if x < 0:
+            raise ArithmeticError("negative")
+        return x
+
+    @fnpar.parallelize(donate=False)
+    def step(state, batch, x):
+        x = jax.pure_callback(checked, x, x, vmap_method="sequential")
+        return state.apply_gradients(jax.tree.map(lambda p: x * p, state.params)), {}
+
+    def go_on(function, state, *args):
+        for _ in range(20):
+            state, _ = function(state, batch_at(0), *args)
+        return state
+
+    sound = create(MEAN, 2, 2)
+    step(sound, batch_at(0), 1.0)
+    failed, _ = step(sound, batch_at(0), -1.0)
+    assert go_on(train_step, sound).step == go_on(step, sound, 1.0).step == 20
+    with pytest.raises(jax.errors.JaxRuntimeError, match="negative"):
+        go_on(step, failed, 1.0)
+
+
 @pytest.mark.parametrize("devices", [2, 8, 256])
 def test_lowering_for_accelerators_from_shapes(devices):
     params = {"w": jax.ShapeDtypeStruct((5, 3), "f4"), "b": jax.ShapeDtypeStruct((3,), "f4")}

@@ -10,7 +10,6 @@ from fnpar._trees import PerReplica, PyTree
 from fnpar.cluster import watchdog
 from fnpar.loop.logs.records import Record, readable
 from fnpar.step import Layout, TrainState, Unreduced, reduce_steps
-from fnpar.strategies import find_clock
 
 # The reduction compiles for a fixed number of steps, and the time for that grows with it.
 _LONGEST_CHUNK = 16
@@ -40,10 +39,11 @@ class DeferredMetrics:
         if self._steps_to_sync > 0:
             return False
         state = states[self._pacer]
-        clock, current = find_clock(state.strategy_state), state.strategy.current_period
-        with watchdog.waiting():
-            period = int(current(state.strategy_state)) if current else self._period
-            phase = step % period if clock is None else int(clock.phase)
+        phase, period = step % self._period, self._period
+        if state.strategy.progress:
+            progress = state.strategy.progress(state.strategy_state)
+            with watchdog.waiting():
+                phase, period = int(progress.phase), int(progress.period)
         self._steps_to_sync = period - phase
         # A sync that keeps being skipped is retried at every step, and the log must not wait.
         return phase == 0 or len(self._held) >= 2 * self._period

@@ -1,0 +1,59 @@
+"""Adasum over a leading array axis, on one device."""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from fnpar import kernels
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree, named_leaves
+from fnpar.collectives._adasum import Leaves, reduce_stacked, without_derivative
+from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
+from fnpar.collectives._slices import Reducer
+from fnpar.kernels import KernelChoice
+
+
+def adasum_stacked(tree: PyTree, kernel: KernelChoice = "auto", *, group_size: int = 1) -> PyTree:
+    """`adasum` over the leading axis of every leaf, on one device.
+
+    >>> import jax.numpy as jnp, fnpar
+    >>> fnpar.collectives.adasum_stacked({"w": jnp.ones((4, 2))})["w"].tolist()
+    [1.0, 1.0]
+    """
+    kernels.resolve(kernel)
+    require_floats(tree, "Adasum")
+    leaves, structure = as_arrays(tree)
+    for path, leaf in named_leaves(structure.unflatten(leaves)):
+        if not leaf.ndim or not len(leaf) or len(leaf) != len(leaves[0]):
+            raise UsageError(
+                f"Leaf {path} has shape {leaf.shape} and the first leaf {leaves[0].shape}, but all "
+                "need the same leading axis, of one or more replicas. Stack the replicas' trees."
+            )
+    if leaves:
+        require_groups(group_size, len(leaves[0]))
+    return structure.unflatten(_over_rows(leaves, group_size, kernel))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _over_rows(leaves: Leaves, group_size: int, kernel: KernelChoice) -> Leaves:
+    def reduce(leaves: Leaves) -> Leaves:
+        rows = [_whole(leaf).reshape(len(leaf), -1) for leaf in leaves if leaf.size]
+        reduced = iter(reduce_stacked(rows, group_size, Reducer(kernel)))
+        return [
+            next(reduced).reshape(x.shape[1:]) if x.size else jnp.zeros(x.shape[1:], x.dtype)
+            for x in leaves
+        ]
+
+    return without_derivative(reduce)(leaves)
+
+
+def _whole(leaf: jax.Array) -> jax.Array:
+    """Gathers a leaf that is sharded over Explicit mesh axes; XLA does so for Auto ones."""
+    sharding = jax.typeof(leaf).sharding
+    if not any(sharding.spec):
+        return leaf
+    return jax.sharding.reshard(leaf, sharding.update(spec=PartitionSpec()))
