@@ -6,15 +6,32 @@ INSTALL ?= $(VENV)/bin/python -m pip install
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard fnpar/kernels/native/*)
 
-.PHONY: demo test lint install kernels clean
+.PHONY: demo test test-all docs lint install kernels clean
 
 # Train on the handwritten digits. A finished run would only be resumed, so start afresh.
 demo: install
 	rm -rf runs/demo
 	$(BIN)/fnpar train digits --out runs/demo
 
+# The tests that need no optimized machine code run apart, so that they can compile more quickly.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+SELECT ?= not slow
+
 test: install
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+ifdef ARGS
+	$(PYTEST) -m "$(SELECT)" $(ARGS)
+else
+	$(PYTEST) -m "($(SELECT)) and machine_code"
+	$(PYTEST) -m "($(SELECT)) and not machine_code"
+endif
+
+# With the sweeps over faults, layouts and ways to install.
+test-all: SELECT = slow or not slow
+test-all: test
+
+# The manual as a site, in build/site. A broken link fails it.
+docs: install
+	$(BIN)/python -m mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff format --check .

@@ -54,6 +54,12 @@ EVERY_JAX = (
 )
 
 
+def pytest_configure(config):
+    """JAX 0.10 still has XLA's earlier code generator, which compiles in about half the time."""
+    if config.option.markexpr.endswith("and not machine_code") and jax.__version_info__ < (0, 11):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         for marker, prefixes in {"every_jax": EVERY_JAX, "machine_code": MACHINE_CODE}.items():
