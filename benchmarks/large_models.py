@@ -26,7 +26,7 @@ import numpy as np
 from flax import nnx
 
 import fnpar
-from tests.large import runs
+from tests.experiments.large import runs
 
 # The sizes of "data", "fsdp" and "model". In the last, each replica spans both processes.
 ONE_PROCESS = [(8, 1, 1), (4, 1, 2), (2, 1, 4), (2, 4, 1)]

@@ -8,7 +8,7 @@ import jax
 
 import fnpar
 from fnpar.loop.consistency import check_drift, tree_sha256
-from tests.large import runs
+from tests.experiments.large import runs
 
 METHOD = ("adasum", "lamb")
 

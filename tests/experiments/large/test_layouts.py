@@ -11,7 +11,7 @@ import pytest
 
 import fnpar
 from fnpar.loop.consistency import tree_sha256
-from tests.large import runs, two_ranks
+from tests.experiments.large import runs, two_ranks
 
 
 def test_the_exchange_gathers_nothing_as_large_as_a_split_leaf():
@@ -21,10 +21,10 @@ def test_the_exchange_gathers_nothing_as_large_as_a_split_leaf():
 
 
 def test_a_replica_that_spans_two_processes(tmp_path):
-    rank = [sys.executable, "-m", "tests.large.two_ranks", str(tmp_path)]
+    rank = [sys.executable, "-m", "tests.experiments.large.two_ranks", str(tmp_path)]
     done = subprocess.run(
         [sys.executable, "-m", "fnpar", "launch", "-n", "2", "--max-restarts", "0", "--", *rank],
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[3],
         capture_output=True,
         text=True,
         timeout=400,
