@@ -3,11 +3,14 @@
 python benchmarks/scaling_plot.py runs/fashion_mnist-compare > docs/images/scaling.svg
 """
 
-import dataclasses
 import sys
 
-from fnpar.reporting import folders, replica_chart, scaling, settings
+import matplotlib.style
+from matplotlib.figure import Figure
 
+from fnpar.reporting import plots, read_runs, scaling, settings
+
+TITLE = "Fashion-MNIST accuracy after two epochs of SGD"
 LABELS = {
     "adasum": "Adasum",
     "adascale": "AdaScale",
@@ -16,7 +19,15 @@ LABELS = {
 }
 
 if __name__ == "__main__":
-    found = scaling.find_series(settings.find_settings(folders.read_runs(sys.argv[1:])), "accuracy")
-    lines = [dataclasses.replace(line, label=LABELS[line.label]) for line in found]
-    title = "Fashion-MNIST accuracy after two epochs of SGD"
-    print(replica_chart.standalone_svg(lines, title=title), end="")
+    series = scaling.find_series(settings.find_settings(read_runs(sys.argv[1:])), "accuracy")
+    with matplotlib.style.context(["default", plots.STYLE, {"lines.markersize": 5.5}]):
+        figure = Figure((7.5, 4.3), layout="constrained")
+        plot = plots.Plot(figure.subplots())
+        scaling.draw(series, "accuracy", plot)
+        plot.axes.set_title(TITLE, loc="left", pad=30, weight="bold")
+        samples = [plot.line(line, [], [], {}) for line in series]
+        labels = [LABELS[line.label] for line in series]
+        plot.axes.legend(samples, labels, loc=(0, 1.02), ncols=4, frameon=False, columnspacing=1)
+        # Transparent, and in a grey that suits both, since a picture cannot tell a page's theme.
+        metadata = {"Title": TITLE, "Date": None, "Creator": None}
+        figure.savefig(sys.stdout, format="svg", transparent=True, metadata=metadata)

@@ -72,7 +72,7 @@ def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout(source, tmp_pa
     assert wheel.name.startswith(f"fnpar-{fnpar.__version__}-py3-none-")
     with zipfile.ZipFile(wheel) as archive:
         configs = {f"fnpar/configs/{path.name}" for path in ROOT.glob("configs/*.toml")}
-        others = ("py.typed", "data/digits.txt", "reporting/page.css", "reporting/page.js")
+        others = ("py.typed", "data/digits.txt", "reporting/templates/page.html")
         assert {*configs, *(f"fnpar/{name}" for name in others)} <= set(archive.namelist())
     command, _ = install(wheel, tmp_path)
     assert trained_kernel(command, tmp_path) == "native"

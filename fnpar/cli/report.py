@@ -16,11 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fnpar.reporting import counted, folders, page
+    from fnpar.reporting import counted, read_runs, render
 
     out = output_path(args.out, (".html", ".htm"))
-    runs = folders.read_runs(args.runs)
-    content = page.render(runs).encode()
+    runs = read_runs(args.runs)
+    content = render(runs).encode()
     with replacing(out) as file:
         file.write(content)
     for found in runs:

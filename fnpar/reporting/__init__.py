@@ -1,5 +1,12 @@
-"""One HTML page about runs, from their folders. Nothing here imports JAX."""
+"""One HTML page about runs, from their folders. Nothing here imports JAX.
 
+`folders`, `files` and `runs` read the logs, and `settings` groups the runs. `curves`, `layers`,
+`scaling` and `tables` work out what each section shows. `plots` and `canvas` draw with Matplotlib,
+and `page` fills the Jinja templates in `templates/`.
+"""
+
+from fnpar.reporting.folders import read_runs
 from fnpar.reporting.numbers import counted
+from fnpar.reporting.page import render
 
-__all__ = ["counted", "folders", "page"]
+__all__ = ["counted", "read_runs", "render"]

@@ -25,6 +25,11 @@ def plain(value: float, digits: int = 4) -> str:
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa
 
 
+def tick(value: float) -> str:
+    thousands = 1000 <= abs(value) < 10_000 and value % 100 == 0
+    return f"{value / 1000:g}k" if thousands else plain(value, 8)
+
+
 def size(count: float, digits: int = 3) -> str:
     """Bytes, in powers of 1,000 so that an axis's round numbers stay round."""
     power = min(int(math.log10(max(count, 1)) // 3), 5)

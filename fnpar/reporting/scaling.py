@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from fnpar.reporting import files, numbers, replica_chart, svg, tables
-from fnpar.reporting.markup import Content, remark, table, tag
-from fnpar.reporting.replica_chart import Point, Series
+from fnpar.reporting import files, numbers
+from fnpar.reporting.plots import CROSS, Chart, Pen, Plot
 from fnpar.reporting.runs import Run
 from fnpar.reporting.settings import RATE, REPLICAS, Setting, grouped, labels
+
+_WHISKER = {"marker": "_", "linestyle": "-", "linewidth": 1.2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """The scores of the seeds that finished, and how many more diverged."""
+
+    replicas: int
+    values: Sequence[float]
+    diverged: int = 0
+    rate: float | None = None
+
+    @property
+    def mean(self) -> float:
+        return math.fsum(self.values) / len(self.values) if self.values else math.nan
+
+
+@dataclasses.dataclass(frozen=True)
+class Series(Pen):
+    points: Sequence[Point]
 
 
 def choose_metric(settings: Sequence[Setting]) -> str:
@@ -39,14 +61,14 @@ def find_series(settings: Sequence[Setting], metric: str) -> list[Series]:
         if len(points) > len(tried):
             best = [max(rates, key=lambda point: _merit(point, sign)) for rates in tried]
             lowest = [min(rates, key=lambda point: point.rate or 0) for rates in tried]
-            series.append(Series(f"{name}, best rate", best, index))
-            series.append(Series(f"{name}, lowest rate", lowest, index, dashed=True))
+            series.append(Series(f"{name}, best rate", index, best))
+            series.append(Series(f"{name}, lowest rate", index, lowest, dashed=True))
         elif points:
-            series.append(Series(name, points, index))
+            series.append(Series(name, index, points))
     return series
 
 
-def sections(settings: Sequence[Setting]) -> Iterator[tuple[str, Content]]:
+def charts(settings: Sequence[Setting]) -> Iterator[tuple[str, Chart]]:
     """A metric's name and its chart, for each comparison and for the other runs together."""
     groups = grouped(settings, lambda setting: setting.traits.get("comparison"))
     for comparison, members in groups.items():
@@ -55,18 +77,28 @@ def sections(settings: Sequence[Setting]) -> Iterator[tuple[str, Content]]:
         worthwhile = comparison or any(len(line.points) > 1 for line in series)
         if worthwhile and any(point.values for line in series for point in line.points):
             title = f"Final validation {metric}" + (f": {comparison}" if comparison else "")
-            legend = svg.legend((line.label, line.colour, line.dashed) for line in series)
-            plot = replica_chart.draw(series, metric)
-            figure = svg.figure(title, plot, legend, kind="chart linked large")
-            yield metric, tag("div", figure, _table(series, metric), class_="scaling")
+            yield metric, Chart(title, series, functools.partial(draw, series, metric))
 
 
-def explanation() -> Content:
-    return remark(
-        "The mean over seeds, with the range. \u00d7 marks seeds that diverged, which the mean "
-        "leaves out, as it does unfinished ones. A best rate is chosen at each count, by this same "
-        "score."
-    )
+def draw(series: Sequence[Series], metric: str, plot: Plot) -> None:
+    """Lines through the means, with a whisker from the worst seed to the best."""
+    points = [point for line in series for point in line.points]
+    plot.vertical([value for point in points for value in point.values], metric, intervals=7)
+    plot.by_replicas([point.replicas for point in points])
+    worst = plot.axes.get_ylim()[metric != "accuracy"]
+    for line in series[::-1]:
+        points, tips = sorted(line.points, key=lambda point: point.replicas), {}
+        for index, point in enumerate(points):
+            x, where = point.replicas, f"{line.label}, {numbers.counted(point.replicas, 'replica')}"
+            if point.diverged:
+                tip = f"{where}: {numbers.counted(point.diverged, 'seed')} diverged"
+                plot.signs(line, [x], worst, tip, CROSS)
+            if len(point.values) > 1:
+                ends = min(point.values), max(point.values)
+                plot.line(line, [x, x], ends, {0: where, 1: where}, **_WHISKER)
+            if point.values:
+                tips[index] = f"{where}: {plot.value(point.mean)}"
+        plot.line(line, [p.replicas for p in points], [p.mean for p in points], tips, linewidth=2)
 
 
 def _place(run: Run) -> tuple[int, float | None]:
@@ -83,25 +115,3 @@ def _point(replicas: int, rate: float | None, runs: Sequence[Run], metric: str) 
 def _merit(point: Point, sign: int) -> tuple[float, float]:
     survived = len(point.values) / (len(point.values) + point.diverged)
     return survived, sign * point.mean if point.values else 0
-
-
-def _table(series: Sequence[Series], metric: str) -> Content:
-    counts = sorted({point.replicas for line in series for point in line.points})
-    rows = []
-    for line in series:
-        points = {point.replicas: point for point in line.points}
-        name = tag("span", svg.swatch(line.colour, dashed=line.dashed), line.label, class_="name")
-        rows.append([name, *(_cell(points.get(count), metric) for count in counts)])
-    heads = ["Method", *(numbers.counted(count, "replica") for count in counts)]
-    return table(heads, rows, numeric=range(1, len(heads)))
-
-
-def _cell(point: Point | None, metric: str) -> Content:
-    if point is None:
-        return numbers.MISSING
-    facts = [] if point.rate is None else [f"rate {point.rate:g}"]
-    if point.diverged:
-        facts.append(f"{point.diverged} of {point.diverged + len(point.values)} diverged")
-    else:
-        facts.append(numbers.counted(len(point.values), "seed"))
-    return tables.score(metric, point.values), tag("small", ", ".join(facts))

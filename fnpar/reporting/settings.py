@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fnpar.reporting.numbers import counted
+from fnpar.reporting.plots import COLOURS, Pen
 from fnpar.reporting.runs import Run
-from fnpar.reporting.svg import COLOURS
 
 REPLICAS, RATE = "run.replicas", "optimizer.learning_rate"
 
@@ -43,17 +44,15 @@ class Setting:
         traits = self.traits.items()
         return tuple((k, v) for k, v in traits if k not in keys and not _INCIDENTAL.fullmatch(k))
 
-    @property
+    @functools.cached_property
     def config(self) -> dict[str, str]:
         config = next((run.config for run in self.runs if run.config), {})
         return {key: _spelled(value) for key, value in config.items() if key != "run.seed"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Member:
+class Member(Pen):
     setting: Setting
-    label: str
-    colour: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +61,10 @@ class Panel:
 
     title: str
     members: list[Member]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for member in self.members for run in member.setting.runs if run.steps.size]
 
 
 def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
@@ -139,7 +142,7 @@ def find_panels(settings: Sequence[Setting]) -> list[Panel]:
         for i in sorted(range(len(kinds)), key=lambda i: kinds[i] not in colours):
             wanted = colours.setdefault(kinds[i], len(colours) % len(COLOURS))
             taken[i] = next(c for c in (wanted, *range(len(COLOURS))) if c not in taken.values())
-        parts = [Member(setting, names[i], taken[i]) for i, setting in enumerate(members)]
+        parts = [Member(names[i], taken[i], setting) for i, setting in enumerate(members)]
         panels.append(Panel(", ".join(titles), parts))
     return panels
 

@@ -88,6 +88,12 @@ def text(element):
     return " ".join(" ".join(element.itertext()).split())
 
 
+def ticks(chart, axis):
+    """The place of each label of the "x" or the "y" axis, in percent."""
+    labels = chart.iterfind(f".//text[@text-anchor='{'middle' if axis == 'x' else 'end'}']")
+    return {label.text: float(label.get(axis).rstrip("%")) for label in labels}
+
+
 def section(body, name):
     return body.find(f".//section[@id='{name}']")
 

@@ -1,19 +1,20 @@
 """That marks stand where their values are."""
 
 import re
+import runpy
+import sys
 import xml.etree.ElementTree as ET
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fnpar.reporting import scaling
-from fnpar.reporting.folders import read_runs
-from fnpar.reporting.replica_chart import Point, Series, standalone_svg
+from fnpar.reporting import read_runs, scaling
 from fnpar.reporting.settings import find_settings
 from fnpar.reporting.thinning import thin
-from tests.reporting.support import rows, section, write_comparison, write_run
+from tests.reporting.support import rows, section, ticks, write_comparison, write_run
 
 
 @given(st.integers(1, 3000), st.integers(1, 3), st.integers(0, 99))
@@ -31,12 +32,31 @@ def test_thinning_keeps_the_extremes_and_the_gaps(length, seeds, seed):
 def test_one_spike_in_a_long_run_is_drawn_at_its_step_and_height(report, tmp_path):
     losses = [1.0] * 5000
     losses[1249] = 4.0
-    figure = report(write_run(tmp_path / "run", losses=losses)).find(".//figure")
-    ticks = {x.text: float(x.get("y")[:-1]) for x in figure.findall(".//text[@dy]")}
-    band = figure.find(".//path[@class='band']").get("d")
+    run = write_run(tmp_path / "run", losses=losses, finished=False)
+    figure = report(run).find(".//figure")
+    band = figure.find(".//path[@fill-opacity]").get("d")
     points = np.array(re.findall(r"\d+", band), int).reshape(-1, 2)
     assert len(points) <= 480
-    assert points[points[:, 1].argmin()] == pytest.approx([250, 10 * ticks["4"]], abs=3)
+    height = 10 * ticks(figure, "y")["4"]
+    assert points[points[:, 1].argmin()] == pytest.approx([250, height], abs=3)
+
+
+def marks(figure):
+    """The place of each marker, in percent, by its tooltip."""
+    return {
+        mark.findtext("title"): pytest.approx([float(mark.get(a)[:-1]) for a in "xy"], abs=0.2)
+        for mark in figure.iterfind(".//g[@data-line]/use")
+    }
+
+
+def test_a_value_between_gaps_a_gap_and_a_peak_are_marked_on_a_logarithmic_axis(report, tmp_path):
+    losses = [2.0] * 98 + [None, 0.1, None] + [2.0] * 48 + [1e6] + [0.02] * 50
+    figure = report(write_run(tmp_path / "a", losses=losses, finished=False)).find(".//figure")
+    x, y, found = ticks(figure, "x"), ticks(figure, "y"), marks(figure)
+    assert y["0.1"] - y["1"] == pytest.approx(y["0.3"] - y["3"], abs=0.2)
+    assert found["a: 0.1"] == [x["100"], y["0.1"]]
+    assert found["a: not finite"] == [50.5, 0]
+    assert found["a: up to 1M"] == [x["150"], 0]
 
 
 SCORES = {
@@ -60,6 +80,11 @@ def test_a_comparison_shows_each_methods_best_and_lowest_rate(report, tmp_path):
         ["mean, lowest rate", alone, "72.00% 70.00 to 74.00% rate 0.1, 2 seeds"],
         ["sum", "\u2013", "\u2013 rate 0.1, 2 of 2 diverged"],
     ]
+    figure = body.find(".//figure")
+    x, y, found = ticks(figure, "x"), ticks(figure, "y"), marks(figure)
+    assert found["adasum, 1 replica: 89%"] == [x["1"], 0.8 * y["90%"] + 0.2 * y["85%"]]
+    assert found["mean, best rate, 8 replicas"] == [x["8"], y["85%"]]  # The whisker's top.
+    assert found["sum, 8 replicas: 2 seeds diverged"] == [x["8"], 100]
 
 
 def test_without_accuracy_the_lowest_loss_is_the_best(tmp_path):
@@ -72,18 +97,9 @@ def test_without_accuracy_the_lowest_loss_is_the_best(tmp_path):
     assert [p.mean for p in lowest.points] == [0.5, 0.9]
 
 
-def test_the_standalone_picture_is_xml_with_its_points_on_its_ticks():
-    points = [Point(32, [0.80, 0.84]), Point(1, [0.88]), Point(8, [0.86], diverged=1)]
-    root = ET.fromstring(standalone_svg([Series("a<b\0", points, 0)], title="R&D"))
-    space = "{http://www.w3.org/2000/svg}"
-    assert root.findtext(f"{space}title") == "R&D"
-    ticks = {label.text: label for label in root.iter(f"{space}text")}
-    marks = {mark.findtext(f"{space}title"): mark for mark in root.iter(f"{space}svg")}
-    for count, noun, score in [
-        (1, "replica", "88%"),
-        (8, "replicas", "86%"),
-        (32, "replicas", "82%"),
-    ]:
-        mark = marks[f"a<b\ufffd, {count} {noun}: {score}"]
-        assert (mark.get("x"), mark.get("y")) == (ticks[str(count)].get("x"), ticks[score].get("y"))
-    assert "a<b\ufffd, 8 replicas: 1 seed diverged" in marks
+def test_the_readmes_picture_is_drawn(tmp_path, monkeypatch, capsys):
+    scores = {key: seeds for key, seeds in SCORES.items() if key[0] != "sum"}
+    monkeypatch.setattr(sys, "argv", ["", str(write_comparison(tmp_path / "sweep", scores))])
+    runpy.run_path(Path(__file__).parents[2] / "benchmarks/scaling_plot.py", run_name="__main__")
+    labels = {text.text for text in ET.fromstring(capsys.readouterr().out).iterfind(".//{*}text")}
+    assert {"Adasum", "Mean, retuned", "Replicas", "1", "8", "70%", "90%"} <= labels

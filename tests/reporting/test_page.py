@@ -1,20 +1,26 @@
 """What the page says of runs, sound and otherwise."""
 
+import base64
+import io
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib
+import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
-from fnpar.reporting import folders, page
+from fnpar.reporting import read_runs, render
 from tests.reporting.support import (
     parse,
     rows,
     section,
     text,
+    ticks,
     write_comparison,
     write_lines,
     write_run,
@@ -28,10 +34,20 @@ def append(path, content):
         file.write(content)
 
 
+def pixels(image):
+    return np.array(Image.open(io.BytesIO(base64.b64decode(image.get("src").split(",")[1]))))
+
+
 def test_one_run_is_summed_up_without_importing_jax(tmp_path):
     write_run(tmp_path / "one")
-    program = "import sys; from fnpar.cli.main import main; main(['report', 'one']); "
-    program += "assert 'jax' not in sys.modules"
+    program = """
+import os, sys
+from fnpar.cli.main import main
+before = dict(os.environ)
+main(["report", "one"])
+assert not {"jax", "matplotlib.pyplot"} & set(sys.modules)
+assert os.environ == before
+"""
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     body = parse((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert rows(section(body, "summary")) == [
@@ -107,13 +123,15 @@ def test_damaged_lines_are_named_and_the_rest_is_drawn(cli, tmp_path):
     assert rows(section(body, "summary"))[0]["Steps"] == "5"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_that_windows_saved_again_read_the_same(tmp_path, encoding):
+def test_neither_the_files_encodings_nor_matplotlibs_settings_change_the_page(tmp_path):
     run = write_run(tmp_path / "run")
-    before = page.render(folders.read_runs([run]))
-    for path in run.iterdir():
+    before = render(read_runs([run]))
+    for path, encoding in zip(sorted(run.iterdir()), ["utf-8-sig", "utf-16"] * 2, strict=True):
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert page.render(folders.read_runs([run])) == before
+    with matplotlib.rc_context({"text.usetex": True, "savefig.bbox": "tight", "font.size": 30}):
+        chosen = matplotlib.rcParams.copy()
+        assert render(read_runs([run])) == before
+        assert dict.items(matplotlib.rcParams) == dict.items(chosen)
 
 
 def test_restarts_skips_and_outliers_are_listed(report, tmp_path):
@@ -140,10 +158,20 @@ def test_every_layer_has_a_row_in_order_and_in_its_colour(report, tmp_path):
     maps = body.findall(".//figure[@class='map']")
     assert [x.text for m in maps for x in m.iter("bdi")] == [f"block{i}" for i in range(161)]
     assert text(maps[0].find("div[@class='lasts']")).startswith("1.00 0.12 1.00")
-    strokes = {path.get("stroke"): path.get("d") for path in maps[0].iter("path")}
-    key = [box.get("fill") for box in body.iter("rect")]
-    assert strokes[key[-1]].startswith("M0 0.5H1000M0 2.5H1000")
-    assert strokes[key[0]].startswith("M0 1.5H1000")
+    key, cells = (pixels(image) for image in list(body.iter("img"))[:2])
+    assert len(cells) == len(list(maps[0].iter("bdi")))
+    assert key[0, 0].sum() < key[0, -1].sum()
+    assert (cells[0::2] == key[0, -1]).all()
+    assert (cells[1::2] == key[0, 0]).all()
+
+
+def test_a_heat_maps_columns_stand_at_their_steps_and_gaps_are_clear(report, tmp_path):
+    logged = {1: 1.0, 2: None, 8: 0.01}
+    extra = {step: {"orthogonality": {"w": value}} for step, value in logged.items()}
+    run = write_run(tmp_path / "run", losses=[1] * 8, fields=lambda step: extra.get(step, {}))
+    key, cells = map(pixels, report(run).iter("img"))
+    for step, stretch in enumerate(np.split(cells[0], 8), 1):
+        assert (stretch == {1: key[0, -1], 2: 0}.get(step, key[0, 0])).all()
 
 
 def test_seeds_are_grouped_and_labels_hold_the_keys_that_differ(report, tmp_path):
@@ -170,9 +198,10 @@ def test_repeats_of_one_seed_are_not_averaged(report, tmp_path):
 
 def test_many_settings_are_divided_so_that_no_colour_repeats(report, tmp_path):
     scores = {("mean", n, rate): [0.5] for n in (1, 8) for rate in range(1, 11)}
-    body = report(write_comparison(tmp_path / "sweep", scores | {("adasum", 8, 1): [0.5]}))
+    scores[("adasum", 8, 1)] = [0.5]
+    body = report(write_comparison(tmp_path / "sweep", scores, finished=False, sent=0))
     legends = section(body, "training").findall(".//div[@class='legend']")
-    colours = [[button.find(".//g").get("fill") for button in legend] for legend in legends]
+    colours = [[button.find(".//use").get("fill") for button in legend] for legend in legends]
     assert colours[0] == colours[2]  # The same rates of the mean, at both counts.
     assert sum(len(set(panel)) for panel in colours) == sum(map(len, colours)) == 21
 
@@ -208,14 +237,22 @@ FIELDS = st.fixed_dictionaries(
 )
 
 
-@given(st.lists(FIELDS, max_size=4))
-def test_any_numbers_make_a_sound_page(tmp_path_factory, records):
-    run = tmp_path_factory.mktemp("run")
-    write_lines(run / "metrics.jsonl", [x | {"step": i} for i, x in enumerate(records)])
-    for element in parse(page.render(folders.read_runs([run]))).iter():
-        places = "".join(element.get(name, "") for name in ("d", "x", "y", "x1", "y1"))
-        assert "nan" not in places
-        assert "inf" not in places
+@pytest.mark.parametrize("examples", [5, pytest.param(100, marks=pytest.mark.slow)])
+def test_any_numbers_make_a_sound_page(tmp_path_factory, examples):
+    @settings(max_examples=examples)
+    @given(st.lists(FIELDS, max_size=4))
+    def check(records):
+        run = tmp_path_factory.mktemp("run")
+        write_lines(run / "metrics.jsonl", [x | {"step": i} for i, x in enumerate(records)])
+        body = parse(render(read_runs([run])))
+        for element in body.iter():
+            places = "".join(element.get(name, "") for name in "dxy")
+            assert "nan" not in places
+            assert "inf" not in places
+        for chart in body.iterfind(".//svg[@role='img']"):
+            assert len(ticks(chart, "y")) >= 2
+
+    check()
 
 
 def test_a_single_replicas_orthogonality_is_left_out(report):
