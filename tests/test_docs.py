@@ -1,112 +1,176 @@
-"""The manual's code runs, its commands and configs are valid, and its links lead somewhere."""
+"""The manual's programs and commands run, its configs are valid, and its site is whole."""
 
+import csv
+import html
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 import tomllib
+import warnings
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-import optax
 import pytest
 
-import fnpar
-from fnpar.cli.main import _parser
-from fnpar.cluster import preemption
+from fnpar.cli.main import _parser, main
 from fnpar.experiments.building import build_strategy, resolve
 from fnpar.experiments.comparing import sweep
 from fnpar.experiments.config import find_config, parse_config, read_tables, shipped_configs
+from tests.promises import surface
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
+PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [code for language, code in found if language in languages]
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def pages_with(*languages):
-    pages = [page for page in PAGES if blocks(page, *languages)]
+def commands(page):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    split = [shlex.split(line, comments=True) for line in lines]
+    return [words[1:] for words in split if words[:1] == ["fnpar"]]
+
+
+def pages_with(find):
+    pages = [page for page in PAGES if find(page)]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
 
 
-def the_readers_own():
-    """What the pages leave to the reader: a model, its loss, and data."""
-
-    def init_params(key):
-        up, down = jax.random.normal(key, (2, 4, 4))
-        return {"up": up, "down": down, "gain": jnp.ones(4)}
-
-    def loss_fn(params, batch, key):
-        return jnp.square(batch["x"] @ params["up"] @ params["down"] * params["gain"]).mean() / 99
-
-    def batch_at(step):
-        return {"x": np.ones((128, 4), np.float32), "mask": np.ones(128, bool)}
-
-    @fnpar.parallelize
-    def train_step(state, batch):
-        return state.apply_gradients(jax.grad(loss_fn)(state.params, batch, state.key)), {}
-
-    params = init_params(jax.random.key(0))
-    return {"jax": jax, "optax": optax, "fnpar": fnpar, **locals()}
+def run_blocks(page, namespace):
+    for number, code in enumerate(blocks(page, "python"), 1):
+        exec(compile(code, f"{page.relative_to(ROOT)}, block {number}", "exec"), namespace)
+    return namespace
 
 
-@pages_with("python")
-def test_the_code_runs(page, tmp_path, monkeypatch):
-    devices = jax.devices()[: 8 if page.stem == "large-models" else 2]
-    monkeypatch.setattr(jax, "devices", lambda: devices)
-    monkeypatch.setattr(jax, "device_count", lambda: len(devices))
-    monkeypatch.setattr(jax, "local_device_count", lambda: len(devices))
-    monkeypatch.setattr(fnpar, "init", lambda **options: None, raising=False)
-    monkeypatch.chdir(tmp_path)
-    namespace = the_readers_own()
-    with preemption.catching():  # Or `should_stop` would keep this process's signals.
-        for number, code in enumerate(blocks(page, "python"), 1):
-            exec(compile(code, f"{page.name}, block {number}", "exec"), namespace)
+def follow_the_manual():
+    """Runs in a new process, so that the tutorial's `fnpar.init` is the first use of JAX."""
+    warnings.simplefilter("error", RuntimeWarning)
+    warnings.simplefilter("error", UserWarning)
+    tutorial = run_blocks(TUTORIAL, {})
+    assert jax.device_count() == 2
+    for words in commands(TUTORIAL):
+        assert words[0] == "launch" or main(words) == 0, words
+    run_blocks(README, {})
+    for page in PAGES:
+        if page not in (README, TUTORIAL) and blocks(page, "python"):
+            run_blocks(page, tutorial | {"state": jax.tree.map(jax.numpy.copy, tutorial["state"])})
 
 
-def check(tables):
-    config = parse_config(tables)
-    for trial in sweep.trials(resolve(config, devices=1, epoch_size=10**6)):
-        assert build_strategy(trial.config).name
+@pytest.fixture
+def reader(tmp_path):
+    """Runs a command where a reader of the tutorial would, and then checks what that left."""
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "train.py").write_text("\n".join(blocks(TUTORIAL, "python")))
+    (tmp_path / "pets.toml").write_text(*blocks(TUTORIAL, "toml"))
+    env = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+    }
+    env.pop("JAX_NUM_CPU_DEVICES", None)
+
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "first" in (tmp_path / "report.html").read_text()
+        rows = csv.DictReader((tmp_path / "kinds.csv").read_text().splitlines())
+        assert [row["prediction"] for row in rows] == ["cat", "dog", "rabbit"]
+
+    return run
 
 
-@pages_with("toml")
+def test_the_programs_and_the_tutorials_commands_run(reader):
+    reader(sys.executable, "-c", "from tests import test_docs; test_docs.follow_the_manual()")
+
+
+@pytest.mark.slow
+def test_the_whole_tutorial_runs_in_a_shell(reader, tmp_path):
+    reader("sh", "-ec", "".join(blocks(TUTORIAL, "sh")))
+    assert '"processes": 2' in (tmp_path / "runs/first/events.jsonl").read_text()
+
+
+@pages_with(lambda page: blocks(page, "toml"))
 def test_the_configs_are_valid(page):
     for code in blocks(page, "toml"):
-        check(read_tables(find_config("digits")) | tomllib.loads(code))
+        config = parse_config(read_tables(find_config("digits")) | tomllib.loads(code))
+        for trial in sweep.trials(resolve(config, devices=1, epoch_size=10**6)):
+            assert build_strategy(trial.config).name
 
 
-@pages_with("sh", "console")
+@pages_with(commands)
 def test_the_commands_are_valid(page):
-    for line in "".join(blocks(page, "sh", "console")).splitlines():
-        if re.match(r"(\$ )?fnpar [a-z]+( |$)", line) and "COMMAND" not in line:
-            words = shlex.split(line.removeprefix("$ "), comments=True)
-            args = _parser().parse_args(words[1:])
-            if getattr(args, "config", None) in shipped_configs():
-                parse_config(read_tables(find_config(args.config), args.overrides))
-            else:
-                assert getattr(args, "config", ".toml").endswith(".toml")
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def test_the_links_lead_somewhere():
-    broken = []
-    for page in PAGES:
-        for link in re.findall(r"\]\((?!https:)([^) ]+)\)", page.read_text()):
-            name, _, anchor = link.partition("#")
-            target = page.parent / name if name else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {link}")
-    assert broken == []
+    for words in commands(page):
+        args = _parser().parse_args(words)
+        if getattr(args, "config", None) in shipped_configs():
+            parse_config(read_tables(find_config(args.config), args.overrides))
+        else:
+            assert getattr(args, "config", ".toml").endswith(".toml")
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
+    readme = README.read_text()
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def build(root, site):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", site]
+    return subprocess.run(command, cwd=root, capture_output=True, text=True)
+
+
+def test_the_reference_has_everything_that_is_promised(tmp_path):
+    done = build(ROOT, tmp_path)
+    assert done.returncode == 0, done.stderr
+    site = {page.stem: page.read_text() for page in tmp_path.glob("reference/*.html")}
+    text = {name: html.unescape(re.sub("<[^>]*>", "", page)) for name, page in site.items()}
+    api = site["training"] + site["strategies"] + site["data"]
+    anchors = set(re.findall(r'id="(fnpar\.[\w.]+)"', api))
+    assert [name for name, _ in surface.names() if name not in anchors] == []
+    internal = {(kind, member) for kind, names in surface.INTERNAL.items() for member in names}
+    assert [name for name in anchors if tuple(name.split(".")[-2:]) in internal] == []
+    assert "language-pycon" in api
+    assert "<blockquote" not in api
+
+    homes = {
+        r"\$ fnpar (?:\w+ )?([-\w]+)": "commands",
+        r"config (?:\w+\.)+(\w+)": "config",
+        r"shipped (\w+)": "config",
+        r"variable (\w+)": "environment",
+    }
+    for pattern, page in homes.items():
+        promised = {found[1] for line in surface.lines() if (found := re.match(pattern, line))}
+        assert promised
+        assert promised - set(re.findall(r"[-\w]+", text[page])) == set()
+
+
+FAULTS = {
+    "page": ("docs/tutorial.md", "[a](guides/nothing.md)", "guides/nothing.md"),
+    "anchor": ("docs/tutorial.md", "[a](performance.md#nothing)", "#nothing"),
+    "file": ("docs/tutorial.md", "[a](../examples/nothing.py)", "examples/nothing.py"),
+    "readme": ("README.md", "[a](docs/reference/training.md#fnpar.nothing)", "#fnpar.nothing"),
+    "reference": ("docs/tutorial.md", "[a][fnpar.nothing]", "fnpar.nothing"),
+    "name": ("docs/tutorial.md", "::: fnpar.nothing", "fnpar.nothing"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "fault", "named"), FAULTS.values(), ids=FAULTS)
+def test_a_broken_link_or_name_fails_the_build(page, fault, named, tmp_path):
+    for entry in ROOT.iterdir():
+        if entry.name == "docs":
+            shutil.copytree(entry, tmp_path / "docs")
+        elif entry.is_file():
+            shutil.copy(entry, tmp_path)
+        else:
+            (tmp_path / entry.name).symlink_to(entry)
+    with (tmp_path / page).open("a") as file:
+        file.write(f"\n{fault}\n")
+    done = build(tmp_path, tmp_path / "site")
+    assert done.returncode != 0
+    complaints = re.findall(r"^(?:WARNING|ERROR).*", done.stderr, re.MULTILINE)
+    assert complaints
+    assert all(named in line or "Error reading page" in line for line in complaints)

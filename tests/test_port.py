@@ -1,9 +1,8 @@
 """Porting a Flax and Optax script takes ten lines or fewer."""
 
 import difflib
-import re
 
-from tests.test_examples import EXAMPLES, in_process  # noqa: F401
+from tests.test_examples import EXAMPLES, last_accuracy, python
 
 
 def test_the_port_touches_at_most_ten_lines():
@@ -16,6 +15,5 @@ def test_the_port_touches_at_most_ten_lines():
     assert not any("import" in line and "fnpar" in line for line in before)
 
 
-def test_the_ported_script_learns(in_process, capsys):  # noqa: F811
-    in_process("port/after")
-    assert float(re.findall(r"test accuracy ([\d.]+)", capsys.readouterr().out)[-1]) > 0.95
+def test_the_ported_script_learns(tmp_path):
+    assert last_accuracy(python(EXAMPLES / "port/after.py", cwd=tmp_path)) > 0.95

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from tests.promises import surface
 
-ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
 
 
@@ -17,12 +16,6 @@ def test_nothing_that_was_promised_has_changed():
 def test_nothing_is_public_by_accident():
     """An addition is promised for good. If it is meant, add its line to surface.txt."""
     assert sorted(set(surface.lines()) - set(PINNED)) == []
-
-
-def test_the_reference_has_every_name():
-    reference = (ROOT / "docs/api.md").read_text()
-    names = [name.rpartition(".")[2] for name, _ in surface.names()]
-    assert [name for name in names if f"`{name}" not in reference] == []
 
 
 def test_help_waits_for_no_heavy_import():
