@@ -1,7 +1,8 @@
 """Reading and checking a config. Nothing here imports JAX.
 
 `sources` turns a file and overrides into tables, `sections` declares the keys, and `validation`
-explains what is wrong with them. `factories` calls the function that a table names.
+explains what is wrong with them. `factories` calls the function that a table names, once
+`annotations` has checked the table's values against it.
 """
 
 from fnpar.experiments.config.sections import (

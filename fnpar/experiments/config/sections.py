@@ -21,11 +21,12 @@ class Section(BaseModel):
 
 
 class Component(Section):
-    """A factory's name. Keys that a subclass does not declare are the factory's arguments."""
+    """A function's name. The keys that are not listed are the function's arguments."""
 
     model_config = ConfigDict(extra="allow")
 
     name: str
+    """The function to call, or your own as "package.module:function"."""
 
     @property
     def arguments(self) -> Table:
@@ -34,93 +35,150 @@ class Component(Section):
 
 class Data(Component):
     batch_size_per_replica: Count
+    """The examples that each replica takes in a step."""
 
 
 class Optimizer(Component):
     learning_rate: Amount
+    """The schedule's peak. An outer optimizer's rate is constant."""
     clip_norm: Amount | None = None
+    """Clip by this global norm first. Under a local strategy, each replica clips on its own."""
 
 
 class Schedule(Section):
     warmup_fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the schedule over which the rate rises linearly."""
     decay: Literal["linear", "cosine", "none"] = "none"
+    """How the rate then falls, to 0 at the schedule's end."""
     steps: Count | None = None
+    """The schedule's length in applied updates. By default, the run's at its first launch."""
 
 
 class Mesh(Section):
-    """The devices of one replica. The rest of the job's devices are the "data" axis."""
-
     fsdp: Count = 1
+    """The devices over which parameters, gradients, optimizer state and microbatches are split."""
     model: Count = 1
+    """The devices for tensor parallelism, by the model's Flax annotations."""
 
 
 class Precision(Section):
-    """The arguments of `fnpar.Precision`, which has the defaults of those left unset."""
-
     compute: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The type that parameters and real-valued inputs are cast to. Stored weights stay float32."""
     initial_scale: Amount | None = None
+    """For float16, the first loss scale."""
     grow_after: Count | None = None
+    """The good steps in a row after which the scale grows."""
     growth: Amount | None = None
+    """The factor by which it grows."""
     shrink_after: Count | None = None
+    """The skipped updates in a row after which the scale shrinks."""
     shrink: Amount | None = None
+    """The factor by which it shrinks."""
     min_scale: Amount | None = None
+    """The lowest scale."""
 
 
 class Run(Section):
     replicas: Count | None = None
+    """A multiple of the "data" axis. By default, that axis at the first launch."""
     epochs: Count | Amount | None = None
+    """The run's length. Give this or `steps`; setting one with `--set` replaces the other."""
     steps: Count | None = None
+    """The run's length in steps."""
     seed: Seed = 0
+    """Decides the initial weights, the order of examples and dropout."""
     microbatches: Count = 1
+    """The parts in which a replica works through its batch. It must divide that batch."""
     eval_every: Count | None = None
+    """The steps between evaluations on the validation split. The last step always has one."""
     checkpoint_every: Count = 500
+    """The steps between saves. The last step is always saved."""
     checkpoint_seconds: Amount | None = None
+    """Also save when this long has passed since the last save."""
     keep_last: Count = 3
+    """How many of the newest checkpoints to keep."""
     keep_every: Count | None = None
+    """Also keep the steps that are multiples of this."""
     keep_best: Literal["loss", "accuracy"] | None = None
+    """Also keep the best checkpoint by this metric.
+
+    `eval_every` then defaults to an epoch, or to `checkpoint_every` if that is shorter.
+    """
     max_skipped: Count = 25
+    """Give up after this many non-finite updates in a row."""
     check_drift_every: Count | None = None
+    """The steps between checks that all devices hold the same parameters."""
     insight: bool = True
+    """Whether to log orthogonality, noise scale and outliers."""
     insight_every: Count = 8
+    """The steps between those measurements."""
     tensorboard: bool = False
+    """Whether to log for TensorBoard too."""
     cpu_devices: Annotated[int, Field(ge=1, le=4096)] = 1
+    """The devices in each process. Ignored on an accelerator, and where JAX's count is set."""
 
 
 class EarlyStopping(Section):
     metric: Literal["loss", "accuracy"] = "loss"
+    """The validation score to watch. `run.keep_best` defaults to it."""
     patience: Count = 3
+    """How many evaluations in a row may bring no improvement."""
     min_delta: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    """The least change that counts as an improvement."""
 
 
 class Contender(Component):
-    """A `[strategy]` table, with what this strategy is tried at if not that of the others."""
+    """A `[strategy]` table in a comparison, which may have settings of its own."""
 
     label: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    """Its name in the table, by which `--strategies` can pick it."""
     replicas: list[Count] | None = None
+    """Its own replica counts."""
     learning_rates: list[Amount] | None = None
+    """Its own learning rates."""
     batch_size_per_replica: Count | None = None
+    """Its own batch size."""
 
 
 class Compare(Section):
-    strategies: list[Any] | None = None
-    """Names, or `Contender`s."""
+    strategies: list[Any] | None = None  # Each table becomes a `Contender`.
+    """Names, or tables like `[strategy]`. By default, the config's and "mean"."""
     replicas: list[Count] | None = None
+    """The replica counts. By default, 1 and the config's."""
     learning_rates: list[Amount] | None = None
+    """The learning rates. By default, the config's."""
     seeds: list[Seed] | None = None
+    """The seeds. By default, the config's."""
 
 
 class Config(Section):
     format: Count = _formats.RUN
     data: Data
+    """The data set: a function of `fnpar.data`, and its arguments."""
     model: Component
+    """The model: a function of `fnpar.models`, and its arguments."""
     optimizer: Optimizer
+    """An optimizer of `optax` or `optax.contrib` that takes a learning rate and only gradients."""
     schedule: Schedule = Field(default_factory=Schedule)
+    """The learning rate over time."""
     strategy: Component
+    """A function of `fnpar.strategies`, which gets the optimizer, and its other arguments."""
     mesh: Mesh = Field(default_factory=Mesh)
+    """The devices of one replica. The rest of the job's devices are the "data" axis."""
     precision: Precision = Field(default_factory=Precision)
+    """The arguments of `fnpar.Precision`, which has the defaults of those left unset."""
     run: Run
+    """The run's size and length, and what it evaluates, saves and logs."""
     early_stopping: EarlyStopping | None = None
+    """With this section, even an empty one, the run ends once the score stops improving."""
     compare: Compare = Field(default_factory=Compare, exclude=True)
+    """What `fnpar compare` varies. Its flags outrank this section, which `fnpar train` ignores."""
+
+    @property
+    def batch_size(self) -> int:
+        """The examples in a step, once the number of replicas is known."""
+        assert self.run.replicas
+        return self.run.replicas * self.data.batch_size_per_replica
 
     @property
     def microbatch_size(self) -> int:
