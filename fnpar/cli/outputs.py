@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import signal
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from fnpar._errors import UsageError
+from fnpar.experiments import printable
 
 CLOSED_PIPE = 128 + signal.SIGPIPE  # The exit code, as a shell reports it for other programs.
 
@@ -30,18 +31,15 @@ def output_path(name: str, suffixes: Sequence[str]) -> Path:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` if the block ends well."""
     path = Path(os.path.realpath(path))
-    draft = path.with_name(f".fnpar-{secrets.token_hex(4)}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch(exist_ok=False)
+        drafts = tempfile.TemporaryDirectory(prefix=".fnpar-", dir=path.parent)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
-    try:
-        with draft.open("wb") as file:
+    with drafts:  # A folder, since a temporary file would be readable by its owner alone.
+        with open(Path(drafts.name, path.name), "wb") as file:
             yield file
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+        os.replace(file.name, path)
 
 
 def print_all(pieces: Iterable[str]) -> bool:
@@ -49,7 +47,7 @@ def print_all(pieces: Iterable[str]) -> bool:
     try:
         for text in pieces:
             if sys.stdout.isatty():  # Class names come from a file, and must not steer a terminal.
-                text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+                text = printable(text)
             sys.stdout.buffer.write(text.encode(errors="replace"))
         sys.stdout.buffer.flush()
     except BrokenPipeError:

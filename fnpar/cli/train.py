@@ -30,9 +30,19 @@ def run(args: argparse.Namespace) -> int:
     out = arguments.out_folder(args.out, f"runs/{find_config(args.config).stem}")
     fnpar.init(cpu_devices=config.run.cpu_devices)
 
-    from fnpar.experiments import training
+    import jax
 
-    training.train(config, out, resize=args.resize, profile=args.profile)
+    from fnpar.experiments import training
+    from fnpar.loop import RunFolder, describe
+
+    summary = training.train(config, out, resize=args.resize, profile=args.profile)
+    if jax.process_index() == 0:
+        steps, best = summary["steps"], summary.get("best_step")
+        kept = "" if best in (None, steps) else f"Step {best} was the best, and is kept. "
+        print(
+            f"Finished {steps} steps. Validation: {describe(summary['eval'])}. {kept}"
+            f"See {RunFolder(out).path / 'summary.json'}"
+        )
     return 0
 
 

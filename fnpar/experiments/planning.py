@@ -9,9 +9,15 @@ import jax.numpy as jnp
 
 from fnpar._trees import PyTree
 from fnpar.data import describe
-from fnpar.experiments.building import Task, build_strategy, load_dataset, meshes, resolve
+from fnpar.experiments.building import (
+    Task,
+    build_strategy,
+    last_step,
+    load_dataset,
+    meshes,
+    resolve,
+)
 from fnpar.experiments.config import Config
-from fnpar.loop import Position
 from fnpar.step import TrainState, exchange_cost
 
 
@@ -22,20 +28,13 @@ def plan(config: Config, devices: int) -> tuple[dict[str, str], list[str]]:
     config = resolve(config, devices=devices, epoch_size=epoch_size)
     mesh = meshes.planned_mesh(config, devices)
     state = task.abstract_state(build_strategy(config), mesh, config.run.replicas)
-    batch_size = state.replicas * config.data.batch_size_per_replica
-    steps = Position(0, 0).last_step(
-        steps=config.run.steps,
-        epochs=config.run.epochs,
-        epoch_size=epoch_size,
-        batch_size=batch_size,
-    )
     traffic = exchange_cost(state)
     rows = {
         "Strategy": state.strategy.name,
         "Devices": f"{devices:,}",
         "Mesh": meshes.describe(mesh),
         "Replicas": f"{state.replicas:,} ({state.layout.per_device:,} on each device)",
-        "Steps": f"{steps:,} of {batch_size:,} examples",
+        "Steps": f"{last_step(config, epoch_size):,} of {config.batch_size:,} examples",
         "Parameters": f"{sum(x.size for x in jax.tree.leaves(state.params)):,}",
         "State per device": _amount(_bytes(state, per_device=True)),
         **{label: _amount(size) for label, size in _working_copies(state).items()},

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from typing import Any
 
@@ -10,6 +9,7 @@ from etils import epath
 
 from fnpar import _formats
 from fnpar._errors import UsageError
+from fnpar.experiments import records
 from fnpar.experiments.config import Config, Table, parse_config, parse_tables
 from fnpar.experiments.wording import show
 from fnpar.loop import plain
@@ -82,14 +82,8 @@ def require_same_data(folder: epath.Path, description: Table) -> None:
     path = folder / "data.json"
     if not path.exists():
         return
-    try:
-        earlier = json.loads(path.read_bytes())
-        _formats.require_known(path, earlier["format"], _formats.DATA)
+    with records.reading(path, _formats.DATA, records.REWRITTEN) as earlier:
         changed = [key for key in description if not _alike(earlier[key], description[key])]
-    except UsageError:
-        raise
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise UsageError(f"{path} is damaged; delete it, and it is written again.") from None
     if changed:
         raise UsageError(
             f"{folder} holds a run on other data: {', '.join(changed)} no longer match {path}. "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import sys
 from collections.abc import Mapping
 
@@ -12,25 +11,20 @@ import jax
 import fnpar
 from fnpar import _formats, kernels
 from fnpar.cluster import agreement, notes, on_first_process, watchdog
-from fnpar.experiments import resuming
-from fnpar.experiments.building import Setup, Workload, meshes
+from fnpar.experiments import records, resuming
+from fnpar.experiments.building import Setup, Workload, last_step, meshes
 from fnpar.experiments.config import Config, Table, better
-from fnpar.loop import (
-    EarlyStopping,
-    Position,
-    RunFolder,
-    describe,
-    plain,
-    tree_sha256,
-    write_atomically,
-)
+from fnpar.loop import EarlyStopping, Position, RunFolder, plain, tree_sha256, write_atomically
 from fnpar.step import exchange_cost
 
 
 def train(
     config: Config, out: str, *, resize: bool = False, profile: tuple[int, int] | None = None
-) -> None:
-    """Starts or resumes the run in the folder `out`. Every process calls it, after `fnpar.init`."""
+) -> Table:
+    """Starts or resumes the run in the folder `out`, and returns its summary.
+
+    Every process calls it, after `fnpar.init`.
+    """
     facts = {key: repr(value) for key, value in config.flat().items() if key != "run.cpu_devices"}
     agreement.require_same({**facts, "--resize": str(resize)})
     folder = RunFolder(out)
@@ -51,18 +45,7 @@ def train(
         held.enter_context(folder)
         checked(experiment.config)  # Another run may have come and gone meanwhile.
         experiment.announce()
-        summary = experiment.train(resize=resize, profile=profile)
-    if jax.process_index() == 0:
-        best = summary.get("best_step")
-        kept = (
-            f"Step {best} was the best, and is kept. "
-            if best not in (None, summary["steps"])
-            else ""
-        )
-        print(
-            f"Finished {summary['steps']} steps. Validation: {describe(summary['eval'])}. {kept}"
-            f"See {folder.path / 'summary.json'}"
-        )
+        return experiment.train(resize=resize, profile=profile)
 
 
 class Experiment:
@@ -152,8 +135,7 @@ class Experiment:
             return
         (self.folder.path / "summary.json").unlink(missing_ok=True)
         write_atomically(self.folder.path / "config.toml", self.config.to_toml().encode())
-        description = json.dumps(self.workload.description, indent=2) + "\n"
-        write_atomically(self.folder.path / "data.json", description.encode())
+        records.write(self.folder.path / "data.json", self.workload.description)
         schedule = self.config.schedule
         if schedule.decay != "none" and schedule.steps and steps > schedule.steps:
             say(
@@ -162,24 +144,17 @@ class Experiment:
                 "a new run."
             )
 
-    def _planned_steps(self, checkpointer: fnpar.Checkpointer) -> int:
-        config, size = self.config, self.workload.description["train_examples"]
-        resumed = Position.from_extra(checkpointer.extra, size) or Position(0, 0)
-        batch_size = self.state.replicas * config.data.batch_size_per_replica
-        return resumed.last_step(
-            steps=config.run.steps, epochs=config.run.epochs, epoch_size=size, batch_size=batch_size
-        )
-
     def _summarize(
         self, evaluation: Mapping[str, float], checkpointer: fnpar.Checkpointer
     ) -> Table:
-        state = self.state
+        state, size = self.state, self.workload.description["train_examples"]
+        planned = last_step(self.config, size, Position.from_extra(checkpointer.extra, size))
         with watchdog.excused("hashing the parameters"):
             params_sha256 = tree_sha256(state.params)
         summary = {
             "format": _formats.RUN,
             "steps": int(state.step),
-            "stopped_early": int(state.step) < self._planned_steps(checkpointer),
+            "stopped_early": int(state.step) < planned,
             "skipped": int(state.health.skipped),
             "strategy": state.strategy.name,
             "replicas": state.replicas,
@@ -194,8 +169,7 @@ class Experiment:
         if self.config.run.keep_best:
             summary["best_step"] = on_first_process(checkpointer.best_step)
         if jax.process_index() == 0:
-            content = json.dumps(plain(summary), indent=2) + "\n"
-            write_atomically(self.folder.path / "summary.json", content.encode())
+            records.write(self.folder.path / "summary.json", plain(summary))
         return summary
 
 

@@ -19,7 +19,7 @@ def show(value: Any) -> str:
         return "a table"
     quoted = isinstance(value, str | bool | list)
     text = json.dumps(value, default=str, ensure_ascii=False) if quoted else str(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+    return printable(text if len(text) <= 80 else f"{text[:77]}...")
 
 
 def printable(text: str) -> str:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,19 +44,21 @@ def check_free(name: str | os.PathLike[str]) -> Path:
 @contextlib.contextmanager
 def drafting(folder: Path) -> Iterator[Path]:
     """An empty folder, which takes the place of `folder` if the block ends well."""
-    draft, old = (folder.with_name(f".{kind}-{secrets.token_hex(4)}") for kind in ("draft", "old"))
     try:
-        draft.mkdir(parents=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        drafts = tempfile.TemporaryDirectory(prefix=".fnpar-", dir=folder.parent)
     except OSError as error:
         raise UsageError(f"Cannot write {folder}: {error.strerror}. Choose another.") from None
-    try:
+    with drafts:
+        # The earlier export waits outside it, so as to outlast even a failure to put it back.
+        draft, old = Path(drafts.name, "draft"), Path(f"{drafts.name}-old")
+        draft.mkdir()
         yield draft
         for path in draft.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        replaces = check_free(folder).exists()
         try:
-            if replaces:
+            if check_free(folder).exists():
                 folder.rename(old)
             draft.rename(folder)
         except BaseException:
@@ -64,5 +66,3 @@ def drafting(folder: Path) -> Iterator[Path]:
                 old.rename(folder)
             raise
         shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

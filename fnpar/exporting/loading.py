@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import shlex
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,21 +19,22 @@ from fnpar.exporting import manifest
 
 _VALUES_IN_A_BATCH = 1 << 21
 _LARGEST_BATCH = 1024
+# What JAX, and flatbuffers below it, raise on a program that another version has laid out.
+_UNREADABLE = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, struct.error)
 
 
 class Model:
     """An export that maps one array to another, with a row for each example."""
 
     def __init__(self, folder: Path) -> None:
-        fields = manifest.read(folder)
-        manifest.verify(folder, fields)
+        fields = manifest.read_verified(folder)
         safetensors = manifest.libraries("Reading an export")
         try:
             self._program = jax.export.deserialize(
                 bytearray((folder / manifest.FUNCTION).read_bytes())
             )
             self._program.mlir_module()  # Only this parses the operations, which may be unknown.
-        except Exception as error:
+        except _UNREADABLE as error:
             raise _incompatible(folder, fields, error) from None
         (_, inputs), _ = jax.tree.unflatten(self._program.in_tree, self._program.in_avals)
         outputs = jax.tree.unflatten(self._program.out_tree, self._program.out_avals)
@@ -43,7 +45,7 @@ class Model:
             )
         self.output_shape: tuple[int, ...] = outputs.shape[1:]
         self.description = _description(folder, inputs, outputs)
-        self._weights = jax.device_put(safetensors.load_file(folder / manifest.WEIGHTS))
+        self._weights = jax.device_put(safetensors.numpy.load_file(folder / manifest.WEIGHTS))
         self._call = jax.jit(self._program.call)
         self._folder, self._fields = folder, fields
 

@@ -15,6 +15,16 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 
 PLATFORMS = ("cpu", "cuda", "tpu")
+# Code such as `len(x)` needs the batch's size as a number, and fails in many ways without one.
+_UNTRACEABLE = (
+    jax.errors.InconclusiveDimensionOperation,
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    AssertionError,
+    RuntimeError,
+)
 
 Forward = Callable[[PyTree, PyTree], PyTree]
 Arrays = dict[str, np.ndarray]
@@ -80,12 +90,11 @@ def lower(forward: Forward, arrays: Arrays, example: PyTree) -> jax.export.Expor
     jax.eval_shape(forward, weights, _batch_like(example, 2))  # A plain mistake is raised as it is.
     try:
         return export(forward)
-    except Exception as error:
-        # Code such as `len(x)` needs the size as a number, and fails in many ways without one.
+    except _UNTRACEABLE as error:
         reason = str(error).strip().partition("\n")[0]
     try:
         exported = export(one_by_one)
-    except Exception as error:
+    except _UNTRACEABLE as error:
         raise UsageError(
             f"jax.export cannot export the model for {', '.join(PLATFORMS)}: {error}\nUse only "
             "portable JAX operations in it, and no callback or custom call."

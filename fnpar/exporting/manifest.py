@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,9 +21,10 @@ _MAX_BYTES = 1 << 26
 
 
 def libraries(purpose: str) -> ModuleType:
-    """`safetensors.numpy`, once it is known that JAX can serialize as well."""
+    """`safetensors` with its `numpy`, once it is known that JAX can serialize as well."""
     require("flatbuffers", extra="export", purpose=purpose)
-    return require("safetensors.numpy", extra="export", purpose=purpose)
+    require("safetensors.numpy", extra="export", purpose=purpose)
+    return sys.modules["safetensors"]
 
 
 def measure(path: Path) -> dict[str, Any]:
@@ -55,7 +57,9 @@ def read(folder: Path) -> dict[str, Any]:
     return fields
 
 
-def verify(folder: Path, fields: dict[str, Any]) -> None:
+def read_verified(folder: Path) -> dict[str, Any]:
+    """The manifest, provided that the other files are as it says."""
+    fields = read(folder)
     listed = fields.get("files")
     if not isinstance(listed, dict) or set(listed) - {DATA, CONFIG} != {FUNCTION, WEIGHTS}:
         raise damaged(folder, f"{FILE} does not list its files")
@@ -69,6 +73,7 @@ def verify(folder: Path, fields: dict[str, Any]) -> None:
             raise damaged(folder, f"{name} has {found['bytes']} bytes, not {expected.get('bytes')}")
         if found["sha256"] != expected.get("sha256"):
             raise damaged(folder, f"{name} does not match its checksum")
+    return fields
 
 
 def damaged(folder: Path, problem: str) -> UsageError:

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -47,6 +48,12 @@ def export(
     write(forward, weights, example, directory, files=files, source=None)
 
 
+def destination(folder: str | os.PathLike[str]) -> Path:
+    """The real path, provided that an export can be written there. Worth asking early."""
+    manifest.libraries("Exporting")
+    return check_free(folder)
+
+
 def write(
     forward: Forward,
     weights: PyTree,
@@ -57,8 +64,7 @@ def write(
     source: Mapping[str, Any] | None,
 ) -> None:
     """As `export`, given further files, and what to record of the weights' origin."""
-    safetensors = manifest.libraries("Exporting")
-    target = check_free(folder)
+    target, safetensors = destination(folder), manifest.libraries("Exporting")
     flat, arrays = lowering.flatten(forward, weights)
     exported = lowering.lower(flat, arrays, example)
     try:
@@ -72,8 +78,8 @@ def write(
     with drafting(target) as draft:
         (draft / manifest.FUNCTION).write_bytes(program)
         try:
-            safetensors.save_file(arrays, draft / manifest.WEIGHTS)
-        except Exception as error:  # The library has one error for all causes, a full disk too.
+            safetensors.numpy.save_file(arrays, draft / manifest.WEIGHTS)
+        except safetensors.SafetensorError as error:  # It stands for a full disk too.
             raise OSError(f"Could not write the weights of {target}: {error}") from error
         shutil.copymode(draft / manifest.FUNCTION, draft / manifest.WEIGHTS)  # It may be private.
         for name, content in files.items():

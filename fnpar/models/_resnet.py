@@ -153,7 +153,13 @@ def resnet50(
 ) -> nnx.Module:
     """ResNet-50, with the stride in each bottleneck's 3 by 3 convolution ("version 1.5").
 
-    The arguments are those of `resnet18`.
+    Args:
+        input_shape: One image's (height, width, channels).
+        classes: The number of outputs.
+        rngs: The source of the initial weights.
+        stem: "imagenet" or "small", as for `resnet18`.
+        batch_norm: The scope of every `BatchNorm`.
+        width: The inner channels of the first stage. Each of the other three doubles them.
     """
     return ResNet(
         input_shape,

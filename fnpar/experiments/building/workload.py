@@ -15,7 +15,7 @@ from fnpar.experiments.building import meshes
 from fnpar.experiments.building.optimization import build_strategy
 from fnpar.experiments.building.task import Task, load_dataset
 from fnpar.experiments.config import Config
-from fnpar.experiments.wording import printable, show
+from fnpar.experiments.wording import show
 from fnpar.loop import Position
 from fnpar.step import ParallelStep, TrainState
 
@@ -26,17 +26,21 @@ def resolve(config: Config, *, devices: int, epoch_size: int) -> Config:
     run = config.run
     side_by_side = meshes.axis_sizes(config, devices)["data"]
     run.replicas = run.replicas or side_by_side
-    batch_size = run.replicas * config.data.batch_size_per_replica
-    config.schedule.steps = config.schedule.steps or Position(0, 0).last_step(
-        steps=run.steps, epochs=run.epochs, epoch_size=epoch_size, batch_size=batch_size
-    )
+    config.schedule.steps = config.schedule.steps or last_step(config, epoch_size)
     if config.early_stopping:
         run.keep_best = run.keep_best or config.early_stopping.metric
     if run.keep_best:
-        run.eval_every = run.eval_every or min(
-            max(epoch_size // batch_size, 1), run.checkpoint_every
-        )
+        epoch = max(epoch_size // config.batch_size, 1)
+        run.eval_every = run.eval_every or min(epoch, run.checkpoint_every)
     return config
+
+
+def last_step(config: Config, epoch_size: int, start: Position | None = None) -> int:
+    """Where the run ends, unless it stops early, if it goes on from `start`."""
+    run = config.run
+    return (start or Position(0, 0)).last_step(
+        steps=run.steps, epochs=run.epochs, epoch_size=epoch_size, batch_size=config.batch_size
+    )
 
 
 class Workload:
@@ -66,7 +70,7 @@ class Workload:
         train, held = (len(split["labels"]) for split in (data.train, data.validation))
         return (
             f"Data: {train:,} examples to train on and {held:,} held out, inputs of shape "
-            f"{list(data.input_shape)}, {printable(task)}."
+            f"{list(data.input_shape)}, {task}."
         )
 
     def prepare(self, config: Config, devices: int) -> Setup:

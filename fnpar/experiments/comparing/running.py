@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 import os
 import time
@@ -15,13 +14,13 @@ import jax
 from fnpar import _formats
 from fnpar._errors import Diverged, UsageError
 from fnpar.cluster import agreement, on_first_process
-from fnpar.experiments import resuming
+from fnpar.experiments import records, resuming
 from fnpar.experiments.building import Workload, meshes
 from fnpar.experiments.comparing import sweep
 from fnpar.experiments.comparing.sweep import Trial
 from fnpar.experiments.config import Config, Table
 from fnpar.experiments.training import Experiment, say
-from fnpar.loop import RunFolder, describe, plain, write_atomically
+from fnpar.loop import RunFolder, describe, plain
 
 
 def compare(config: Config, out: str) -> list[Table]:
@@ -100,21 +99,11 @@ class _Record:
                     f"{self._folder} holds a single run; choose another folder with --out."
                 )
             return None
-        try:
-            stored = json.loads(self._path.read_bytes().decode("utf-8-sig"))
-            _formats.require_known(self._path, stored["format"], _formats.COMPARISON)
+        remedy = "Delete it, and the same command will find the finished runs again."
+        with records.reading(self._path, _formats.COMPARISON, remedy) as stored:
             int(stored["config"]["run.replicas"])
-            runs = {
-                os.fspath(run["folder"]): {**run, "status": run["status"]} for run in stored["runs"]
-            }
+            runs = {os.fspath(x["folder"]): {**x, "status": x["status"]} for x in stored["runs"]}
             return {"config": stored["config"], "runs": runs}
-        except UsageError:
-            raise
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise UsageError(
-                f"{self._path} is damaged. Delete it, and the same command will find the finished "
-                "runs again."
-            ) from None
 
     def begin(self, config: Config, trials: Sequence[Trial], data: Table) -> None:
         """Adds the trials, provided that they are comparable with the runs in the folder."""
@@ -141,8 +130,9 @@ class _Record:
                 resuming.require_same(earlier, now, folder)
                 if runs.get(trial.folder, run)["status"] == "diverged":
                     continue
-                if (summary := folder / "summary.json").exists():
-                    run |= _result(_scores(summary))
+                if (path := folder / "summary.json").exists():
+                    with records.reading(path, _formats.RUN, records.REWRITTEN) as summary:
+                        run |= _result({**summary["eval"]})
             runs[trial.folder] = run
         for name in runs:
             resuming.require_same_data(self._folder / name, data)
@@ -150,20 +140,8 @@ class _Record:
 
     def _write(self) -> None:
         if jax.process_index() == 0:
-            stored = {
-                "format": _formats.COMPARISON,
-                "config": self._config,
-                "runs": list(self.runs.values()),
-            }
-            write_atomically(self._path, (json.dumps(stored, indent=1) + "\n").encode())
-
-
-def _scores(summary: Any) -> Table:
-    try:
-        scores = json.loads(summary.read_bytes())["eval"]
-        return {**scores, "loss": scores["loss"]}
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise UsageError(f"{summary} is damaged; delete it, and it is written again.") from None
+            stored = {"config": self._config, "runs": list(self.runs.values())}
+            records.write(self._path, {"format": _formats.COMPARISON, **stored})
 
 
 def _result(scores: Table | None) -> Table:

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 
 from fnpar.experiments.config import Table
+from fnpar.experiments.wording import printable
 
 
 def table(runs: Sequence[Table]) -> str:
@@ -57,4 +58,4 @@ def table(runs: Sequence[Table]) -> str:
 
 
 def _literal(label: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in label).replace("|", r"\|")
+    return printable(label).replace("\n", r"\n").replace("|", r"\|")

@@ -81,7 +81,7 @@ def _varied(config: Config, contender: Contender, replicas: int, rate: float, se
         varied.data.batch_size_per_replica = contender.batch_size_per_replica
     run = varied.run
     run.replicas, run.seed = replicas, seed
-    before, now = _batch_size(config), _batch_size(varied)
+    before, now = config.batch_size, varied.batch_size
     if run.steps and run.steps * before < now:
         raise UsageError(
             f"The config's {run.steps} steps take {run.steps * before} examples, less than one "
@@ -93,11 +93,6 @@ def _varied(config: Config, contender: Contender, replicas: int, rate: float, se
     # A comparison is of final states at equal examples, and has many checkpoints to find room for.
     run.keep_best, run.keep_last, varied.early_stopping = None, 1, None
     return parse_config(varied.model_dump(exclude_none=True))
-
-
-def _batch_size(config: Config) -> int:
-    assert config.run.replicas
-    return config.run.replicas * config.data.batch_size_per_replica
 
 
 def _slug(label: str) -> str:

@@ -1,7 +1,6 @@
 """From the folder of a run, or of an earlier export, to an export.
 
-`stored` builds the folder's model anew. Its weights come from a checkpoint, in `trained`, or from
-the earlier export, in `renewal`.
+`stored` builds the folder's model anew and finds its weights, and `writing` exports the two.
 """
 
 from fnpar.experiments.exports.writing import export_folder
