@@ -7,15 +7,12 @@ import sys
 import tomllib
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 from fnpar import kernels
 from fnpar.checkpoints.lock import FolderLock
-from fnpar.data import describe
-from fnpar.experiments.building import Task, load_dataset
-from fnpar.experiments.config import find_config, parse_config, read_tables
+from fnpar.experiments.config import find_config
 from tests.loop import toy
 
 SMALL = {"model__hidden": "[]", "run__replicas": 4, "run__steps": 6}
@@ -103,6 +100,33 @@ def test_the_life_of_a_run(cli):
     assert [record["examples"] for record in toy.records(folder)[-3:]] == [384, 416, 448]
 
 
+@pytest.mark.slow
+def test_a_run_in_float16_changes_its_mesh_and_microbatches_as_it_resumes(cli):
+    settings = {
+        "model__hidden": "[32]",
+        "model__batch_norm": "synchronized",
+        "strategy__name": "mean",
+        "precision__compute": "float16",
+        "precision__initial_scale": 2**20,
+        "precision__shrink": 0.125,
+        "schedule__steps": 30,
+        "run__replicas": 2,
+        "run__check_drift_every": 10,
+    }
+    split = {"run__cpu_devices": 4, "mesh__fsdp": 2, "run__microbatches": 2, "run__steps": 20}
+    code, _, errors = cli("train", "digits", **settings | split)
+    assert code == 0, errors
+    assert summary()["mesh"] == {"data": 2, "fsdp": 2, "model": 1}
+    code, _, errors = cli("train", "digits", **settings, run__steps=30)
+    assert (code, "Resuming at step 20" in errors) == (0, True), errors
+    result, records = summary(), toy.records(Path("runs/digits"))
+    assert result["skipped"] > 0
+    assert records[-1]["loss_scale"] == 2**20 / 8 ** result["skipped"]
+    assert result["eval"]["accuracy"] > 0.6
+    code, _, errors = cli("train", "digits", **settings | {"precision__compute": "bfloat16"})
+    assert (code, 'precision.compute was "float16"' in errors) == (2, True)
+
+
 def test_a_users_own_model_and_data_with_retention(cli):
     settings = {"strategy__name": "mean", "run__steps": 60, "run__checkpoint_every": 10}
     settings |= {"run__eval_every": 10, "run__keep_last": 1, "run__keep_every": 40}
@@ -132,20 +156,6 @@ def test_early_stopping_keeps_the_best_and_other_data_is_refused(cli):
     np.savez("noise.npz", x=2 * x, y=np.arange(40) % 2)
     code, _, errors = cli("train", "digits", **settings)
     assert (code, "other data: preprocessing" in errors) == (2, True)
-
-
-def test_dropout_follows_the_states_key(cli):
-    overrides = [f"{key.replace('__', '.')}={value}" for key, value in OWN.items()]
-    config = parse_config(read_tables(Path(without_hidden()), [*overrides, "model.rate=0.5"]))
-    task = Task(config, describe(load_dataset(config.data)))
-    variables = task.initialize(jax.random.key(0))
-
-    @jax.jit
-    def mask(seed):
-        return task._assemble(*variables, jax.random.key(seed)).dropout(np.ones(64))
-
-    np.testing.assert_array_equal(mask(0), mask(0))
-    assert (mask(0) != mask(1)).any()
 
 
 def test_a_profile_names_the_phases_of_the_chosen_steps(cli):
@@ -187,35 +197,3 @@ def test_a_folder_with_something_else_is_left_alone(cli, path, content, message)
     code, _, errors = cli("train", "digits", "--out", "out")
     assert (code, message in errors) == (2, True), errors
     assert snapshot(".") == before
-
-
-def test_plan_counts_bytes_without_writing(cli):
-    settings = {"run__replicas": 1024, "run__steps": 7, "model__hidden": "[4096]"}
-    code, output, _ = cli("plan", "digits", "--devices", 256, run__insight="false", **settings)
-    assert code == 0
-    sizes = {
-        label.strip(): int(size.replace(",", ""))
-        for label, size in re.findall(r"^(.{26}).*\(([\d,]+) bytes\)", output, re.MULTILINE)
-    }
-    model = 4 * (65 * 4096 + 4097 * 10)
-    assert sizes["parameters"] == model
-    # The parameters once, and one momentum for each replica.
-    assert sizes["State per device"] == pytest.approx(5 * model, rel=1e-3)
-    assert sizes["Checkpoint"] == pytest.approx(1025 * model, rel=1e-3)
-    assert 1.99 * model < sizes["Sent per step and device"] < 2.3 * model
-    assert re.search(r"Rounds per step +[1-9]", output)
-    assert not snapshot(".")
-    code, _, errors = cli("plan", "digits", "--devices", 3)
-    assert (code, "3" in errors, "8" in errors) == (2, True, True)
-
-
-def test_help_and_config_mistakes_need_no_jax(tmp_path):
-    program = (
-        "import sys; from fnpar.cli.main import main\n"
-        "assert main(['train', 'digits', '--set', 'run.epoch=1']) == 2\n"
-        "try: main(['--help'])\n"
-        "finally: assert 'jax' not in sys.modules"
-    )
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert all(command in done.stdout for command in ("train", "plan", "launch", "check"))

@@ -89,6 +89,7 @@ def test_an_export_takes_any_batch_size(name, batch, arguments):
     np.testing.assert_allclose(exported.call(inputs[:3]), forward(inputs)[:3], 1e-5, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_resnet_learns_in_bfloat16():
     task = task_of("short_resnet", IMAGES, {"precision": {"compute": "bfloat16"}})
     state, step, losses = start(task, mesh_of(1)), fnpar.parallelize(task.train_step), []

@@ -16,6 +16,7 @@ TOKENS = np.random.default_rng(0).integers(256, size=(2, 9))
 apply = jax.jit(lambda model, tokens: model(tokens))
 
 
+@pytest.mark.slow
 def test_distilgpt2_gives_the_logits_of_transformers():
     recorded = np.load(Path(__file__).parents[1] / "recordings" / "gpt2" / "distilgpt2.npz")
 

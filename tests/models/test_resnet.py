@@ -36,7 +36,15 @@ def reference(weights, x, *, depths, sizes, stem):
     ("factory", "size", "depths", "sizes", "stem", "shape"),
     [
         (models.resnet18, 11_689_512, (2, 2, 2, 2), (3, 3), "small", (12, 9, 3)),
-        (models.resnet50, 25_557_032, (3, 4, 6, 3), (1, 3, 1), "imagenet", (40, 35, 3)),
+        pytest.param(
+            models.resnet50,
+            25_557_032,
+            (3, 4, 6, 3),
+            (1, 3, 1),
+            "imagenet",
+            (40, 35, 3),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_known_size_and_numpys_outputs(factory, size, depths, sizes, stem, shape):

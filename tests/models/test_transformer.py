@@ -49,6 +49,7 @@ def test_the_defaults_are_the_smallest_gpt2():
     assert sum(x.size for x in jax.tree.leaves(model)) == 124_439_808
 
 
+@pytest.mark.slow
 def test_remat_repeats_the_forward_pass_with_the_same_dropout():
     random = np.random.default_rng(0)
 

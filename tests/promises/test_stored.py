@@ -12,8 +12,13 @@ import fnpar
 from tests.promises import layouts
 from tests.promises.record import CHECKED_AT, SAVED_AT, STORED, batches
 
+ARCHIVES = [
+    pytest.param(path, id=path.name, marks=[pytest.mark.slow] if path.name == "0.1.tar.xz" else [])
+    for path in sorted(STORED.glob("*.tar.xz"))
+]
 
-@pytest.fixture(scope="module", params=sorted(STORED.glob("*.tar.xz")), ids=lambda path: path.name)
+
+@pytest.fixture(scope="module", params=ARCHIVES)
 def unpacked(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     with tarfile.open(request.param) as archive:

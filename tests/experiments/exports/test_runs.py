@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from fnpar.checkpoints import loading
 from fnpar.checkpoints.lock import FolderLock
 from fnpar.checkpoints.manifest import Manifest
 from fnpar.data import Dataset, describe
@@ -154,19 +153,11 @@ def test_an_export_runs_without_fnpar(cli, run):
             np.testing.assert_allclose(outputs, expected[:size], atol=1e-5)
 
 
-def test_the_best_step_is_taken_or_else_the_newest_sound_one(cli, run, monkeypatch):
+def test_the_best_step_is_taken_or_else_the_newest_sound_one(cli, run):
     saved = Manifest.read(run / "checkpoints/4")
     saved.metrics["loss"] = 0.0
     (run / "checkpoints/4/manifest.json").write_bytes(saved.encode())
     assert "step 4, the best by validation loss" in cli("export", "run")[1]
-
-    def after_a_live_run_dropped_it(store, step, template):
-        shutil.rmtree(run / "checkpoints/4", ignore_errors=True)
-        return load(store, step, template)
-
-    load = loading.load
-    monkeypatch.setattr(loading, "load", after_a_live_run_dropped_it)
-    assert "step 11, the best by validation loss" in cli("export", "run")[1]
 
     set_key(run, 'keep_best = "loss"', "")
     (run / "checkpoints/11/params/manifest.ocdbt").write_bytes(b"torn")

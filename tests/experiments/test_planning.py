@@ -1,47 +1,35 @@
-"""[mesh], [precision] and microbatches."""
-
+import os
 import re
-from pathlib import Path
 
 import pytest
 
-from tests.experiments.test_training import summary
-from tests.loop import toy
+
+def sizes_in(output):
+    rows = re.findall(r"^(.{26}).*\(([\d,]+) bytes\)", output, re.MULTILINE)
+    return {label.strip(): int(size.replace(",", "")) for label, size in rows}
 
 
-def test_a_run_in_float16_changes_its_mesh_and_microbatches_as_it_resumes(cli):
-    settings = {
-        "model__hidden": "[32]",
-        "model__batch_norm": "synchronized",
-        "strategy__name": "mean",
-        "precision__compute": "float16",
-        "precision__initial_scale": 2**20,
-        "precision__shrink": 0.125,
-        "schedule__steps": 30,
-        "run__replicas": 2,
-        "run__check_drift_every": 10,
-    }
-    split = {"run__cpu_devices": 4, "mesh__fsdp": 2, "run__microbatches": 2, "run__steps": 20}
-    code, _, errors = cli("train", "digits", **settings | split)
-    assert code == 0, errors
-    assert summary()["mesh"] == {"data": 2, "fsdp": 2, "model": 1}
-    code, _, errors = cli("train", "digits", **settings, run__steps=30)
-    assert (code, "Resuming at step 20" in errors) == (0, True), errors
-    result, records = summary(), toy.records(Path("runs/digits"))
-    assert result["skipped"] > 0
-    assert records[-1]["loss_scale"] == 2**20 / 8 ** result["skipped"]
-    assert result["eval"]["accuracy"] > 0.6
-    code, _, errors = cli("train", "digits", **settings | {"precision__compute": "bfloat16"})
-    assert (code, 'precision.compute was "float16"' in errors) == (2, True)
+def test_plan_counts_bytes_without_writing(cli):
+    settings = {"run__replicas": 1024, "run__steps": 7, "model__hidden": "[4096]"}
+    code, output, _ = cli("plan", "digits", "--devices", 256, run__insight="false", **settings)
+    assert code == 0
+    sizes = sizes_in(output)
+    model = 4 * (65 * 4096 + 4097 * 10)
+    assert sizes["parameters"] == model
+    # The parameters once, and one momentum for each replica.
+    assert sizes["State per device"] == pytest.approx(5 * model, rel=1e-3)
+    assert sizes["Checkpoint"] == pytest.approx(1025 * model, rel=1e-3)
+    assert 1.99 * model < sizes["Sent per step and device"] < 2.3 * model
+    assert re.search(r"Rounds per step +[1-9]", output)
+    assert os.listdir() == []
+    code, _, errors = cli("plan", "digits", "--devices", 3)
+    assert (code, "3" in errors, "8" in errors) == (2, True, True)
 
 
 def test_plan_divides_memory_over_the_mesh(cli):
     code, output, _ = cli("plan", "transformer_7b", "--devices", 256, model__layers=1)
     assert code == 0
-    sizes = {
-        label.strip(): int(size.replace(",", ""))
-        for label, size in re.findall(r"^(.{26}).*\(([\d,]+) bytes\)", output, re.MULTILINE)
-    }
+    sizes = sizes_in(output)
     shard = 4 * (12 * 4096**2 + (256 + 2048) * 4096) / 32
     assert "data 8 x fsdp 8 x model 4" in output
     assert sizes["State per device"] == pytest.approx(3 * shard, rel=0.01)
