@@ -5,3 +5,5 @@ code, and one line in `main`. All of them are imported to build the parser, so e
 slow to load inside `run`. That keeps `--help` and the launcher quick, and lets `fnpar.init` tune
 the allocator before JAX loads.
 """
+
+__all__ = ["main"]

@@ -49,7 +49,8 @@ class Workload:
     def __init__(self, config: Config) -> None:
         if config.run.tensorboard:  # Before there is a folder to leave behind.
             require("tensorboardX", extra="tensorboard", purpose="run.tensorboard")
-        logging.getLogger("fnpar.data").disabled = jax.process_index() > 0  # All read the same.
+        if jax.process_index() > 0:  # All read the same, so one process's warnings are enough.
+            logging.getLogger("fnpar.data").setLevel(logging.ERROR)
         self.dataset = load_dataset(config.data)
         self.description = describe(self.dataset)
         watched = {
