@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 
 from fnpar import data
 
@@ -47,8 +48,6 @@ def csv_gz(path, rows):
 
 
 def parquet(path, rows):
-    import pyarrow.parquet
-
     pyarrow.parquet.write_table(pyarrow.table(table_columns(rows)), path)
     return "table", {"label": "y"}
 
@@ -151,7 +150,7 @@ def main():
     for name in arguments.only.split(","):
         write, size, unit = CASES[name]
         size, results = int(size * arguments.scale), []
-        library = {"parquet": "pyarrow.parquet", "text-tokenized": "tokenizers"}.get(name)
+        library = "tokenizers" if name == "text-tokenized" else None
         for factor in (1, 10):
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "data")

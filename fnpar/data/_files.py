@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import gzip
 import io
+import logging
 import os
 import stat
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
+import charset_normalizer
+import numpy as np
+
 from fnpar._errors import UsageError
+
+_log = logging.getLogger("fnpar.data")
 
 PathLike = str | os.PathLike[str]
 
@@ -21,13 +26,7 @@ MAX_TEXT_BYTES = 1 << 30
 _ALWAYS_UNPACKED = 1 << 25
 _MAX_RATIO = 200
 _MAX_UNPACKED = 1 << 32
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it starts with.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ENCODINGS = ("utf_8", "utf_16", "utf_32", "cp1252")
 
 
 @contextlib.contextmanager
@@ -51,6 +50,11 @@ def opened(path: Path) -> Iterator[io.BufferedIOBase]:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
+def is_packed(path: Path) -> bool:
+    with opened(path) as file:
+        return isinstance(file, gzip.GzipFile)
+
+
 def first_bytes(path: Path, count: int) -> bytes:
     with opened(path) as file:
         return file.read(count)
@@ -66,55 +70,74 @@ def check_unpacked(source: object, packed: int, unpacked: int) -> None:
         )
 
 
-def read_bytes(path: Path, *, remedy: str) -> bytes:
-    """All of a text file, unpacked. `remedy` says what to do with one that is too large."""
-    chunks, total = [], 0
+def read_bytes(path: Path, *, remedy: str) -> bytearray:
+    """All of a file, unpacked. `remedy` says what to do with one that is too large."""
+    content = bytearray()
     with opened(path) as file:
         size = path.stat().st_size
-        while max(size, total) <= MAX_TEXT_BYTES:
-            chunks.append(file.read(CHUNK_BYTES))
-            if not chunks[-1]:
-                return b"".join(chunks)
-            total += len(chunks[-1])
-            check_unpacked(path, size, total)
+        while max(size, len(content)) <= MAX_TEXT_BYTES:
+            if not (chunk := file.read(CHUNK_BYTES)):
+                return content
+            content += chunk
+            check_unpacked(path, size, len(content))
     raise UsageError(f"{path} holds over 1 GiB, the limit for text read into memory; {remedy}.")
 
 
+def mapped(path: Path) -> np.ndarray:
+    """A file's bytes, memory-mapped unless they have to be unpacked."""
+    with opened(path) as file:
+        if path.stat().st_size and not isinstance(file, gzip.GzipFile):
+            return np.asarray(np.memmap(path, np.uint8, "r"))
+    return np.frombuffer(read_bytes(path, remedy="unpack it"), np.uint8)
+
+
 def decode(
-    content: bytes, source: object, *, encodings: Sequence[str] = (), remedy: str = ""
+    content: bytes | bytearray,
+    source: object,
+    *,
+    encoding: str | None = None,
+    training: bool = True,
+    hint: str = "",
 ) -> str:
     """A file's text, with "\\n" at the end of each line.
 
     Args:
-        content: The file's bytes. A byte-order mark settles their encoding.
+        content: The file's bytes.
         source: What to call the file.
-        encodings: What to try without a mark. By default UTF-8, and then Windows-1252.
-        remedy: Another way out than saving the file again.
+        encoding: The one that the user named, which only a byte-order mark overrides.
+        training: If not, `encoding` was named for another file, so UTF-8 overrides it too.
+        hint: What else to say of the option `encoding` in a message.
     """
-    marked = [encoding for mark, encoding in _BYTE_ORDER_MARKS if content.startswith(mark)]
-    problems: list[str] = []
-    for encoding in marked[:1] or encodings or ("utf-8", "cp1252"):
-        # Nearly any bytes are Windows-1252, so damaged UTF-8 would pass as garbled text.
-        if problems and not encodings and not content.decode("utf-8", "ignore").isascii():
-            break
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError as error:
-            line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-            byte = content[error.start]
-            problems.append(f"{encoding.upper()}: line {line} has the byte {byte:#04x}")
-            continue
-        except (LookupError, ValueError):
-            raise UsageError(
-                f'There is no text encoding {encoding!r}; use a name such as "utf-8" or "cp1250".'
-            ) from None
-        if "\0" not in text:
-            return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    # With no text to sample, it goes by the byte-order mark and by what is valid. Its judgement of
+    # the letters would refuse some short files, and take others in UTF-8 for Windows-1252.
+    found = charset_normalizer.from_bytes(
+        content, steps=1, chunk_size=0, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False
+    ).best()
+    name = found.encoding if found else "utf-8"
+    overridden = found and (found.bom or (not training and name == "utf_8" and 0 not in content))
+    name = encoding if encoding and not overridden else name
+    remedy = "Save it as UTF-8" + (f", or set encoding{hint}." if training else ".")
+    try:
+        text = content.decode(name)
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(name, "replace").count("\n") + 1
+        raise UsageError(
+            f"{source} is not text in {name.upper()}: line {line} has the byte "
+            f"{content[error.start]:#04x}. {remedy}"
+        ) from None
+    except (LookupError, ValueError):
+        raise UsageError(
+            f'There is no text encoding {name!r}; use a name such as "utf-8" or "cp1250".'
+        ) from None
+    if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        problems.append(
-            f"{encoding.upper()}: line {line} has a NUL character, as in a binary file or in "
-            "UTF-16 without a byte-order mark"
+        raise UsageError(
+            f"{source} is not text: line {line} has a NUL character, as in a binary file, or in "
+            f"UTF-16 that is cut short or has no byte-order mark. {remedy}"
         )
-    raise UsageError(
-        f"{source} is not text in {problems[0]}. Save it as UTF-8{remedy and ', or '}{remedy}."
-    )
+    if name == "cp1252" and not encoding:
+        _log.warning(
+            f"{source} is not valid UTF-8, and is read as Windows-1252. If it is damaged or in "
+            f"another encoding, that garbles its letters. {remedy}"
+        )
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -52,21 +52,25 @@ def arrays(
     validation_inputs_key: str | None = None,
     validation_labels_key: str | None = None,
 ) -> Dataset:
-    """Examples from .npy, .npz or IDX files, one in each row, memory-mapped unless compressed.
+    """Reads `.npy`, `.npz` or IDX files, with one example in each row.
+
+    A file that is not compressed is memory-mapped, and may exceed the memory. Nothing is unpickled.
 
     Args:
         path: The file with the inputs.
-        labels_path: The file with the labels, unless they are in the same .npz.
-        inputs_key: The inputs' name in an .npz, unless it is a usual one such as "x".
-        labels_key: The same for the labels.
-        task: By default integers, strings and one-hot rows are classes, and fractions are targets,
-            which are standardized.
+        labels_path: The file with the labels, unless they are in the same `.npz`.
+        inputs_key: The inputs' name in an `.npz`. The names `x`, `inputs`, `images`, `features` and
+            `data` are found without it, also with `train_` or `_train`.
+        labels_key: The labels' name, unless it is likewise `y`, `labels`, `target` or `targets`.
+        task: By default strings, one-hot rows, integer rows and small integers of 0 or more are
+            classes. Numbers with a fraction are targets, which are standardized.
         class_names: What to call classes 0, 1 and so on.
-        standardize: Whether the inputs get one mean and scale, one for each position on the last
-            axis, or none. By default "last_axis" for vectors, and "all" otherwise.
-        input_shape: The shape to give each example.
+        standardize: `"all"` gives the inputs one mean and scale, and `"last_axis"` one for each
+            column or channel. With `"none"`, integers become int32 and the rest float32. The
+            default is `"last_axis"` for vectors, and otherwise `"all"`.
+        input_shape: The shape to give each example, for instance to add an axis for channels.
         validation_fraction: The share of the examples that is held out, unless others are named.
-        split_seed: Chooses them.
+        split_seed: Chooses those examples, in the same way on every machine.
         validation_path: A file with the inputs to hold out.
         validation_labels_path: A file with their labels.
         validation_inputs_key: Their name in `validation_path`, or else in `path`.

@@ -2,43 +2,41 @@
 
 from __future__ import annotations
 
-import gzip
+import io
 import math
 import struct
 import tokenize
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._files import CHUNK_BYTES, PathLike, check_unpacked, first_bytes, opened
+from fnpar.data._files import CHUNK_BYTES, check_unpacked, first_bytes, is_packed, mapped
 
-_IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_IDX_DTYPES = {
+    bytes([0, 0, code]): dtype
+    for code, dtype in {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}.items()
+}
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 _NPY_MAGIC = b"\x93NUMPY"
-_MAX_NPY_HEADER = 10_000
-_MAX_DEFLATE_RATIO = 1032  # Two bits for a match of 258 bytes.
+_MAX_HEADER = 10_012  # The 10,000 bytes that numpy.load allows, and what comes before them.
 _MAX_DIMENSIONS = 32
 
 
 class _Header(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
+    length: int
     order: Literal["C", "F"] = "C"
 
-
-def read_idx(path: PathLike) -> np.ndarray:
-    """Reads an IDX file, plain or compressed with gzip, as an array in native byte order.
-
-    Raises:
-        UsageError: The file is missing or damaged, is not IDX, or holds more or less than its
-            header says. Memory is never reserved on the header's word.
-    """
-    array = _read_file(Path(path).expanduser(), _idx_header)
-    return array.astype(array.dtype.newbyteorder("="), copy=not array.flags.writeable)
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def is_npy(path: Path) -> bool:
@@ -66,53 +64,50 @@ def read_array(
         remedy: How the user can say which it is.
         alone: Whether an .npz's only array will do, whatever its name.
     """
-    start = first_bytes(path, 6)
+    start = first_bytes(path, _MAX_HEADER)
     if start.startswith(b"PK"):
-        return _read_member(path, lambda names: _choose(path, names, key, usual, remedy, alone))
+        if is_packed(path):
+            raise UsageError(f"{path} is an .npz inside a gzip file; unpack it first.")
+        try:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+                names = [x[:-4] for x in archive.zip.namelist() if x.endswith(".npy")]
+                return _member(path, archive, _choose(path, names, key, usual, remedy, alone))
+        except UsageError:
+            raise
+        except _DAMAGE as error:
+            raise UsageError(f"{path} is a damaged .npz file ({error}); fetch it again.") from None
     if key is not None:
         raise UsageError(f"{path} is not an .npz file, and so has no array called {key!r}.")
-    if start != _NPY_MAGIC and not _is_idx(start):
-        raise UsageError(
-            f"{path} is not a .npy, .npz or IDX file: it "
-            f"{f'starts with {start!r}' if start else 'is empty'}. Write it with numpy.save."
-        )
-    return _read_file(path, _npy_header if start == _NPY_MAGIC else _idx_header)
+    npy, size = start.startswith(_NPY_MAGIC), path.stat().st_size
+    header = _npy_header(start, path) if npy else _idx_header(start, path)
+    if is_packed(path):
+        check_unpacked(path, size, header.size)
+        # Asking for a byte more reaches the end, where the checksum is verified.
+        content = first_bytes(path, header.length + header.size + 1)
+        return _view(np.frombuffer(content, np.uint8), header, path)
+    if npy:
+        _check_size(header, size, path)
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    return _view(mapped(path), header, path)
 
 
-def _read_file(path: Path, read_header: Any) -> np.ndarray:
-    with opened(path) as file:
-        header, size = read_header(file, path), path.stat().st_size
-        if isinstance(file, gzip.GzipFile):
-            return _unpack(file, header, path, packed=size)
-        return _map(path, header, path, offset=file.tell(), available=size - file.tell())
-
-
-def _read_member(path: Path, choose: Callable[[list[str]], str]) -> np.ndarray:
-    try:
-        with opened(path) as file, zipfile.ZipFile(file) as archive:
-            if isinstance(file, gzip.GzipFile):
-                raise UsageError(f"{path} is an .npz inside a gzip file; unpack it first.")
-            members = {x.filename[:-4]: x for x in archive.infolist() if x.filename[-4:] == ".npy"}
-            name = choose(list(members))
-            info, source = members[name], f"{name!r} in {path}"
-            packed = min(info.compress_size, path.stat().st_size - info.header_offset)
-            if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise UsageError(f"{source} is not compressed as NumPy does it; save it again.")
-            with archive.open(info) as member:
-                header = _npy_header(member, source)
-                if info.compress_type == zipfile.ZIP_DEFLATED:
-                    return _unpack(member, header, source, packed=packed)
-                skipped = member.tell()
-                file.seek(info.header_offset + 26)  # The lengths of the name and the extra field.
-                offset = info.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))) + skipped
-                array = _map(path, header, source, offset=offset, available=packed - skipped)
-                while member.read(CHUNK_BYTES):  # The end is where the checksum is verified.
-                    pass
-                return array
-    except (zipfile.BadZipFile, RuntimeError, ValueError, struct.error) as error:
-        if isinstance(error, UsageError):
-            raise
-        raise UsageError(f"{path} is a damaged .npz file ({error}); fetch it again.") from None
+def _member(path: Path, archive: Any, name: str) -> np.ndarray:
+    info, source = archive.zip.getinfo(f"{name}.npy"), f"{name!r} in {path}"
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise UsageError(f"{source} is not compressed as NumPy does it; save it again.")
+    with archive.zip.open(info) as member:
+        header = _npy_header(member.read(_MAX_HEADER), source)
+        if info.compress_type == zipfile.ZIP_DEFLATED:
+            _check_size(header, info.file_size, source)
+            check_unpacked(source, min(info.compress_size, path.stat().st_size), info.file_size)
+            return archive[info.filename]
+        # numpy.load maps no member of an .npz. One starts after 30 bytes, a name and a field.
+        entry = mapped(path)[info.header_offset :]
+        start = 30 + sum(struct.unpack("<HH", entry[26:30].tobytes()))
+        array = _view(entry[start : start + info.file_size], header, source)
+        while member.read(CHUNK_BYTES):  # The end is where the checksum is verified.
+            pass
+        return array
 
 
 def _choose(
@@ -133,52 +128,29 @@ def _choose(
     raise UsageError(f"{path} holds the arrays {listed}{problem}; {remedy}.")
 
 
-def _claim(header: _Header, source: object, capacity: int) -> tuple[int, str]:
-    size = math.prod(header.shape) * header.dtype.itemsize
-    claim = (
-        f"The header of {source} announces {header.dtype.name} values of shape {header.shape}, "
-        f"{size:,} bytes"
-    )
+def _check_size(header: _Header, available: int, source: object) -> None:
     widest = math.prod(filter(None, header.shape)) * max(header.dtype.itemsize, 8)
-    if widest > np.iinfo(np.intp).max or size > capacity:
-        raise UsageError(f"{claim}, which the file is too small to hold; fetch it again.")
-    return size, claim
+    spare = available - header.length - header.size if widest <= np.iinfo(np.intp).max else -1
+    if spare:
+        problem = "but more follow" if spare > 0 else "which the file is too small to hold"
+        raise UsageError(
+            f"The header of {source} announces {header.dtype.name} values of shape {header.shape}, "
+            f"{header.size:,} bytes, {problem}; fetch it again."
+        )
 
 
-def _map(path: Path, header: _Header, source: object, *, offset: int, available: int) -> np.ndarray:
-    size, claim = _claim(header, source, available)
-    if available > size:
-        raise UsageError(f"{claim}, but more follow; fetch the file again.")
-    if not size:
-        return np.zeros(header.shape, header.dtype)
-    flat = np.memmap(path, header.dtype, "r", offset, (math.prod(header.shape),))
-    return np.asarray(flat).reshape(header.shape, order=header.order)
+def _view(content: np.ndarray, header: _Header, source: object) -> np.ndarray:
+    _check_size(header, len(content), source)
+    return content[header.length :].view(header.dtype).reshape(header.shape, order=header.order)
 
 
-def _unpack(file: Any, header: _Header, source: object, *, packed: int) -> np.ndarray:
-    size, claim = _claim(header, source, packed * _MAX_DEFLATE_RATIO)
-    check_unpacked(source, packed, size)
-    content = bytearray()
-    while chunk := file.read(min(CHUNK_BYTES, size - len(content))):
-        content += chunk
-    if len(content) < size:
-        raise UsageError(f"{claim}, but only {len(content):,} follow; fetch the file again.")
-    if file.read(1):  # At the end of the stream this also verifies the checksum.
-        raise UsageError(f"{claim}, but more follow; fetch the file again.")
-    return np.frombuffer(content, header.dtype).reshape(header.shape, order=header.order)
-
-
-def _npy_header(file: IO[bytes], source: object) -> _Header:
+def _npy_header(start: bytes, source: object) -> _Header:
+    file, npy = io.BytesIO(start), np.lib.format
     try:
-        # NumPy's other reader would load a header of any length before it looks at the length.
-        if np.lib.format.read_magic(file) == (1, 0):
-            read = np.lib.format.read_array_header_1_0
-        elif int.from_bytes(file.peek(4)[:4], "little") <= _MAX_NPY_HEADER:  # type: ignore[attr-defined]
-            read = np.lib.format.read_array_header_2_0
-        else:
-            raise ValueError(f"over {_MAX_NPY_HEADER:,} bytes")
-        with warnings.catch_warnings(action="ignore"):
-            shape, fortran, dtype = read(file, max_header_size=_MAX_NPY_HEADER)
+        with warnings.catch_warnings(action="ignore"):  # Of files that Python 2 wrote.
+            first = npy.read_magic(file) == (1, 0)
+            read = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+            shape, fortran, dtype = read(file)
         if len(shape) > _MAX_DIMENSIONS or min(shape, default=0) < 0:
             raise ValueError(f"the shape is {shape}")
     except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
@@ -187,27 +159,16 @@ def _npy_header(file: IO[bytes], source: object) -> _Header:
     if dtype.kind not in "biufUS" or not dtype.itemsize:
         what = "pickled objects, which could run code" if dtype.hasobject else f"{dtype} values"
         raise UsageError(f"{source} holds {what}; save a plain array of numbers or strings.")
-    return _Header(dtype, shape, "F" if fortran else "C")
+    return _Header(dtype, shape, file.tell(), "F" if fortran else "C")
 
 
-def _is_idx(start: bytes) -> bool:
-    return (
-        len(start) >= 4
-        and not any(start[:2])
-        and start[2] in _IDX_DTYPES
-        and start[3] <= _MAX_DIMENSIONS
-    )
-
-
-def _idx_header(file: IO[bytes], source: object) -> _Header:
-    magic = file.read(4)
-    if not _is_idx(magic):
-        start = f"starts with {magic!r}" if magic else "is empty"
+def _idx_header(start: bytes, source: object) -> _Header:
+    if len(start) < 4 or start[:3] not in _IDX_DTYPES or start[3] > _MAX_DIMENSIONS:
         raise UsageError(
-            f"{source} is not an IDX file: it {start}, where IDX has two zero bytes, a type code "
-            f"and a number of dimensions up to {_MAX_DIMENSIONS}."
+            f"{source} is not a .npy, .npz or IDX file: it "
+            f"{f'starts with {start[:6]!r}' if start else 'is empty'}. Write it with numpy.save."
         )
-    sizes = file.read(4 * magic[3])
-    if len(sizes) < 4 * magic[3]:
+    if len(start) < (length := 4 + 4 * start[3]):
         raise UsageError(f"{source} ends inside its header; fetch it again.")
-    return _Header(np.dtype(_IDX_DTYPES[magic[2]]), struct.unpack(f">{magic[3]}I", sizes))
+    shape = struct.unpack(f">{start[3]}I", start[4:length])
+    return _Header(np.dtype(_IDX_DTYPES[start[:3]]), shape, length)

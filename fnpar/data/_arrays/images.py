@@ -10,7 +10,7 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar.data._arrays.examples import array_preprocessing
-from fnpar.data._arrays.files import read_idx
+from fnpar.data._arrays.files import read_array
 from fnpar.data._dataset import Dataset
 
 _Split = tuple[np.ndarray, np.ndarray]
@@ -69,7 +69,7 @@ def _read_bytes(folder: Path, stem: str, dimensions: int) -> np.ndarray:
             "https://github.com/zalandoresearch/fashion-mnist and give their folder as the path "
             "(`--set data.path=FOLDER`)."
         )
-    array = read_idx(path)
+    array = read_array(path)
     if array.dtype != np.uint8 or array.ndim != dimensions or not array.size:
         raise UsageError(
             f"{path} holds {array.dtype} values of shape {array.shape}, but should hold uint8 "

@@ -6,9 +6,11 @@ import dataclasses
 import difflib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from fnpar._errors import UsageError
 
@@ -18,6 +20,24 @@ _INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\xad]")
 _JOINTS = re.compile(r"[\s_\-\u2010-\u2015]+")
 
 
+class Words(NamedTuple):
+    """A column as text: row i holds `distinct[codes[i]]`."""
+
+    distinct: list[str]
+    codes: np.ndarray
+
+    def at(self, row: int) -> str:
+        return self.distinct[self.codes[row]]
+
+    def first_row(self, word: str) -> int:
+        return int((self.codes == self.distinct.index(word)).argmax())
+
+    def respelt(self, spell: Callable[[str], str]) -> Words:
+        places: dict[str, int] = {}
+        codes = [places.setdefault(spell(word), len(places)) for word in self.distinct]
+        return Words(list(places), np.array(codes, np.int32)[self.codes])
+
+
 @dataclasses.dataclass(kw_only=True)
 class Columns:
     """A table.
@@ -25,15 +45,14 @@ class Columns:
     Attributes:
         source: What to call it.
         names: The columns' names, which may be empty or repeated.
-        cells: For each column, an array of strings or of numbers, masked where Parquet has nulls;
-            or else the name of a type that cannot be used.
+        cells: For each column, its text or its numbers; or the name of a type that cannot be used.
         lines: The line on which each row starts, if the file has lines.
         delimiter: What separates the cells, if anything does.
     """
 
     source: str
     names: list[str]
-    cells: list[np.ndarray | str]
+    cells: list[pa.ChunkedArray | str]
     count: int
     lines: np.ndarray | None = None
     delimiter: str | None = None
@@ -62,7 +81,7 @@ class Columns:
             )
         return found[0]
 
-    def values(self, column: int) -> np.ndarray:
+    def values(self, column: int) -> pa.ChunkedArray:
         cells = self.cells[column]
         if isinstance(cells, str):
             raise UsageError(
@@ -73,14 +92,17 @@ class Columns:
 
     def has_numbers(self, column: int) -> bool:
         """Whether the file stores the column as numbers, and not as text."""
-        return self.values(column).dtype.kind in "iuf"
+        kind = self.values(column).type
+        return pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
-    def texts(self, column: int) -> list[str]:
-        """The cells without the space around them; "" for an empty one."""
-        cells = self.values(column).tolist()
-        if self.has_numbers(column):
-            return ["" if x is None or x != x else str(x) for x in cells]
-        return list(map(str.strip, cells))
+    def words(self, column: int) -> Words:
+        """The cells, without the space around them, in the order in which they first appear."""
+        cells = self.values(column).combine_chunks().dictionary_encode()
+        # A dictionary that Parquet stored has its own order, and words that no row has.
+        used = cells.indices.dictionary_encode(null_encoding="encode")
+        distinct = cells.dictionary.take(used.dictionary).to_pylist()
+        texts = ["" if x is None or x != x else str(x) for x in distinct]
+        return Words(texts, used.indices.to_numpy()).respelt(lambda x: _visible(x).strip())
 
     def row(self, row: int) -> str:
         place = f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
@@ -90,11 +112,13 @@ class Columns:
         return f"{self.row(row)}, column {quote(self.names[column])}"
 
 
+def _visible(text: str) -> str:
+    return text if text.isascii() else unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+
+
 def tidy(text: str) -> str:
     """Text without the differences that nobody can see."""
-    if not text.isascii():
-        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
-    return " ".join(text.split())
+    return " ".join(_visible(text).split())
 
 
 def fold(text: str) -> str:

@@ -50,34 +50,42 @@ def table(
     decimal: Literal[".", ","] | None = None,
     encoding: str | None = None,
 ) -> Dataset:
-    """The rows of a CSV, TSV or Parquet file, as vectors of float32.
+    """Reads a CSV, TSV or Parquet file, with one example in each row.
 
-    Numeric columns are standardized and the others one-hot, both by the training rows alone.
+    A column is numeric if half of its cells, or half of its different cells, look like numbers.
+    Numeric columns are standardized and the others become one-hot, both by the training rows
+    alone. Column names match in any letter case. Titles above the header and empty rows are
+    skipped; every other row becomes an example, or is refused with its line.
 
     Args:
         path: The file. A CSV or TSV file may be compressed with gzip.
-        label: The column to predict; for regression, also several.
-        task: Needed only where the labels are whole numbers that could be meant either way.
-            Regression targets are standardized.
-        features: The columns to learn from. By default, all the others.
+        label: The column to predict. A list of columns is a regression on all of them.
+        task: Needed only where the labels are whole numbers that could be classes or quantities.
+            Text is classes, and numbers with a fraction are targets, which are standardized.
+        features: The columns to learn from, in that order. By default all but the label are used,
+            without the row index that pandas or R writes.
         ignore: Columns to leave out.
-        categorical: Columns whose cells are categories, whatever they look like.
-        missing: Whether a missing feature is an error, or is filled in: a number with the training
-            mean, and a category with zeros. A missing label is always an error.
-        unseen: Whether a category that no training row has is an error, or zeros.
+        categorical: Columns whose cells are categories whatever they look like, such as postal
+            codes. The label may be one of them.
+        missing: With `"fill"`, a missing number is read as the training mean, and an empty category
+            as zeros. `"error"` refuses both. A missing label is always an error.
+        unseen: With `"fill"`, a category that no training row has is read as zeros. `"error"`
+            refuses it.
         validation_fraction: The share of the rows that is held out, without `validation_path`.
-        split_seed: Chooses them.
+        split_seed: Chooses those rows, in the same way on every machine.
         validation_path: A file with the rows to hold out.
-        delimiter: By default, whichever of comma, semicolon, tab and bar fits the header.
-        decimal: The decimal mark, for a file whose numbers do not show it.
-        encoding: By default, the byte-order mark's, or else UTF-8, or else Windows-1252.
+        delimiter: The character between cells. By default it is whichever of comma, semicolon, tab
+            and bar fits the header. Excel's `sep=;` line overrides it.
+        decimal: The decimal mark, for a file whose numbers do not show it, such as `1.234`.
+        encoding: The encoding of a file that has no byte-order mark, such as `"cp1250"`. By default
+            such a file is read as UTF-8, or else, with a warning, as Windows-1252.
     """
     check_choice("task", task, "classification", "regression", None)
     check_choice("missing", missing, "fill", "error")
     check_choice("unseen", unseen, "fill", "error")
     check_choice("decimal", decimal, ".", ",", None)
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
         raise UsageError(f'delimiter is {delimiter!r}, but must be one character, such as ";".')
     names = _names(label)
     if not names or not all(map(fold_name, names)):
@@ -185,7 +193,7 @@ def _read_validation(
     if answers.min() < 0:
         row = int((answers < 0).argmax())
         raise UsageError(
-            f"{columns.cell(row, labels[0])}: {quote(words.distinct[words.codes[row]])} is not "
+            f"{columns.cell(row, labels[0])}: {quote(words.at(row))} is not "
             f"among the training classes, {listed(classes)}; correct it, or delete the row."
         )
     return {"inputs": inputs, "labels": answers}

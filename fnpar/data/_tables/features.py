@@ -7,42 +7,25 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar.data._rows import Array, select, standardized
-from fnpar.data._tables.columns import Columns, fold, quote, tidy
+from fnpar.data._tables.columns import Columns, Words, fold, quote, tidy
 from fnpar.data._tables.files import is_summary, read_columns, refuse_summaries, refuse_sums
 from fnpar.data._tables.numbers import read_numbers
 
 _log = logging.getLogger("fnpar.data")
 
 _EMPTY, _UNSEEN = -1, -2
-_WHOLE = re.compile(r"(-?\d+)[.,]00?")
-
-
-class Words(NamedTuple):
-    """A column of text: row i holds `distinct[codes[i]]`."""
-
-    distinct: list[str]
-    codes: np.ndarray
-
-    def first_row(self, code: int) -> int:
-        return int((self.codes == code).argmax())
+_WHOLE = re.compile(r"^(-?\d+)[.,]00?$")
 
 
 def read_words(columns: Columns, column: int) -> Words:
     """A column's cells as categories. A spreadsheet's 3.0 is the category 3."""
-    texts = columns.texts(column)
-    distinct: dict[str, int] = {}
-    codes = {}
-    for text in dict.fromkeys(texts):
-        word = tidy(text)
-        whole = _WHOLE.fullmatch(word)
-        codes[text] = distinct.setdefault(whole[1] if whole else word, len(distinct))
-    return Words(list(distinct), np.fromiter(map(codes.__getitem__, texts), np.int32, len(texts)))
+    return columns.words(column).respelt(lambda word: _WHOLE.sub(r"\1", tidy(word)))
 
 
 def positions(words: Words, categories: Sequence[str]) -> np.ndarray:
@@ -105,7 +88,7 @@ def _report(columns: Columns, kind: str, gaps: list[tuple[int, int, int]], *, re
     if kind == "missing":
         problem, result = "the value is missing", "the training mean, or as no category"
     else:
-        problem = f"{quote(columns.texts(column)[row])} is not among the training categories"
+        problem = f"{quote(columns.words(column).at(row))} is not among the training categories"
         result = "no category"
     problem = f"{columns.cell(row, column)}: {problem}"
     if refuse:

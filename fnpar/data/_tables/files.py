@@ -41,17 +41,10 @@ def read_columns(
         raise UsageError(
             f"{path} is {_OTHER_FORMATS[start]}, but a table is needed; save it as CSV or Parquet."
         )
-    if training:
-        delimiters, encodings = [delimiter] if delimiter else DELIMITERS, [encoding]
-    else:
-        delimiters, encodings = [*DELIMITERS, delimiter or ","], ["utf-8", encoding]
+    delimiters = [delimiter] if delimiter and training else [*DELIMITERS, delimiter or ","]
+    remedy = "save the table as Parquet"
     return read_delimited(
-        decode(
-            read_bytes(path, remedy="save the table as Parquet"),
-            path,
-            encodings=list(filter(None, encodings)) if encoding else (),
-            remedy="set encoding" if training else "",
-        ),
+        decode(read_bytes(path, remedy=remedy), path, encoding=encoding, training=training),
         str(path),
         wanted=wanted,
         delimiters=list(dict.fromkeys(delimiters)),
@@ -69,25 +62,30 @@ def refuse_summaries(columns: Columns, trusted: Collection[int]) -> None:
     """
     if columns.lines is None:
         return
-    last = [str(columns.values(column)[-1]).strip() for column in range(len(columns.names))]
+    last = [columns.values(column)[-1].as_py().strip() for column in range(len(columns.names))]
     first = next(column for column, text in enumerate(last) if text)
     for column in sorted({0, first} - set(trusted)):
-        texts = columns.texts(column)
-        words = {text for text in set(texts) if len(text) < 16 and _TOTAL.fullmatch(text.lower())}
-        if is_summary(texts[-1]) and texts.count(texts[-1]) == 1:
-            words.add(texts[-1])
-        if words:
-            row = next(row for row, text in enumerate(texts) if text in words)
+        words = columns.words(column)
+        found = [word for word in words.distinct if _TOTAL.fullmatch(word.lower())]
+        if is_summary(last[column]) and _only_last(columns, column):
+            found.append(words.at(-1))
+        if found:
             raise UsageError(
-                f"{columns.row(row)}: {quote(texts[row])} looks like a row of totals, and not like "
-                "an example; delete it. If it is a category, name its column in categorical."
+                f"{columns.row(words.first_row(found[0]))}: {quote(found[0])} looks like a row of "
+                "totals, and not like an example; delete it. If it is a category, name its column "
+                "in categorical."
             )
-    alone = len(last) > 2 and not any(last[1:]) and columns.texts(0).count(last[0]) == 1
+    alone = len(last) > 2 and not any(last[1:]) and _only_last(columns, 0)
     if alone and " " in last[0] and 0 not in trusted:
         raise UsageError(
             f"{columns.row(columns.count - 1)}: {quote(last[0])} stands alone in its row, and "
             "looks like a note; delete it."
         )
+
+
+def _only_last(columns: Columns, column: int) -> bool:
+    codes = columns.words(column).codes
+    return codes[-1] not in codes[:-1]
 
 
 def refuse_sums(columns: Columns, numbers: Mapping[int, np.ndarray]) -> None:

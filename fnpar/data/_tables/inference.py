@@ -11,8 +11,8 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar.data._labels import FEW
 from fnpar.data._rows import moments
-from fnpar.data._tables.columns import Columns, fold, fold_name, listed, quote
-from fnpar.data._tables.features import Words, read_words
+from fnpar.data._tables.columns import Columns, Words, fold, fold_name, listed, quote
+from fnpar.data._tables.features import read_words
 
 _MAX_INFERRED_CATEGORIES = 1_000
 _MAX_WIDTH = 100_000
@@ -41,12 +41,13 @@ def choose_features(
         if name:
             places.append(columns.find(name, "a feature"))  # Refuses a name that is repeated.
             continue
-        texts = columns.texts(column)
-        if any(texts) and (column or len(set(texts)) < len(texts)):  # pandas and R name the rows.
-            row = next(row for row, text in enumerate(texts) if text)
+        words = columns.words(column)
+        word = next(filter(None, words.distinct), "")
+        if word and (column or len(words.distinct) < columns.count):  # pandas and R name the rows.
+            place = columns.row(words.first_row(word))
             raise UsageError(
-                f"{columns.row(row)}: cell {column + 1} holds {quote(texts[row])}, but its column "
-                "has no name; give it one, or list the columns to use in features."
+                f"{place}: cell {column + 1} holds {quote(word)}, but its column has no name; give "
+                "it one, or list the columns to use in features."
             )
     return places
 
@@ -93,10 +94,10 @@ def categorical_feature(
 
 def refuse_mixed_case(columns: Columns, column: int, words: Words) -> None:
     seen: dict[str, str] = {}
-    for code, word in enumerate(words.distinct):
+    for word in words.distinct:
         if (other := seen.setdefault(fold(word), word)) != word:
             raise UsageError(
-                f"{columns.cell(words.first_row(code), column)}: {quote(word)} is spelt "
+                f"{columns.cell(words.first_row(word), column)}: {quote(word)} is spelt "
                 f"{quote(other)} in an earlier row; spell them alike, or name the column in "
                 "categorical if they are different things."
             )

@@ -8,8 +8,8 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar.data._labels import FEW, MAX_CLASSES
-from fnpar.data._tables.columns import Columns, quote
-from fnpar.data._tables.features import Words, read_words
+from fnpar.data._tables.columns import Columns, Words, quote
+from fnpar.data._tables.features import read_words
 from fnpar.data._tables.inference import in_order, refuse_mixed_case
 from fnpar.data._tables.numbers import MISSING
 
@@ -32,9 +32,9 @@ def class_words(
         )
         return Words([str(x).removesuffix(".0") for x in (values + 0.0).tolist()], codes)
     words = read_words(columns, column)
-    for code, word in enumerate(words.distinct):
+    for word in words.distinct:
         if not word or (not declared and word.lower() in MISSING - {"none"}):
-            raise _no_label(columns, words.first_row(code), column)
+            raise _no_label(columns, words.first_row(word), column)
     if not declared:
         refuse_mixed_case(columns, column, words)
     return words
@@ -56,7 +56,7 @@ def find_classes(columns: Columns, column: int, words: Words, *, settled: bool) 
 
 
 def _no_label(columns: Columns, row: int, column: int) -> UsageError:
-    text = columns.texts(column)[row]
+    text = columns.words(column).at(row)
     return UsageError(
         f"{columns.cell(row, column)}: the label is missing{text and f' ({quote(text)})'}; fill it "
         f"in or delete the row.{text and ' If that is a class, name the column in categorical.'}"

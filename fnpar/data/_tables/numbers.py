@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import logging
 import re
 from collections.abc import Iterable
@@ -47,7 +46,8 @@ def looks_numeric(columns: Columns, column: int) -> bool:
     """Whether half of the cells, or half of the different ones, are meant as numbers."""
     if columns.has_numbers(column):
         return True
-    counts = collections.Counter(columns.texts(column))
+    words = columns.words(column)
+    counts = dict(zip(words.distinct, np.bincount(words.codes).tolist(), strict=True))
     filled = [text for text in counts if text.lower() not in MISSING]
     numbers = list(filter(_LOOKS_NUMERIC.fullmatch, filled))
     return bool(numbers) and (
@@ -80,13 +80,13 @@ def read_numbers(
     numbers = {}
     for column in wanted:
         if columns.has_numbers(column):
-            values = np.ma.filled(columns.values(column).astype(np.float64), np.nan)
+            values = columns.values(column).to_numpy().astype(np.float64)
         else:
             values = _parse(columns, column, mark, reason, training)
         if (beyond := abs(values) > LARGEST).any():
             row = int(beyond.argmax())
             raise UsageError(
-                f"{columns.cell(row, column)}: {quote(columns.texts(column)[row])} is too large "
+                f"{columns.cell(row, column)}: {quote(columns.words(column).at(row))} is too large "
                 "for float32; correct the cell, or leave it empty."
             )
         numbers[column] = values
@@ -99,13 +99,15 @@ def _find_mark(
     """The decimal mark, and how it is known."""
     doubt = None
     for column in written:
-        for row, text in enumerate(columns.texts(column)):
+        words = columns.words(column)
+        for text in words.distinct:
             if "." in text or "," in text:
                 marks = [mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(text)]
                 if len(marks) == 1:
-                    return marks[0], f"{columns.cell(row, column)} has {quote(text)}"
+                    place = columns.cell(words.first_row(text), column)
+                    return marks[0], f"{place} has {quote(text)}"
                 if marks and (doubt is None or ("," in text and "," not in doubt[1])):
-                    doubt = columns.cell(row, column), text
+                    doubt = columns.cell(words.first_row(text), column), text
     if doubt is None:
         return ".", ""
     place, text = doubt
@@ -124,13 +126,13 @@ def _find_mark(
 
 def _parse(columns: Columns, column: int, mark: str, reason: str, training: bool) -> np.ndarray:
     matches, table = _PATTERNS[mark].fullmatch, _TO_PYTHON[mark]
-    texts = columns.texts(column)
-    values = np.full(len(texts), np.nan)
-    for row, text in enumerate(texts):
+    words = columns.words(column)
+    values = np.full(len(words.distinct), np.nan)
+    for code, text in enumerate(words.distinct):
         if matches(text):
-            values[row] = float(text.translate(table))
+            values[code] = float(text.translate(table))
         elif text.lower() not in MISSING:
-            problem = f"{columns.cell(row, column)}: {quote(text)}"
+            problem = f"{columns.cell(words.first_row(text), column)}: {quote(text)}"
             if _PATTERNS[_OTHER[mark]].fullmatch(text):
                 raise UsageError(
                     f"{problem} is not a number with the decimal mark {mark!r}, and {reason}; "
@@ -141,4 +143,4 @@ def _parse(columns: Columns, column: int, mark: str, reason: str, training: bool
                 f"{problem} is not a plain number, but the column is numeric. Correct the cell, "
                 f"leave it empty if the value is missing{way_out}."
             )
-    return values
+    return values[words.codes]

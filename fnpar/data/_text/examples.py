@@ -14,7 +14,7 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar.data._arrays import is_npy, is_npz, read_array
 from fnpar.data._dataset import Dataset
-from fnpar.data._files import CHUNK_BYTES, PathLike, decode, opened, read_bytes
+from fnpar.data._files import CHUNK_BYTES, PathLike, decode, mapped, opened, read_bytes
 from fnpar.data._labels import check_choice
 from fnpar.data._rows import Array, first_where, select
 from fnpar.data._splits import check_fraction
@@ -32,19 +32,20 @@ def text(
     validation_fraction: float = 0.05,
     validation_path: PathLike | None = None,
 ) -> Dataset:
-    """Rows of a text's tokens, each labelled with the token that follows it.
+    """Cuts a text into rows of tokens, and labels each token with the one that follows it.
 
-    Without a tokenizer the tokens are the text's bytes in UTF-8, in 256 classes. A file that is
-    already so, with "\\n" at the end of its lines, is memory-mapped and may exceed the memory. Rows
-    do not overlap, and no token is in both splits.
+    Without a tokenizer the tokens are the text's bytes in UTF-8, in 256 classes. A UTF-8 file with
+    Unix line endings is then memory-mapped, and may exceed the memory. Rows do not overlap, and no
+    token is in both splits.
 
     Args:
-        path: The file. By default, the topics of Python's own `help()`, which come with Python.
-        context: The tokens in a row.
-        tokenizer: A tokenizer.json, its folder, or the name of a model on Hugging Face. The classes
-            are then its vocabulary.
-        encoding: By default, the byte-order mark's, or else UTF-8, or else Windows-1252. "bytes"
-            takes any file as it is.
+        path: The file. The default is the topics of Python's own `help()`, which come with Python.
+        context: The number of tokens in a row.
+        tokenizer: A `tokenizer.json`, its folder, or the name of a model on Hugging Face. The
+            classes are then its vocabulary. It needs the extra `pretrained`.
+        encoding: The encoding of a file that has no byte-order mark, such as `"cp1250"`. By default
+            such a file is read as UTF-8, or else, with a warning, as Windows-1252. `"bytes"` takes
+            any file as it is.
         validation_fraction: The share of the file, at its end, that is held out; at least one row.
         validation_path: A file to hold out instead.
     """
@@ -56,7 +57,7 @@ def text(
     definition = None if tokenizer is None else find_tokenizer(tokenizer)
     splitter = None if definition is None else Tokenizer(definition, tokenizer)
     train, validation = _split(
-        lambda path: read_text(path, splitter, [encoding] if encoding else []),
+        lambda path: read_text(path, splitter, encoding),
         (path, validation_path),
         context,
         validation_fraction,
@@ -79,13 +80,15 @@ def tokens(
     validation_fraction: float = 0.05,
     validation_path: PathLike | None = None,
 ) -> Dataset:
-    """Rows of a memory-mapped file of token numbers, each labelled with the token that follows it.
+    """Cuts a file of token numbers into rows, and labels each token with the one that follows it.
+
+    The file is memory-mapped, and may exceed the memory.
 
     Args:
-        path: A .npy file with one vector of integers, or raw little-endian integers.
+        path: A `.npy` file with one vector of integers, or raw little-endian integers.
         classes: The size of the vocabulary. By default, the largest token plus one.
-        context: The tokens in a row.
-        dtype: The integers' type, for a raw file.
+        context: The number of tokens in a row.
+        dtype: The integers' type, which a raw file needs.
         validation_fraction: The share of the file, at its end, that is held out; at least one row.
         validation_path: A file to hold out instead.
     """
@@ -109,17 +112,21 @@ def tokens(
 
 
 def read_text(
-    path: Path, tokenizer: Tokenizer | None, encodings: list[str], *, training: bool = True
+    path: Path, tokenizer: Tokenizer | None, encoding: str | None, *, training: bool = True
 ) -> np.ndarray:
-    if "bytes" in encodings:
-        return _mapped(path, np.dtype(np.uint8))
-    if tokenizer is None and encodings[:1] in ([], ["utf-8"]) and _is_clean(path):
-        return _mapped(path, np.dtype(np.uint8))
-    large = "tokenize it beforehand" if tokenizer else 'set encoding to "bytes" to map it as it is'
-    remedy = "set encoding" + ("" if tokenizer else ' ("bytes" takes the file as it is)')
-    if not training:  # The options were settled then.
-        large, remedy = "split it", ""
-    content = decode(read_bytes(path, remedy=large), path, encodings=encodings, remedy=remedy)
+    if encoding == "bytes":
+        return mapped(path)
+    utf8 = not training or encoding in (None, "utf-8")
+    if tokenizer is None and utf8 and _is_clean(path):
+        return mapped(path)
+    remedy = "tokenize it beforehand" if tokenizer else 'set encoding to "bytes" to map it as it is'
+    content = decode(
+        read_bytes(path, remedy=remedy if training else "split it"),
+        path,
+        encoding=encoding,
+        training=training,
+        hint="" if tokenizer else ' ("bytes" takes the file as it is)',
+    )
     if tokenizer:
         return tokenizer.encode(content, path)
     return np.frombuffer(content.encode("utf-8", "replace"), np.uint8)
@@ -139,7 +146,13 @@ def read_tokens(path: Path, dtype: str | None, classes: int, *, dimensions: int 
             'file, or set dtype for training, such as "uint16".'
         )
     else:
-        values = _mapped(path, np.dtype(dtype).newbyteorder("<"))
+        content = mapped(path)
+        if len(content) % np.dtype(dtype).itemsize:
+            raise UsageError(
+                f"{path} has {len(content):,} bytes, which is not a whole number of {dtype} "
+                "values; check dtype, or fetch the file again."
+            )
+        values = content.view(np.dtype(dtype).newbyteorder("<"))
     if bad := first_where(values, lambda x: (x < 0) | (x >= classes)):
         raise UsageError(
             f"{'Token' if values.ndim == 1 else 'A token in row'} {bad[0]:,} of {path} is "
@@ -216,20 +229,6 @@ def _is_clean(path: Path) -> bool:
     return True
 
 
-def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
-    with opened(path) as file:
-        packed, size = isinstance(file, gzip.GzipFile), path.stat().st_size
-        content = np.memmap(path, np.uint8, "r") if size and not packed else np.zeros(0, np.uint8)
-    if packed:
-        content = np.frombuffer(read_bytes(path, remedy="unpack it"), np.uint8)
-    if len(content) % dtype.itemsize:
-        raise UsageError(
-            f"{path} has {len(content):,} bytes, which is not a whole number of {dtype.name} "
-            "values; check dtype, or fetch the file again."
-        )
-    return np.asarray(content).view(dtype)
-
-
 def _rows(content: np.ndarray, context: int, dtype: type | None = None) -> dict[str, Array]:
     end = (len(content) - 1) // context * context
 
@@ -246,7 +245,7 @@ def text_inputs(path: Path, description: Mapping[str, Any]) -> Array:
         values = read_tokens(path, None, description["classes"], dimensions=2)
         return prompts(values, description, path)
     tokenizer = None if definition is None else Tokenizer(definition, "The stored tokenizer")
-    values = read_text(path, tokenizer, ["utf-8", encoding] if encoding else [], training=False)
+    values = read_text(path, tokenizer, encoding, training=False)
     return prompts(values, description, path)
 
 

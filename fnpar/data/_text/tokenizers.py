@@ -37,7 +37,7 @@ def find_tokenizer(name: PathLike) -> str:
         content = file.read(_MAX_BYTES + 1)
     if len(content) > _MAX_BYTES:
         raise UsageError(f"{path} is over 64 MiB, the limit for a tokenizer; is it the right file?")
-    return decode(content, path)
+    return decode(content, path, training=False)
 
 
 def _is_path(name: str) -> bool:
@@ -73,7 +73,7 @@ class Tokenizer:
             end = seam.start() if seam else start + 8 * _PIECE
             try:
                 encoding = self._tokenizer.encode(text[start:end], add_special_tokens=False)
-            except Exception as error:
+            except Exception as error:  # The library raises nothing narrower here either.
                 raise UsageError(
                     f"The tokenizer cannot encode {source} ({str(error)[:200]}); use one that has "
                     "a token for unknown words."

@@ -3,6 +3,7 @@ import io
 import json
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from fnpar import UsageError, data
 from fnpar.data import describe, read_inputs
+from fnpar.data._arrays import read_array
 from fnpar.data._rows import Rows, moments
 from fnpar.data._splits import split
 from fnpar.loop.feeds.batches import read_batches
@@ -54,7 +56,8 @@ def load(x=X, y=Y, **options):
         encode,
         lambda a: gzip.compress(encode(a)),
         lambda a: npy(np.asfortranarray(a.astype(">f8"))),
-        lambda a: npz(arr_0=a),
+        lambda a: gzip.compress(npy(np.asfortranarray(a))),
+        lambda a: npz(arr_0=np.asfortranarray(a)),
         lambda a: npz(np.savez_compressed, anything=a),
     ],
 )
@@ -141,11 +144,14 @@ MISTAKES = [
     (npy(X) * 2, "but more follow"),
     (npy(X)[:40], "damaged header"),
     (boastful((-2, -8)), "the shape is"),
-    (b"\x93NUMPY\2\0\xff\xff\xff\xff", "over 10,000 bytes"),
+    (b"\x93NUMPY\2\0\xff\xff\xff\xff", "damaged header .*4294967295 bytes"),
     (boastful((10**12, 8)), "32,000,000,000,000 bytes"),
     (zipped(boastful((10**12,))), "4,000,000,000,000 bytes"),
     (zipped(boastful((10**6,)), zipfile.ZIP_STORED), "'x' in x announces"),
-    (zipped(boastful((10**7,)) + NOISE), "unpacks to more than 33,554,432"),
+    (zipped(boastful((10**7,)) + NOISE), "40,000,000 bytes, which the file is too small"),
+    (npz(np.savez_compressed, x=np.zeros(2**25, np.uint8)), "unpacks to more than 33,554,432"),
+    (npz(x=np.array([{}] * 20)), "'x' in x holds pickled objects"),
+    (gzip.compress(npz(x=X)), "inside a gzip file"),
     (gzip.compress(header(8, 40_000_000) + NOISE), "save it without compression"),
     (npz(x=X).replace(X.tobytes(), X[::-1].tobytes()), "damaged .npz .*CRC"),
     (npz(x=X)[:-30], "damaged .npz"),
@@ -158,6 +164,19 @@ MISTAKES = [
 def test_a_bad_file_is_named(content, message):
     with pytest.raises(UsageError, match=message):
         data.arrays(path=write("x", content), labels_path=write("y", npy(Y)))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_no_flipped_bit_in_an_npz_changes_the_values(save):
+    content, refused = npz(save, x=Y), 0
+    for index in range(len(content)):
+        damaged = bytearray(content)
+        damaged[index] ^= 1 << index % 8
+        try:
+            np.testing.assert_array_equal(read_array(Path(write("x", damaged))), Y, strict=True)
+        except UsageError:
+            refused += 1
+    assert refused > len(content) / 2
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from fnpar import UsageError
-from fnpar.data._arrays.files import read_idx
+from fnpar.data._arrays.files import read_array
 
 CODES = {"uint8": 8, "int8": 9, "int16": 11, "int32": 12, "float32": 13, "float64": 14}
 
@@ -25,9 +25,8 @@ def encode(array):
 
 def test_reads_big_endian_values_in_row_major_order(tmp_path):
     (tmp_path / "a").write_bytes(bytes.fromhex("00000b02 00000002 00000002 0001 0100 ffff 0004"))
-    array = read_idx(tmp_path / "a")
+    array = read_array(tmp_path / "a")
     assert array.tolist() == [[1, 256], [-1, 4]]
-    assert array.dtype.isnative
 
 
 @given(
@@ -38,7 +37,8 @@ def test_reads_big_endian_values_in_row_major_order(tmp_path):
 def test_any_array_comes_back_whatever_the_name_says(tmp_path_factory, array, packed, name):
     path = tmp_path_factory.mktemp("idx") / name
     path.write_bytes(gzip.compress(encode(array)) if packed else encode(array))
-    np.testing.assert_array_equal(read_idx(path), array, strict=True)
+    stored = array.astype(array.dtype.newbyteorder(">"))
+    np.testing.assert_array_equal(read_array(path), stored, strict=True)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -47,7 +47,7 @@ def test_every_truncation_is_refused(tmp_path, pack):
     for length in range(len(content)):
         (tmp_path / "cut").write_bytes(content[:length])
         with pytest.raises(UsageError, match="cut"):
-            read_idx(tmp_path / "cut")
+            read_array(tmp_path / "cut")
 
 
 def test_no_flipped_bit_in_a_gzip_file_changes_the_values(tmp_path):
@@ -58,7 +58,7 @@ def test_no_flipped_bit_in_a_gzip_file_changes_the_values(tmp_path):
         damaged[index] ^= 1 << index % 8
         (tmp_path / "a").write_bytes(damaged)
         try:
-            np.testing.assert_array_equal(read_idx(tmp_path / "a"), array)
+            np.testing.assert_array_equal(read_array(tmp_path / "a"), array)
         except UsageError:
             refused += 1
     assert refused > 40
@@ -70,8 +70,8 @@ def test_a_boastful_header_is_refused_without_reserving_memory(tmp_path, pack, s
     (tmp_path / "a").write_bytes(pack(header(8, *shape) + bytes(1000)))
     tracemalloc.start()
     try:
-        with pytest.raises(UsageError, match="too small to hold"):
-            read_idx(tmp_path / "a")
+        with pytest.raises(UsageError, match=r"too small to hold|unpacks to more"):
+            read_array(tmp_path / "a")
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
@@ -80,18 +80,18 @@ def test_a_boastful_header_is_refused_without_reserving_memory(tmp_path, pack, s
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"<!DOCTYPE html>", "not an IDX file: it starts with b'<!DO'"),
+        (b"<!DOCTYPE html>", "or IDX file: it starts with b'<!DOCT'"),
         (b"", "is empty"),
-        (header(10, 1) + b"\0", "not an IDX file"),
+        (header(10, 1) + b"\0", "not a .npy, .npz or IDX file"),
         (header(8, 2) + b"\1\2\n", "but more follow"),
     ],
 )
 def test_other_files_are_refused(tmp_path, content, message):
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(UsageError, match=message):
-        read_idx(tmp_path / "a")
+        read_array(tmp_path / "a")
 
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UsageError, match="absent: No such file"):
-        read_idx(tmp_path / "absent")
+        read_array(tmp_path / "absent")

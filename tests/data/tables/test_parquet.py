@@ -1,6 +1,5 @@
 import datetime
 import decimal
-import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -45,6 +44,13 @@ def test_nulls_booleans_and_codes_match_their_spelling_in_csv(write, tmp_path):
     assert read_inputs(tmp_path / "t.csv", describe(dataset)).tolist() == inputs
 
 
+def test_a_stored_dictionary_adds_no_class_that_no_row_has(write):
+    kinds = pa.DictionaryArray.from_arrays(pa.array([2, 1, 2], pa.int8()), ["unused", "b", "a"])
+    path = write({"x": [1, 2, 3], "y": kinds}, row_group_size=2)
+    dataset = data.table(path=path, label="y", validation_path=path)
+    assert (dataset.class_names, dataset.train["labels"].tolist()) == (["a", "b"], [0, 1, 0])
+
+
 @pytest.mark.parametrize(
     ("column", "message"),
     [
@@ -80,11 +86,8 @@ def test_a_footer_that_claims_more_rows_is_refused(write, rows, message):
         data.table(path=path, label="y")
 
 
-def test_a_cut_file_and_a_missing_library_are_named(write, monkeypatch):
+def test_a_cut_file_is_named(write):
     path = write(COLUMNS)
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(UsageError, match="damaged Parquet"):
-        data.table(path=path, label="kind")
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(UsageError, match=r"extra \[tables\]"):
         data.table(path=path, label="kind")

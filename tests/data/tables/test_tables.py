@@ -1,4 +1,6 @@
+import csv
 import gzip
+import io
 import json
 import subprocess
 import sys
@@ -62,7 +64,8 @@ FORMS = {
     "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "CR": CLEAN.replace("\n", "\r"),
     "UTF-16": join(delimiter="\t").encode("utf-16"),
-    "Windows-1252": GERMAN.encode("cp1252"),
+    "UTF-16, big-endian": ("\ufeff" + GERMAN).encode("utf-16-be"),
+    "UTF-32": CLEAN.encode("utf-32"),
     "decomposed": CLEAN.replace("ü", "u\u0308", 1).replace("New York", "New\xa0York", 1),
     "empty rows": "\n,,,\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
     "title": "Pets, by kind;;;\nkind;;;\nExported;2024;;\n;;;\n" + GERMAN,
@@ -72,6 +75,14 @@ FORMS = {
     "pandas index": join([["", *HEADER], *([str(i), *row] for i, row in enumerate(ROWS))]),
     "joined files": join([HEADER, *ROWS[:3], HEADER, *ROWS[3:]]) + "\x1a",
     "all quoted": join([[f'"{cell}"' for cell in row] for row in (HEADER, *ROWS)], ", "),
+    "spaces around quotes": join([[f' "{cell}"  ' for cell in row] for row in (HEADER, *ROWS)]),
+    "quoted line breaks": CLEAN.replace("net income", '"net\r\nincome"').replace(
+        "New York", '"New\n\nYork"'
+    ),
+    "some trailing delimiters": CLEAN.replace("dog\n", 'dog,,"", \n'),
+    "joined files of two writers": join([HEADER, *ROWS[:3], [*HEADER[:3], '"kind",'], *ROWS[3:]]),
+    "a delimiter beyond ASCII": "sep=§\n" + join(delimiter="§"),
+    "a title with quotes": '"Pets" of 2024\n"Counted,\nand weighed"\n' + CLEAN,
 }
 
 
@@ -100,6 +111,13 @@ MISTAKES = [
     (GERMAN, {"decimal": "."}, "line 2, .* decimal is '.'"),
     (CLEAN[:-8], {}, "line 9: the header has 4 cells, but this row has 3"),
     (CLEAN.replace("Oslo", '"Oslo', 1), {}, "line 4: the row cannot be read"),
+    (CLEAN.replace("émeu", '"émeu'), {}, "line 5: the row cannot be read"),
+    (CLEAN.replace("New York", '"New" York'), {}, "line 3: the row cannot be read"),
+    (CLEAN.replace("kind", '"kind'), {}, "line 1: the row cannot be read"),
+    (CLEAN.replace("émeu", 'émeu,""""'), {}, "line 5: the header has 4 cells"),
+    (CLEAN + '""""\n', {}, "line 10: the header has 4 cells, but this row has 1"),
+    ('T\n\nx,c,kind\n1,"a\n\nb",p\n\n2,a\n', {}, "line 8: the header has 3 cells"),
+    ('T\n\nx,c,kind\n1,"a\n\nb",p\n\n2,a,\n', {}, "line 8, column 'kind': the label is missing"),
     (CLEAN.replace("Oslo", '"', 2), {}, "line 4: a quote opens a cell .* line 5"),
     (CLEAN + "Total,5,,\n", {}, "line 10: 'Total' looks like a row of totals"),
     (CLEAN + ",,Average,\n", {}, "line 10: 'Average' looks like a row of totals"),
@@ -119,8 +137,10 @@ MISTAKES = [
     (CLEAN, {"task": "regression"}, "line 2, column 'kind': 'cat' is not a plain number"),
     (CLEAN, {"encoding": "klingon"}, "no text encoding 'klingon'"),
     (CLEAN, {"delimiter": ",;"}, "one character"),
-    (CLEAN.encode("utf-16-le"), {}, "is not text in UTF-8: line 1 .* set encoding"),
-    (CLEAN.encode().replace(b"Oslo", b"Osl\xf8"), {}, "line 4 has the byte 0xf8"),
+    (CLEAN.encode("utf-16-le"), {}, "line 1 has a NUL .* no byte-order mark.* set encoding"),
+    (CLEAN.encode().replace(b"Oslo", b"Osl\x81"), {}, "line 4 has the byte 0x81"),
+    (CLEAN.encode().replace(b"Oslo", b"Osl\xf8"), {"encoding": "utf-8"}, "line 4 .* byte 0xf8"),
+    (CLEAN.encode("utf-16")[:-1], {}, "UTF-16 that is cut short"),
     (gzip.compress(CLEAN.encode())[:-9], {}, "damaged archive"),
     (b"PK\3\4", {}, "a workbook"),
     ("\n\n", {}, "is empty"),
@@ -134,9 +154,10 @@ MISTAKES = [
     (numbered("x,kind", lambda i: f"u{i},{i % 2}"), {}, "60 different values .* an ID"),
     (numbered("Id,kind", lambda i: f"{i},{i // 30}"), {}, "'Id' .* looks like an ID"),
     (numbered("x,kind", lambda i: f"{i},{i % 5 * 10}"), {}, "classes or quantities; set task"),
-    ("x,kind\n" + "1" * 200_000 + ",a\n", {}, r"line 2: .* field limit \(131072\)"),
-    ("x,kind\n" + "," * 2**20 + "1\n", {}, "line 2: the row is longer than 1 MiB"),
+    ("x,kind\n" + "1" * 200_000 + ",a\n", {}, "line 2, .* too large for float32"),
+    ("x,kind\n" + "," * 2**20 + "1\n", {}, "line 2: the row is longer than 1,048,576 characters"),
     ("kind" + ",x" * 20_000 + "\n", {}, "20,001 columns"),
+    ("kind" + ",x" * 500_000 + "\n", {}, "500,001 columns"),
     (gzip.compress(b"x,kind\n") + gzip.compress(b"1,a\n" * 2**18) * 2000, {}, "unpacks to more"),
 ]
 
@@ -165,6 +186,8 @@ def test_options_settle_what_a_file_leaves_open(write, caplog):
     assert read("x;y\n1.250;a\n2.750;b\n", decimal=".")["mean"] == 2
     assert read("x;y\n1.250;a\n2.750;b\n", decimal=",")["mean"] == 2000
     assert read("x y\n1 a\n3 b\n", delimiter=" ")["mean"] == 2
+    assert read("  x   y\n  1   a \n 13   b\n", delimiter=" ")["mean"] == 7
+    assert read('x§y\n"p§q"§a\n§b\n', delimiter="§")["categories"] == ["p§q"]
     assert read("x,y\nŁódź,a\n,b\n".encode("cp1250"), encoding="cp1250")["categories"] == ["Łódź"]
     assert read("x,y\n10,a\n9.0,b\n9,b\n", categorical=["X"])["categories"] == ["9", "10"]
     assert read("x,y\nTotal,a\nTOTAL,b\n", categorical=["x"])["categories"] == ["TOTAL", "Total"]
@@ -268,12 +291,53 @@ def test_a_damaged_table_is_refused_or_gives_finite_inputs(tmp_path_factory, edi
     assert len(dataset.train["labels"]) + len(dataset.validation["labels"]) == 8
 
 
-def test_csv_needs_neither_pyarrow_nor_jax(write):
+@given(
+    st.lists(st.text("ab#'\"\\,; \n", max_size=6), min_size=1, max_size=6),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_pythons_csv_writes_comes_back(tmp_path_factory, cells, delimiter, quoting):
+    rows = [[cell, i, "pq"[i % 2]] for i, cell in enumerate([*cells, "z"])]
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([["c", "x", "y"], *rows])
+    path = tmp_path_factory.mktemp("table") / "t.csv"
+    path.write_bytes(file.getvalue().encode())
+    dataset = data.table(path=path, label="y", categorical=["c"], validation_path=path)
+    categories = dataset.preprocessing["features"][0]["categories"]
+    found = [
+        dict(zip(row, categories, strict=False)).get(1, "")
+        for row in dataset.train["inputs"][:, :-1]
+    ]
+    assert found == [" ".join(row[0].split()) for row in rows]
+
+
+def test_apostrophes_and_hashes_are_plain_text(write):
+    path = write("c,y\n'tis,a\n#3,b\ndogs',a\n")
+    dataset = data.table(path=path, label="y", validation_path=path)
+    assert dataset.preprocessing["features"][0]["categories"] == ["#3", "'tis", "dogs'"]
+
+
+def test_a_name_is_never_a_pattern(write):
+    write(join([HEADER, *ROWS[:4]]), "t1.csv")
+    assert_clean(data.table(path=write(CLEAN, "t[1].csv"), label="kind"))
+    with pytest.raises(UsageError, match="No such file"):
+        data.table(path=write(CLEAN).with_name("*.csv"), label="kind")
+
+
+def test_windows_1252_is_announced_unless_it_is_named(write, caplog):
+    path = write(GERMAN.encode("cp1252"))
+    assert_clean(data.table(path=path, label="kind", encoding="cp1252"))
+    assert not caplog.records
+    assert_clean(data.table(path=path, label="kind"))
+    assert "is read as Windows-1252" in caplog.text
+
+
+def test_a_table_needs_no_jax(write):
     program = f"""
 import sys
 from fnpar import data
 data.table(path={str(write(CLEAN))!r}, label="kind")
-assert not {{"pyarrow", "jax", "tokenizers"}} & set(sys.modules)
+assert not {{"jax", "tokenizers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

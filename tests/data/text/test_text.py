@@ -48,7 +48,7 @@ def test_a_large_file_is_not_loaded(tmp_path, monkeypatch):
         (".", {}, "not a regular file"),
         ("empty", {}, "has 0 bytes"),
         ("short", {"context": 5}, "has 11 bytes"),
-        ("unmarked", {}, "line 1 has a NUL .* UTF-16"),
+        ("unmarked", {}, 'line 1 has a NUL .* UTF-16 .*"bytes" takes'),
         ("short", {"tokenizer": "./absent"}, "Cannot read absent"),
         ("short", {"tokenizer": __file__}, "is not a tokenizer"),
         ("short", {"context": 0}, "1 or more"),

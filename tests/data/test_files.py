@@ -1,0 +1,45 @@
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from fnpar.data._files import decode
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff")))
+@example("é")
+@example("a|b\n1|Œ\n2|×\n3|Ελλάδα\n4|─── ✓\n")  # noqa: RUF001
+@example("# coding: cp1252\né\n")
+def test_unicode_comes_back_however_short_or_odd(encoding, text):
+    assert decode(text.encode(encoding), "t") == text
+
+
+@pytest.mark.parametrize(
+    "text", ["é", "x;y\n1;café\n", "€;£\n°;µ\n½;™\n", "a,b\n" * 5000 + "ø"], ids=len
+)
+def test_windows_1252_comes_back_however_few_its_accents(text):
+    assert decode(text.encode("cp1252"), "t") == text
+
+
+def test_damaged_utf8_is_not_garbled_in_silence(caplog):
+    decode("déjà vu, café".encode()[:-1], "t")
+    assert "t is not valid UTF-8" in caplog.text
+    assert "If it is damaged" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "saved", "named", "training"),
+    [
+        ("Łódź", "cp1250", "cp1250", True),
+        ("Łódź", "cp1250", "cp1250", False),
+        ("Łódź", "utf-8", "cp1250", False),
+        ("Łódź", "utf-8-sig", "cp1250", True),
+        ("Łódź", "utf-16", "cp1250", True),
+        ("Oslo", "utf-16-le", "utf-16-le", False),
+        ("Oslo", "utf-8", "utf-16-le", False),
+        ("東京", "iso2022_jp", "iso2022_jp", True),
+    ],
+)
+def test_a_named_encoding_settles_what_a_file_leaves_open(text, saved, named, training, caplog):
+    assert decode(text.encode(saved), "t", encoding=named, training=training) == text
+    assert not caplog.records
