@@ -96,7 +96,7 @@ def decode(
     source: object,
     *,
     encoding: str | None = None,
-    training: bool = True,
+    training: bool = False,
     hint: str = "",
 ) -> str:
     """A file's text, with "\\n" at the end of each line.
@@ -105,7 +105,8 @@ def decode(
         content: The file's bytes.
         source: What to call the file.
         encoding: The one that the user named, which only a byte-order mark overrides.
-        training: If not, `encoding` was named for another file, so UTF-8 overrides it too.
+        training: Whether the user can name an encoding for this very file. If not, `encoding` was
+            named for another, so UTF-8 overrides it too.
         hint: What else to say of the option `encoding` in a message.
     """
     # With no text to sample, it goes by the byte-order mark and by what is valid. Its judgement of

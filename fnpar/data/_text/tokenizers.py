@@ -37,7 +37,7 @@ def find_tokenizer(name: PathLike) -> str:
         content = file.read(_MAX_BYTES + 1)
     if len(content) > _MAX_BYTES:
         raise UsageError(f"{path} is over 64 MiB, the limit for a tokenizer; is it the right file?")
-    return decode(content, path, training=False)
+    return decode(content, path)
 
 
 def _is_path(name: str) -> bool:
