@@ -17,9 +17,9 @@ T = TypeVar("T")
 class PerReplica(Generic[T]):
     """Marks a subtree whose value differs from replica to replica.
 
-    Among a step's metrics it comes back stacked, with a leading replica axis, instead of reduced.
-    In the state of a rule or a strategy it marks what each replica keeps for itself; everything
-    unmarked is stored once and must be equal on all replicas.
+    A metric that is wrapped in it comes back stacked along a leading replica axis. In a state, it
+    marks what each replica keeps for itself. Everything else is stored once, and must be equal on
+    all replicas. The wrapped subtree is the attribute `value`.
     """
 
     value: T

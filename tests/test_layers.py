@@ -97,7 +97,9 @@ def private_names_of_libraries(module, tree):
     paths += [foreign_path(node, tree) for node in underscored]
     paths += [n.value for n in nodes if isinstance(n, ast.Constant) and "._src" in str(n.value)]
     # Python documents the first two.
-    allowed = {"os._exit", "sys._current_frames"} | ({"jaxlib._jax"} if module == "fnpar._compat" else set())
+    allowed = {"os._exit", "sys._current_frames"} | (
+        {"jaxlib._jax"} if module == "fnpar._compat" else set()
+    )
     return [
         path
         for path in paths

@@ -50,6 +50,7 @@ def adasum(
     is the sum of orthogonal vectors and the mean of equal ones. Replicas pair as (0, 1), (2, 3)
     and so on, and the results pair again; the last of an odd count moves up a level as it is.
     Every replica gets the same bits, and a device sends about the bytes of an all-reduce.
+    A coefficient is 1 if its norm is zero. For a power of two replicas, the result is Horovod's.
 
     >>> import jax, jax.numpy as jnp, fnpar
     >>> jax.vmap(lambda x: fnpar.collectives.adasum(x, "i"), axis_name="i")(jnp.eye(2)).tolist()

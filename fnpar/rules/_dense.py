@@ -24,7 +24,7 @@ Wire = Literal["bfloat16", "float16", "int8"]
 
 
 def mean(*, wire: Wire | None = None, min_size: int = 1024, warmup_steps: int = 0) -> Rule:
-    """The mean of the replicas' trees, weighted by `w / sum(w)`. Costs one all-reduce.
+    """The mean of the replicas' trees, weighted by their weights. It costs one all-reduce.
 
     Args:
         wire: A narrower format to send. "bfloat16" and "float16" halve the bytes, by rounding;
@@ -53,7 +53,7 @@ def mean(*, wire: Wire | None = None, min_size: int = 1024, warmup_steps: int = 
 
 
 def sum() -> Rule:
-    """The sum of the replicas' trees, each scaled by `w / max(w)`. Costs one all-reduce."""
+    """The sum of the replicas' trees, each scaled by its weight over the largest weight."""
 
     def combine(
         tree: PyTree, state: PyTree, *, axis_name: AxisName, weight: jax.Array | None = None
@@ -74,11 +74,11 @@ def adasum(
     min_size: int = 1024,
     warmup_steps: int = 0,
 ) -> Rule:
-    """Adasum of the replicas' trees, each scaled by `w / max(w)`. Costs an all-reduce's bytes.
+    """Adasum of the replicas' trees, each scaled by its weight over the largest weight.
 
     With a `group_size`, each group's weighted mean is scaled by the group's total weight over the
-    largest total. The first three arguments are those of `fnpar.collectives.adasum`, and the
-    others those of `mean`.
+    largest total. `kernel`, `group_size` and `bucket_bytes` are as in `fnpar.collectives.adasum`,
+    and the other arguments as in `mean`. `wire` does not work with `group_size` or `bucket_bytes`.
     """
     kernels.require_known(kernel)
     positive_int("group_size", group_size)

@@ -24,7 +24,8 @@ def two_level(within: Rule, across: Rule, *, group_size: int) -> Rule:
     """Combines each run of `group_size` replicas by `within`, and the results by `across`.
 
     A group weighs as much as its replicas together. The usual use is the mean inside a host and a
-    compressor between hosts: make `group_size` the replicas of one host.
+    compressor between hosts: make `group_size` the replicas of one host. It must divide the
+    replicas, and there can be no third level. A group of weight 0 keeps its residual for later.
 
     If `across` estimates the mean, each member of a group takes a slice of every leaf's last axis
     across, so the group sends one message in all. The slices count as leaves: `min_size` and

@@ -20,7 +20,7 @@ from fnpar.strategies import select
 
 
 class Gradients(NamedTuple):
-    """What `fnpar.gradients` gives. The last two are arguments for `apply_gradients`."""
+    """The result of `fnpar.gradients`, whose last three fields are for `apply_gradients`."""
 
     loss: jax.Array
     aux: PyTree

@@ -53,8 +53,13 @@ def parallelize(
 
     Write the step for one replica. Replica r gets the r-th slice of the leading axis of each leaf
     of `batch`, and all get the other arguments whole. `state` is a `TrainState`, or a pytree of
-    them on one mesh. Float metrics come back as means, weighted as in `apply_gradients`; integers
-    as sums; and those wrapped in `fnpar.PerReplica` stacked.
+    them on one mesh.
+
+    Float metrics come back as means in at least float32, weighted as in `apply_gradients`. Integers
+    and booleans come back as sums, and values wrapped in `fnpar.PerReplica` come back stacked.
+
+    Calls return before they have run, but at most eight are queued. On CPUs it is two, because a
+    long queue can deadlock that back end.
 
     Args:
         step: The function. Without it, `parallelize` returns a decorator.

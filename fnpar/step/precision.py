@@ -18,7 +18,7 @@ ComputeType = Literal["float32", "bfloat16", "float16"]
 
 
 class LossScale(NamedTuple):
-    """Shared by all replicas, which agree on every skipped update."""
+    """The factor by which a float16 loss is multiplied. All replicas share it."""
 
     scale: jax.Array
     good: jax.Array
@@ -36,7 +36,9 @@ class Precision:
         compute: "float32", "bfloat16" or "float16". The other attributes are for the last.
         initial_scale: The scale at the start.
         grow_after: After this many good steps in a row, the scale is multiplied by `growth`.
+        growth: The factor by which the scale grows.
         shrink_after: After this many skipped updates in a row, it is multiplied by `shrink`.
+        shrink: The factor by which it shrinks.
         min_scale: The scale never falls below this.
     """
 

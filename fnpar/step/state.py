@@ -52,13 +52,17 @@ class TrainState:
 
     Attributes:
         step: Calls of `apply_gradients` so far, skipped updates included.
-        params: Inside a step this replica's; outside, the shared ones as of the last sync.
-        model_state: Likewise, for values that are not trained, such as BatchNorm's statistics.
+        params: Inside a step, this replica's parameters. Outside, those of the last sync.
+        model_state: Values that are not trained, such as BatchNorm's statistics.
         extras: The user's own shared values.
         strategy_state: The state of the optimizers and the rule.
-        health: `skipped`, `streak` and `replica`: how many updates were not finite, and whose.
-        loss_scale: With a float16 `precision`, the current `scale` and its counters.
-        insight: If asked for: `orthogonality`, `noise_scale` and `outliers`, or their `record()`.
+        health: How many updates were skipped as non-finite, and which replica was at fault.
+        loss_scale: None, or under float16 an object whose `scale` is the current loss scale.
+        insight: None, or the running figures that `insight=True` asks for.
+        strategy: The strategy that the state was created with.
+        precision: The precision that it was created with, or None.
+        mesh: The mesh. If it has axes beside "data", this is its form with Auto axes.
+        replicas: The number of replicas.
     """
 
     step: jax.Array
@@ -97,14 +101,16 @@ class TrainState:
 
         Args:
             params: Any pytree of floating-point arrays, or a function from a random key to one.
+                Take Linen's partitioning boxes off with `nn.unbox`.
             strategy: One of `fnpar.strategies`.
-            mesh: A mesh with a "data" axis. By default, all devices.
+            mesh: A mesh with a "data" axis, of Auto or Explicit type. By default, all devices.
             replicas: A multiple of that axis's size, which is the default. The result depends on
                 this and not on the number of devices.
             param_specs: Splits each replica over the mesh's other axes: a tree like `params` of
                 `PartitionSpec`s, or `fnpar.fully_sharded(axis)`. Optimizer state follows, and a
                 function of `params` runs sharded.
-            model_state: Averaged at each sync; integers are taken from replica 0.
+            model_state: Its floats are averaged at each sync, unless their mean is not finite.
+                Other leaves are taken from the first replica that has examples.
             extras: Checkpointed but never exchanged: frozen weights, an EMA, a target network.
             extras_specs: As `param_specs`. Without it, an array of `extras` that is already split
                 over the mesh stays so, and a tree like `params` is split like them.
@@ -176,7 +182,7 @@ class TrainState:
 
     @property
     def key(self) -> jax.Array:
-        """A random key for this replica and step, on any device count. Outside, replica 0's."""
+        """A random key for this replica and step. Outside a step, it is replica 0's."""
         key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
         for part in (_STEP_STREAM, self.step, self.in_step.replica if self.in_step else 0):
             key = jax.random.fold_in(key, part)
@@ -282,7 +288,10 @@ class TrainState:
         )
 
     def synchronized(self) -> TrainState:
-        """The state as if the replicas synced now. It is pure: the run goes on from `self`."""
+        """The state as if the replicas synced now. Use it to evaluate; it does not change the run.
+
+        Finish with the result before you call the step again, because the step deletes its arrays.
+        """
         self._require_outside("synchronized()")
         if self.strategy.period == 1:
             return self
@@ -290,7 +299,11 @@ class TrainState:
             return _synchronized(self)
 
     def resized(self, replicas: int) -> TrainState:
-        """The state for another number of replicas; the strategy says what becomes of theirs."""
+        """The state for another number of replicas.
+
+        Each new replica copies the optimizer of the nearest old one. Residuals, and the progress of
+        an unfinished period, are averaged. Of the insight, only the noise scale is kept.
+        """
         self._require_outside("resized()")
         replicas = Layout.of(self.mesh, replicas).replicas
         if replicas == self.replicas:

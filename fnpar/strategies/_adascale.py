@@ -48,6 +48,9 @@ def adascale(
     squared norm of the true one. Keep the learning rate that suits one replica. It costs an
     all-reduce, and two numbers from each replica.
 
+    The variance counts as at least 1e-6, so gradients with a norm below about 1e-3 pass for noise
+    and get a gain near N. Do not scale the loss down that far.
+
     >>> import optax, fnpar
     >>> fnpar.strategies.adascale(optax.sgd(0.02, momentum=0.9))
     <Strategy synchronous(adascale)>

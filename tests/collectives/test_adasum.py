@@ -11,6 +11,7 @@ import fnpar
 from fnpar.collectives import adasum, adasum_stacked
 from tests import reference
 from tests.replicas import assert_close, one_copy, replicated
+from tests.sweeps import slow
 
 KERNELS = pytest.mark.parametrize("kernel", ["native", "xla"])
 TOLERANCE = {"float32": 1e-5, "bfloat16": 2e-2, "float16": 3e-3}
@@ -40,7 +41,7 @@ def assert_is_adasum(result, tree, group_size=1):
 
 
 @KERNELS
-@pytest.mark.parametrize("replicas", [1, 2, 3, 5, 6, 8, 12, 21, 64])
+@pytest.mark.parametrize("replicas", [1, 2, 5, 21, *slow(3, 6, 8, 12, 64)])
 def test_stacked(replicas, kernel):
     tree = mixed_tree(replicas)
     assert_is_adasum(adasum_stacked(tree, kernel=kernel), tree)
@@ -52,7 +53,9 @@ def test_stacked(replicas, kernel):
     [
         *((devices, 1, "native") for devices in (1, 2, 3, 5, 6, 8, 12)),
         *((devices, rows, "native") for devices, rows in [(2, 3), (2, 4), (3, 2), (8, 3), (3, 7)]),
-        *((devices, rows, "xla") for devices, rows in [(2, 1), (3, 1), (8, 1), (4, 6)]),
+        (2, 1, "xla"),
+        (3, 1, "xla"),
+        *slow((8, 1, "xla"), (4, 6, "xla")),
     ],
 )
 def test_on_devices(devices, rows, kernel):
@@ -70,7 +73,7 @@ def test_small_trees_are_gathered(devices, rows):
 @pytest.mark.usefixtures("like_a_large_tree")
 @pytest.mark.parametrize(
     ("devices", "rows", "group_size"),
-    [(8, 1, 2), (6, 1, 3), (4, 1, 4), (2, 3, 2), (4, 2, 4), (2, 4, 2)],
+    [(6, 1, 3), (2, 3, 2), (4, 2, 4), *slow((8, 1, 2), (4, 1, 4), (2, 4, 2))],
 )
 def test_hierarchical(devices, rows, group_size):
     tree = mixed_tree(devices * rows)
@@ -79,9 +82,11 @@ def test_hierarchical(devices, rows, group_size):
     assert_is_adasum(adasum_stacked(tree, group_size=group_size), tree, group_size)
 
 
-@KERNELS
 @pytest.mark.usefixtures("like_a_large_tree")
-@pytest.mark.parametrize("world", [2, 4, 8])
+@pytest.mark.parametrize(
+    ("world", "kernel"),
+    [(2, "native"), (8, "native"), (2, "xla"), *slow((4, "native"), (4, "xla"), (8, "xla"))],
+)
 def test_matches_horovod(world, kernel):
     cases = reference.horovod_cases(world)
     for wide in (False, True):

@@ -15,6 +15,7 @@ from tests import hlo, reference
 from tests.replicas import assert_close, mesh_of
 from tests.rules.running import Exchanger, normal
 from tests.rules.test_quantized import one_bit, two_stages
+from tests.sweeps import slow
 
 COMPRESSORS = {
     "one_bit": (rules.one_bit, {}, 25),
@@ -60,7 +61,7 @@ def test_a_warm_up_in_a_users_checked_shard_map(make, options, saving):
     assert max(errors[:2]) < 1e-6 < 1e-4 < min(errors[2:])
 
 
-@pytest.mark.parametrize(("devices", "replicas"), [(1, 6), (6, 6), (3, 6), (2, 6), (4, 8)])
+@pytest.mark.parametrize(("devices", "replicas"), [(3, 6), (2, 6), (4, 8), *slow((1, 6), (6, 6))])
 def test_two_levels_on_any_layout(devices, replicas):
     """Groups within a device, over devices, and cutting through one."""
     size = 4 if replicas == 8 else 2

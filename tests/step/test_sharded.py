@@ -1,6 +1,7 @@
 """Replicas that span several devices."""
 
 import functools
+import itertools
 import math
 
 import jax
@@ -17,6 +18,7 @@ from fnpar import strategies
 from fnpar.step.cost import exchange_cost
 from tests import hlo
 from tests.replicas import assert_close, assert_copies_agree, assert_same_bits
+from tests.sweeps import slow
 
 SHAPES = {"up": (48, 160), "bias": (160,), "down": (160, 48), "gain": (48,)}
 TENSOR = {"up": P(None, "model"), "bias": P("model"), "down": P("model", None), "gain": None}
@@ -76,14 +78,16 @@ def unsharded(name, optimizer):
     return jax.device_get(train(create(strategy_of(name, optimizer), grid(1, 1)), 20).params)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("name", ["mean", "adasum"])
+LAYOUTS = {"8x1": ((8, 1), TENSOR), "4x2": ((4, 2), TENSOR), "2x4": ((2, 4), FULLY)}
+EVERY = itertools.product(LAYOUTS, ["mean", "adasum"], OPTIMIZERS)
+QUICK = [("4x2", "adasum", "lamb"), ("2x4", "adasum", "sgd"), ("2x4", "mean", "lamb")]
+
+
 @pytest.mark.parametrize(
-    ("shape", "specs"),
-    [((8, 1), TENSOR), ((4, 2), TENSOR), ((2, 4), FULLY)],
-    ids=["8x1", "4x2", "2x4"],
+    ("layout", "name", "optimizer"), [*QUICK, *slow(*(x for x in EVERY if x not in QUICK))]
 )
-def test_twenty_steps_match_the_unsharded_run(shape, specs, name, optimizer):
+def test_twenty_steps_match_the_unsharded_run(layout, name, optimizer):
+    shape, specs = LAYOUTS[layout]
     state = train(create(strategy_of(name, optimizer), grid(*shape), specs), 20)
     assert_close(state.params, unsharded(name, optimizer), 1e-4)
     assert_copies_agree(state)
@@ -117,7 +121,7 @@ def test_other_strategies(strategy):
 @pytest.mark.parametrize(
     "strategy", [strategies.mean(optax.adam(1)), strategies.diloco(optax.adam(1), 2)]
 )
-@pytest.mark.parametrize("specs", [TENSOR, FULLY], ids=["tensor", "fully"])
+@pytest.mark.parametrize("specs", [*slow(TENSOR), FULLY], ids=["tensor", "fully"])
 def test_each_device_holds_its_share(strategy, specs):
     state = train(create(strategy, grid(2, 4), specs, replicas=2), 1)
     held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(state))

@@ -11,6 +11,7 @@ import pytest
 import fnpar
 from fnpar import rules, strategies
 from fnpar.testing import check_strategy
+from tests.sweeps import slow
 
 SGD = optax.sgd(0.1, 0.9)
 ADAM = optax.adam(optax.linear_schedule(0.1, 0.01, 20))
@@ -47,7 +48,11 @@ def test_no_strategy_is_left_out():
     }
 
 
-@pytest.mark.parametrize("name", [*NAMED, *COMPOSED])
+# Both shapes, with a period and without, and each compressor.
+QUICK = ["mean", "adasum", "adascale", "dgc", "power_sgd", "diloco", "two levels"]
+
+
+@pytest.mark.parametrize("name", [*QUICK, *slow(*(x for x in NAMED | COMPOSED if x not in QUICK))])
 def test_contract(name):
     check_strategy((NAMED | COMPOSED)[name])
 
