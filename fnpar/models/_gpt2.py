@@ -51,6 +51,9 @@ def gpt2(
     arrays, so that `TrainState.create` sends each device only its shards. Call this outside
     `jax.jit`, which would make them constants of the program.
 
+    The model may have up to 1,024 layers, and its JSON files up to 1 MiB. If its config has
+    dropout rates that differ, you must give `dropout`.
+
     Args:
         weights: A folder with config.json and safetensors files, or else a Hugging Face name such
             as "distilbert/distilgpt2". Pickles are never opened.

@@ -119,7 +119,7 @@ def resnet18(
     """ResNet-18 (He et al., 2016), from images to `classes` logits.
 
     Each block starts as its shortcut alone, since the scale of its last `BatchNorm` is 0 (Goyal et
-    al., 2017).
+    al., 2017). The layers are those of torchvision. There are no pretrained weights.
 
     Args:
         input_shape: One image's (height, width, channels).

@@ -41,7 +41,8 @@ def top_k(
     device receives `8 k (replicas - 1)` bytes, so the saving shrinks as replicas are added.
 
     Args:
-        sparsity: The share of values held back, or a ramp of such shares.
+        sparsity: The share of values held back, or a ramp of such shares. Each level of a ramp
+            adds to the compilation.
         ramp_steps: The exchanges over which a ramp climbs, in equal stairs; 20 a level by default.
         momentum: Above 0, each replica applies momentum before it selects, and clears the velocity
             of what it sends (Lin et al., arXiv:1712.01887). The optimizer must then have none.
