@@ -72,7 +72,7 @@ class BatchNorm(nnx.Module):
         return jnp.where(real, y, 0).astype(x.dtype)
 
     def set_view(self, use_running_average: bool | None = None) -> None:
-        """For `nnx.view`."""
+        """Lets `nnx.view` say, by `use_running_average`, which statistics to normalize with."""
         if use_running_average is not None:
             self.use_running_average = use_running_average
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from fnpar import UsageError
+from fnpar.exporting import manifest
 from fnpar.exporting.writing import export
 
 load = runpy.run_path(str(Path(__file__).parents[2] / "examples/serve_export.py"))["load"]
@@ -50,22 +51,23 @@ def test_any_tree_of_weights_comes_back_as_it_was(tmp_path):
 def test_the_manifest_gives_the_arguments_and_the_weights_are_not_in_the_program(tmp_path):
     weights = {"z": np.random.default_rng(0).normal(size=(3, 20_000)), "a": np.ones(1)}
     export(lambda w, x: x @ w["z"] + w["a"], weights, BATCH, tmp_path / "model")
-    manifest = json.loads((tmp_path / "model/manifest.json").read_text())
+    fields = json.loads((tmp_path / "model/manifest.json").read_text())
     program = jax.export.deserialize(bytearray((tmp_path / "model/forward.jax").read_bytes()))
-    assert manifest["format"] == 1
-    assert list(program.platforms) == manifest["platforms"] == ["cpu", "cuda", "tpu"]
-    assert [(x["name"], x["shape"]) for x in manifest["weights"]] == [
+    assert fields["format"] == 1
+    assert list(program.platforms) == fields["platforms"] == ["cpu", "cuda", "tpu"]
+    assert [(x["name"], x["shape"]) for x in fields["weights"]] == [
         ("a", [1]),
         ("z", [3, 20_000]),
     ]
     assert [x.shape for x in program.in_avals[:2]] == [(1,), (3, 20_000)]
-    assert manifest["inputs"] == [{"name": "", "shape": [None, 3], "dtype": "float32"}]
-    assert manifest["files"]["forward.jax"]["bytes"] < 10_000
+    assert fields["inputs"] == [{"name": "", "shape": [None, 3], "dtype": "float32"}]
+    assert fields["files"]["forward.jax"]["bytes"] < 10_000
     assert len({path.stat().st_mode for path in (tmp_path / "model").iterdir()}) == 1
 
 
-def test_a_model_that_takes_the_length_of_its_batch_still_takes_any(tmp_path):
-    export(lambda w, x: x.reshape(len(x), -1) @ w, KERNEL, BATCH[..., None], tmp_path / "model")
+@pytest.mark.parametrize("length", [len, lambda x: int(x.shape[0])])
+def test_a_model_that_takes_the_length_of_its_batch_still_takes_any(tmp_path, length):
+    export(lambda w, x: x.reshape(length(x), -1) @ w, KERNEL, BATCH[..., None], tmp_path / "model")
     np.testing.assert_allclose(
         load(tmp_path / "model")(BATCH[:4, :, None]), BATCH[:4] @ KERNEL, 1e-5
     )
@@ -75,6 +77,7 @@ def test_a_model_that_takes_the_length_of_its_batch_still_takes_any(tmp_path):
     ("forward", "weights", "example", "message"),
     [
         (lambda w, x: x - x.sum(0) / len(x), {}, BATCH, "depend on the rest of the batch"),
+        (lambda w, x: jax.pure_callback(abs, x, x), {}, BATCH, "no callback or custom call"),
         (lambda w, x: jax.debug.print("{}", x) or x, {}, BATCH, "no callback or custom call"),
         (lambda w, x: x, {"f": np.tanh}, BATCH, "weight f is a ufunc"),
         (lambda w, x: x, {}, 1.0, "example must be a batch"),
@@ -107,6 +110,12 @@ def test_only_an_export_is_replaced(tmp_path):
         with pytest.raises(UsageError, match=message):
             linear(target)
     assert contents(tmp_path) == before
+
+
+def test_weights_that_cannot_be_stored_leave_nothing(tmp_path):
+    with pytest.raises(OSError, match=r"Could not write the weights .*int4"):
+        export(lambda w, x: x, np.ones(2, jnp.int4), BATCH, tmp_path / "model")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("failing", ["fsync", "rename"])
@@ -149,12 +158,15 @@ def test_a_damaged_or_newer_export_is_refused(cli, tmp_path, name, change, messa
     assert message in error
 
 
-def test_a_program_that_jax_no_longer_reads_names_the_versions(cli, tmp_path, monkeypatch):
-    def expired(content):
-        raise ValueError("too old")
-
-    linear(tmp_path / "model")
-    monkeypatch.setattr(jax.export, "deserialize", expired)
+@pytest.mark.parametrize(
+    "change", [lambda x: x.replace(b"dot_general_v", b"dot_unknown_v"), lambda x: x[:100]]
+)
+def test_a_program_that_jax_no_longer_reads_names_the_versions(cli, tmp_path, change):
+    path = linear(tmp_path / "model") / "forward.jax"
+    path.write_bytes(change(path.read_bytes()))
+    fields = manifest.read(path.parent)
+    fields["files"][path.name] = manifest.measure(path)
+    path.with_name("manifest.json").write_text(json.dumps(fields))
     code, _, error = cli("predict", "model", "x.npy")
     assert code == 2
     assert f"which JAX {jax.__version__} wrote" in error

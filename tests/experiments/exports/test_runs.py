@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from fnpar import export, models
 from fnpar.checkpoints.lock import FolderLock
 from fnpar.checkpoints.manifest import Manifest
 from fnpar.data import Dataset, describe
@@ -191,6 +192,26 @@ def test_a_mistake_changes_nothing(cli, run, change, arguments, message):
     assert code == 2
     assert message in error
     assert snapshot(run) == before
+
+
+def test_an_export_is_renewed_only_with_its_own_step_and_model(cli, run, monkeypatch):
+    assert cli("export", "run", "--step", 8, "--out", "model")[0] == 0
+    weights = Path("model/weights.safetensors").read_bytes()
+    assert (
+        cli("export", "model")[1] == f"Exported step 8, anew for JAX {jax.__version__}, to model\n"
+    )
+    assert Path("model/weights.safetensors").read_bytes() == weights
+    assert "holds step 8 alone" in cli("export", "model", "--step", 4)[2]
+
+    def wider(input_shape, classes, rngs, hidden, batch_norm, mlp=models.mlp):
+        return mlp(
+            input_shape=input_shape, classes=classes, rngs=rngs, hidden=[9], batch_norm=batch_norm
+        )
+
+    monkeypatch.setattr(models, "mlp", wider)
+    assert "is (8,) in the export, but (9,) in the model mlp" in cli("export", "model")[2]
+    export(lambda _, x: x, {}, np.zeros(1), "own")
+    assert "only your code has its model" in cli("export", "own")[2]
 
 
 def test_a_sharded_half_precision_regression_predicts_in_the_labels_units(cli, tmp_path):
