@@ -44,11 +44,16 @@ def test_a_file_as_other_systems_save_it(tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (codecs.BOM_UTF16_LE + b"a", "not text in UTF-16: line 1"),
+        (codecs.BOM_UTF16_LE + "[data]".encode("utf-16-le")[:-1], "UTF-16 that is cut short"),
         ("[data]".encode("utf-16-le"), "line 1 has a NUL character"),
-        ("# é\n".encode() + "a = 'é'".encode("cp1252"), "not text in UTF-8: line 2 has the byte"),
+        (b"a = 1\nb = '\x81'", "not text in UTF-8: line 2 has the byte 0x81"),
     ],
 )
-def test_a_file_that_is_not_text_in_one_encoding_is_refused(content, message):
+def test_a_file_that_is_not_text_is_refused(content, message):
     with pytest.raises(UsageError, match=message):
         sources.parse_tables(content, "c.toml")
+
+
+def test_a_file_in_two_encodings_is_not_garbled_silently(caplog):
+    assert sources.parse_tables("# é\n".encode() + "a = 'é'".encode("cp1252"), "c") == {"a": "é"}
+    assert "c is not valid UTF-8, and is read as Windows-1252" in caplog.text
