@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gzip
 import io
-import logging
 import os
 import stat
 import zlib
@@ -16,8 +15,6 @@ import charset_normalizer
 import numpy as np
 
 from fnpar._errors import UsageError
-
-_log = logging.getLogger("fnpar.data")
 
 PathLike = str | os.PathLike[str]
 
@@ -114,7 +111,9 @@ def decode(
     found = charset_normalizer.from_bytes(
         content, steps=1, chunk_size=0, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False
     ).best()
-    name = found.encoding if found else "utf-8"
+    # Nearly any bytes are Windows-1252, so UTF-8 that is damaged or cut short would be garbled.
+    damaged = found and found.encoding == "cp1252" and not content.decode(errors="ignore").isascii()
+    name = found.encoding if found and not damaged else "utf-8"
     overridden = found and (found.bom or (not training and name == "utf_8" and 0 not in content))
     name = encoding if encoding and not overridden else name
     remedy = "Save it as UTF-8" + (f", or set encoding{hint}." if training else ".")
@@ -135,10 +134,5 @@ def decode(
         raise UsageError(
             f"{source} is not text: line {line} has a NUL character, as in a binary file, or in "
             f"UTF-16 that is cut short or has no byte-order mark. {remedy}"
-        )
-    if name == "cp1252" and not encoding:
-        _log.warning(
-            f"{source} is not valid UTF-8, and is read as Windows-1252. If it is damaged or in "
-            f"another encoding, that garbles its letters. {remedy}"
         )
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from fnpar import UsageError
 from fnpar.data._files import decode
 
 
@@ -21,10 +22,9 @@ def test_windows_1252_comes_back_however_few_its_accents(text):
     assert decode(text.encode("cp1252"), "t") == text
 
 
-def test_damaged_utf8_is_not_garbled_in_silence(caplog):
-    decode("déjà vu, café".encode()[:-1], "t")
-    assert "t is not valid UTF-8" in caplog.text
-    assert "If it is damaged" in caplog.text
+def test_damaged_utf8_is_refused_and_not_garbled():
+    with pytest.raises(UsageError, match="not text in UTF-8: line 2 has the byte 0xc3"):
+        decode("déjà vu\ncafé".encode()[:-1], "t")
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def table(
             and bar fits the header. Excel's `sep=;` line overrides it.
         decimal: The decimal mark, for a file whose numbers do not show it, such as `1.234`.
         encoding: The encoding of a file that has no byte-order mark, such as `"cp1250"`. By default
-            such a file is read as UTF-8, or else, with a warning, as Windows-1252.
+            such a file is read as UTF-8, or else as Windows-1252.
     """
     check_choice("task", task, "classification", "regression", None)
     check_choice("missing", missing, "fill", "error")

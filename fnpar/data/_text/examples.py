@@ -44,7 +44,7 @@ def text(
         tokenizer: A `tokenizer.json`, its folder, or the name of a model on Hugging Face. The
             classes are then its vocabulary. It needs the extra `pretrained`.
         encoding: The encoding of a file that has no byte-order mark, such as `"cp1250"`. By default
-            such a file is read as UTF-8, or else, with a warning, as Windows-1252. `"bytes"` takes
+            such a file is read as UTF-8, or else as Windows-1252. `"bytes"` takes
             any file as it is.
         validation_fraction: The share of the file, at its end, that is held out; at least one row.
         validation_path: A file to hold out instead.

@@ -324,12 +324,11 @@ def test_a_name_is_never_a_pattern(write):
         data.table(path=write(CLEAN).with_name("*.csv"), label="kind")
 
 
-def test_windows_1252_is_announced_unless_it_is_named(write, caplog):
+def test_windows_1252_needs_no_name_and_gives_no_warning(write, caplog):
     path = write(GERMAN.encode("cp1252"))
     assert_clean(data.table(path=path, label="kind", encoding="cp1252"))
-    assert not caplog.records
     assert_clean(data.table(path=path, label="kind"))
-    assert "is read as Windows-1252" in caplog.text
+    assert not caplog.records
 
 
 def test_a_table_needs_no_jax(write):

@@ -54,6 +54,6 @@ def test_a_file_that_is_not_text_is_refused(content, message):
         sources.parse_tables(content, "c.toml")
 
 
-def test_a_file_in_two_encodings_is_not_garbled_silently(caplog):
-    assert sources.parse_tables("# é\n".encode() + "a = 'é'".encode("cp1252"), "c") == {"a": "é"}
-    assert "c is not valid UTF-8, and is read as Windows-1252" in caplog.text
+def test_a_file_in_two_encodings_is_refused():
+    with pytest.raises(UsageError, match="not text in UTF-8: line 2"):
+        sources.parse_tables("# é\n".encode() + "a = 'é'".encode("cp1252"), "c")
