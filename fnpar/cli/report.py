@@ -1,6 +1,7 @@
 """`fnpar report`."""
 
 import argparse
+import os
 import sys
 
 from fnpar.cli.outputs import output_path, replacing
@@ -16,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # A notebook passes on its own back end, and Matplotlib's import fails where that is missing.
+    os.environ.pop("MPLBACKEND", None)
     from fnpar.reporting import counted, read_runs, render
 
     out = output_path(args.out, (".html", ".htm"))

@@ -62,9 +62,11 @@ class Canvas:
 
 
 def heat_map(cells: np.ndarray, low: float) -> str:
-    """A `data:` address of a pixel for each cell, shaded logarithmically from `low` to 1."""
+    """A `data:` address of an image of the cells, shaded logarithmically from `low` to 1."""
     shades = colors.LogNorm(low, 1)(np.clip(cells, low, 1).ravel()).reshape(cells.shape)
-    image.imsave(file := io.BytesIO(), colormaps["viridis"](shades), format="png")
+    # PDF viewers smooth an image, which would blend rows that are one pixel high.
+    pixels = colormaps["viridis"](shades, bytes=True).repeat(5, axis=0)
+    image.imsave(file := io.BytesIO(), pixels, format="png")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 

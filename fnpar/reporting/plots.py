@@ -21,7 +21,7 @@ from fnpar.reporting import numbers
 # one of a light and a dark page. Each colour also has a marker of its own shape.
 COLOURS = ("#0f7cc2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8257d6", "#85888c")
 _MARKERS = "os^dvP><"
-CROSS = {"marker": "x", "markersize": 8, "markeredgewidth": 2}
+CROSS = {"marker": "x", "markersize": 10, "markeredgewidth": 2}
 PEAK = {"marker": Path([(-4, -3), (0, 3), (4, -3)]), "markeredgewidth": 2, "fillstyle": "none"}
 
 GREY = "#727a84"  # Legible on a light page and on a dark one.

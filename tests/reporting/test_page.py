@@ -44,6 +44,7 @@ def test_one_run_is_summed_up_without_importing_jax(tmp_path):
 import os, sys
 from fnpar.cli.main import main
 before = dict(os.environ)
+os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"  # As a notebook sets it.
 main(["report", "one"])
 assert not {"jax", "matplotlib.pyplot"} & set(sys.modules)
 assert os.environ == before
@@ -159,7 +160,7 @@ def test_every_layer_has_a_row_in_order_and_in_its_colour(report, tmp_path):
     assert [x.text for m in maps for x in m.iter("bdi")] == [f"block{i}" for i in range(161)]
     assert text(maps[0].find("div[@class='lasts']")).startswith("1.00 0.12 1.00")
     key, cells = (pixels(image) for image in list(body.iter("img"))[:2])
-    assert len(cells) == len(list(maps[0].iter("bdi")))
+    cells = np.array(np.split(cells, len(list(maps[0].iter("bdi")))))
     assert key[0, 0].sum() < key[0, -1].sum()
     assert (cells[0::2] == key[0, -1]).all()
     assert (cells[1::2] == key[0, 0]).all()
