@@ -2,8 +2,9 @@
 
 from fnpar.checkpoints.checkpointer import Checkpointer, retention_of
 from fnpar.checkpoints.contents import Item
-from fnpar.checkpoints.lock import FolderLock, is_local
+from fnpar.checkpoints.lock import FolderLock
 from fnpar.checkpoints.manifest import Damage, Manifest
+from fnpar.checkpoints.paths import is_local
 from fnpar.checkpoints.retention import Retention
 from fnpar.checkpoints.snapshots import Snapshot, read_snapshot
 from fnpar.checkpoints.store import Store

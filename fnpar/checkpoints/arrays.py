@@ -1,21 +1,20 @@
 """Arrays to and from Orbax's format. Nothing else in fnpar knows of Orbax.
 
-Orbax writes. Its import takes as long as JAX's, so it waits for the first save, and restoring,
-which a restart waits for, reads through TensorStore, the library that Orbax itself stores with.
+It uses Orbax's handlers and not its checkpointers, whose barriers leave the other processes waiting
+when one of them fails. Orbax takes as long to import as JAX, so that waits until it is needed.
 """
 
 from __future__ import annotations
 
 import asyncio
+import collections
+import contextlib
 import errno
-import functools
+import itertools
 import logging
-import math
 import os
 import re
-import sys
-import warnings
-from collections.abc import Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -27,78 +26,64 @@ from etils import epath
 
 from fnpar._errors import UsageError
 from fnpar.checkpoints.contents import Item
-from fnpar.checkpoints.lock import is_local
+
+# Orbax holds what it reads up to three times on the way to the devices, so it gets little at once.
+_ELEMENTS_AT_ONCE = 1 << 23
 
 
 class Writer:
-    """Saves one item. The constructor copies to the host; the rest goes on in Orbax's threads.
-
-    It uses Orbax's handler and not its checkpointers, whose barriers leave the other processes
-    waiting when one of them fails.
-    """
+    """Saves one item. The constructor copies to the host; the rest goes on in Orbax's threads."""
 
     def __init__(self, folder: epath.Path, item: Item) -> None:
         import orbax.checkpoint as ocp
 
-        self._folder, self._handler, self._futures = folder, _handler(), []
+        self._folder, self._handler, self._future = folder, _tree_handler(), None
         # Orbax refuses an array without elements. The manifest has all there is to know of one.
-        values = [_key_data(value) if value.size else None for value in item.values]
-        self._empty = all(value is None for value in values)
-        if not self._empty:
+        if any(value.size for value in item.values):
+            values = [_key_data(value) if value.size else None for value in item.values]
             tree = jax.tree.map(values.__getitem__, item.tree)
             folder.mkdir(exist_ok=True)
-            saving = self._handler.async_save(folder, args=ocp.args.PyTreeSave(tree))
-            with ThreadPoolExecutor(1) as thread:  # The caller's may have an event loop already.
-                self._futures = thread.submit(asyncio.run, saving).result()
+            (self._future,) = _run(self._handler.async_save(folder, args=ocp.args.PyTreeSave(tree)))
 
     def wait(self) -> str | None:
         """Waits for this process's shards, and gives the folder that has them, if there are any."""
-        errors = []
-        for future in self._futures:
-            try:
-                future.result()
-            except Exception as error:
-                errors.append(error)
-        if errors:
-            raise _as_os_error(errors[0])
+        if self._future:
+            with _os_errors():
+                self._future.result()
         own = f"ocdbt.process_{jax.process_index()}"
         return f"{self._folder.name}/{own}" if (self._folder / own).exists() else None
 
     def finalize(self) -> None:
         """On one process, after all have waited: joins their parts into one Orbax checkpoint."""
-        if not self._empty:
-            try:
+        if self._future:
+            with _os_errors():
                 self._handler.finalize(self._folder)
-            except ValueError as error:
-                raise _as_os_error(error) from error
             (self._folder / "commit_success.txt").write_text("Complete.\n")
 
 
 def read(folder: epath.Path, names: Sequence[str], templates: Sequence[Any]) -> list[Any]:
     """The named arrays, each like its template. A process reads only its own devices' shards."""
-    base = f"{folder}/" if not is_local(folder) else {"driver": "file", "path": f"{folder}/"}
-    # Mapping a file saves a copy, but turns a read error into a crash. So it is only for a lone
-    # process, which has just read every byte to verify it.
-    context = tensorstore.Context(
-        {
-            "cache_pool#index": {"total_bytes_limit": 100 << 20},
-            "file_io_mode": {"mode": "memmap" if jax.process_count() == 1 else "default"},
-        }
-    )
+    with unlogged(), _os_errors():
+        return _run(_read(folder, names, templates))
 
-    def read_one(name: str, template: Any) -> Any:
-        stored = _stored_like(template)
-        if not template.size:
-            return _place(stored, lambda index: np.zeros(stored.shape, stored.dtype)[index])
-        kvstore = {"driver": "ocdbt", "base": base, "path": name, "cache_pool": "cache_pool#index"}
-        try:
-            array = tensorstore.open({"driver": "zarr3", "kvstore": kvstore}, context=context)
-            return _place(stored, functools.partial(_read_shard, array.result(), stored.dtype))
-        except ValueError as error:
-            raise _as_os_error(error) from error
 
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(read_one, names, templates))
+async def _read(folder: epath.Path, names: Sequence[str], templates: Sequence[Any]) -> list[Any]:
+    from orbax.checkpoint import type_handlers as orbax
+
+    options = {"is_ocdbt_checkpoint": True, "use_zarr3": True, "ts_context": orbax.get_ts_context()}
+    shardings = list(map(_sharding, templates))
+    values = [None if x.size else _empty(x) for x in templates]
+    batches = collections.defaultdict(list)
+    for i, total in enumerate(itertools.accumulate(x.size for x in templates)):
+        if templates[i].size:
+            handler = orbax.ArrayHandler if shardings[i] else orbax.NumpyHandler
+            batches[handler, total // _ELEMENTS_AT_ONCE].append(i)
+    for (handler, _), batch in batches.items():
+        infos = [orbax.ParamInfo(name=names[i], parent_dir=folder, **options) for i in batch]
+        places = [orbax.ArrayRestoreArgs(sharding=shardings[i]) for i in batch]
+        for i, value in zip(batch, await handler().deserialize(infos, places), strict=True):
+            values[i] = jax.block_until_ready(value)
+    return values
 
 
 def retyped(value: Any, template: Any) -> Any:
@@ -123,19 +108,50 @@ def coordinator_client() -> Any:
     return ocp.multihost.get_jax_distributed_client()
 
 
-def _as_os_error(error: Exception) -> Exception:
+@contextlib.contextmanager
+def unlogged() -> Iterator[None]:
+    """Meanwhile drops Orbax's log records, which repeat as tracebacks any error that it raises."""
+
+    def is_not_orbax(record: logging.LogRecord) -> bool:
+        return "orbax/checkpoint" not in record.pathname
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_not_orbax)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_not_orbax)
+
+
+@contextlib.contextmanager
+def _os_errors() -> Iterator[None]:
     """TensorStore reports a failed system call as a ValueError with a page of context."""
-    if not isinstance(error, ValueError):
-        return error
-    if found := re.search(r"os_error_code='(\d+)'", str(error)):
-        return OSError(int(found[1]), os.strerror(int(found[1])))
-    if re.match(r"[A-Z_]+: ", str(error)):
-        return OSError(errno.EIO, str(error).split(" [", 1)[0])
-    return error
+    try:
+        yield
+    except Exception as error:  # When reading, Orbax wraps that in a bare Exception.
+        text = str(error.__cause__ or error)
+        if found := re.search(r"os_error_code='(\d+)'", text):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        if re.match(r"[A-Z_]+: ", text):
+            raise OSError(errno.EIO, text.split(" [", 1)[0]) from error
+        raise
 
 
-@functools.cache
-def _handler() -> Any:
+def _run(work: Awaitable[Any]) -> Any:
+    """Runs `work` on a thread of its own, since the caller's may have an event loop already."""
+
+    async def to_the_end() -> Any:
+        try:
+            return await work
+        finally:  # After one read has failed, the others still need the loop to report to.
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.gather(*others, return_exceptions=True)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, to_the_end()).result()
+
+
+def _tree_handler() -> Any:
     import orbax.checkpoint as ocp
 
     class Portable(ocp.type_handlers.ArrayHandler):
@@ -146,10 +162,10 @@ def _handler() -> Any:
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> Any:
             # The caller flushes the files to the disk, while it computes their checksums.
             context = tensorstore.Context({"file_io_sync": False}, parent=infos[0].ts_context)
-            infos = [info.replace(ts_context=context) for info in infos]
+            # Without a limiter all arrays go in one transaction, so no write outlives a failure.
+            infos = [info.replace(ts_context=context, byte_limiter=None) for info in infos]
             return await super().serialize(values, infos, args)
 
-    _silence()
     # Whole arrays are dealt out to the processes that have copies. Slicing them would compile.
     arrays = Portable(
         use_replica_parallel=False,
@@ -160,23 +176,6 @@ def _handler() -> Any:
     return ocp.PyTreeCheckpointHandler(
         use_zarr3=True, use_compression=False, type_handler_registry=registry
     )
-
-
-def _silence() -> None:
-    """Drops Orbax's own reports: whatever goes wrong reaches the caller as one exception."""
-    ours = re.compile(r"orbax/checkpoint|OCDBT").search
-    logging.getLogger("absl").addFilter(lambda record: not ours(record.pathname))
-    logging.getLogger("asyncio").addFilter(lambda record: not ours(record.getMessage()))
-    warnings.filterwarnings("ignore", "coroutine 'async_serialize_from_host.* never awaited")
-    report = sys.unraisablehook
-
-    def unless_late_write(event: Any) -> None:
-        # After one write has failed, Orbax closes its event loop, and TensorStore prints a
-        # traceback for every other array as it finishes.
-        if event.object is not None or str(event.exc_value) != "Event loop is closed":
-            report(event)
-
-    sys.unraisablehook = unless_late_write
 
 
 def _is_key(leaf: Any) -> bool:
@@ -200,41 +199,13 @@ def _sharding(template: Any) -> jax.sharding.Sharding | None:
     return sharding
 
 
-def _stored_like(template: Any) -> jax.ShapeDtypeStruct:
+def _empty(template: Any) -> Any:
     stored = jax.ShapeDtypeStruct(template.shape, template.dtype)
-    if _is_key(template):
-        stored = jax.eval_shape(jax.random.key_data, stored)
-    return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=_sharding(template))
-
-
-def _place(like: jax.ShapeDtypeStruct, read_shard: Any) -> Any:
-    """Reads each distinct shard once, and puts it on all local devices that hold it."""
-    if like.sharding is None:
-        return read_shard(...)
-    holders: dict[tuple[slice, ...] | str, Any] = {}
-    for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
-        holders.setdefault(str(index), (index, []))[1].append(device)
-    shards = []
-    for index, devices in holders.values():
-        data = read_shard(index)
-        for position, device in enumerate(devices):
-            sharding = jax.sharding.make_single_device_sharding(
-                device, memory_kind=like.sharding.memory_kind
-            )
-            shards.append(jax.device_put(data, sharding, may_alias=position == 0))
-    return jax.make_array_from_single_device_arrays(
-        like.shape, like.sharding, jax.block_until_ready(shards), dtype=like.dtype
-    )
-
-
-def _read_shard(array: Any, dtype: np.dtype, index: Any) -> np.ndarray:
-    shard = array[index].translate_to[0] if array.ndim else array
-    # The CPU back end takes over memory that is aligned to 64 bytes, and copies any other.
-    size = math.prod(shard.shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    data = memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shard.shape)
-    tensorstore.array(data, copy=False, write=True).write(shard).result()
-    return data
+    stored = jax.eval_shape(jax.random.key_data, stored) if _is_key(template) else stored
+    value, sharding = np.zeros(stored.shape, stored.dtype), _sharding(template)
+    if sharding is None:
+        return value
+    return jax.make_array_from_callback(value.shape, sharding, value.__getitem__, value.dtype)
 
 
 def _weaken(value: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import functools
 import json
 import math
 import numbers
+import secrets
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -124,8 +125,10 @@ class Checkpointer:
         with watchdog.excused("saving a checkpoint"):
             with saving.explained(self._store, step):
                 lock = self._claim()
-                draft = epath.Path(together(lambda: members, self._begin))
-            self._pending = saving.Save(self._store, self._retention, lock, draft, about, items)
+                draft, channel = together(lambda: members, self._begin)
+            self._pending = saving.Save(
+                self._store, self._retention, lock, epath.Path(draft), channel, about, items
+            )
         self._saved[step], self._rewound_to = counts, None
 
     def restore(self, state: PyTree, *, step: int | None = None, resize: bool = False) -> PyTree:
@@ -220,8 +223,8 @@ class Checkpointer:
             with contextlib.suppress(OSError):
                 self._store.sweep()
 
-    def _begin(self, members: list[list[Member]]) -> str:
-        """On process 0: makes sure that the step will be the folder's newest, and opens it."""
+    def _begin(self, members: list[list[Member]]) -> tuple[str, str]:
+        """On process 0: opens the step as the folder's newest, and names a channel for its save."""
         steps = [max(member["step"] for member in theirs) for theirs in members]
         step = steps[0]
         for rank, theirs in enumerate(steps):
@@ -246,7 +249,7 @@ class Checkpointer:
                 f"Cannot save step {step} in {self._store.directory}, which already has step "
                 f"{existing[-1]}. Call `restore` first to continue that run, or use another folder."
             )
-        return str(self._store.begin(step))
+        return str(self._store.begin(step)), secrets.token_hex(8)
 
     def _report(self, loaded: loading.Loaded, *, set_aside: bool) -> None:
         def keep(step: int) -> str:

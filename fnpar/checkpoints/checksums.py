@@ -16,8 +16,8 @@ import numpy as np
 from etils import epath
 
 from fnpar.checkpoints import manifest
-from fnpar.checkpoints.lock import is_local
 from fnpar.checkpoints.manifest import Damage, File
+from fnpar.checkpoints.paths import is_local
 
 _BLOCK = 32 << 20  # Part of the format.
 _PIECE = 4 << 20  # Still in the processor's cache when it is summed, and few turns at the GIL.

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import dataclasses
 import errno
-import functools
-import itertools
 import threading
+import weakref
 from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -27,8 +25,6 @@ from fnpar.cluster import Job, say, together
 
 # How long a process that is failing waits for the others to finish a save. They may be dead.
 _PATIENCE_SECONDS = 2.0
-_numbers = itertools.count()
-_running: set[Save] = set()
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or keep fewer checkpoints. ",
@@ -59,25 +55,30 @@ class Save:
         retention: Retention,
         lock: FolderLock,
         draft: epath.Path,
+        channel: str,
         about: Manifest,
         items: dict[str, Item],
     ) -> None:
         self.about = about
-        self._lock = lock  # Held to the end, even if the caller drops its Checkpointer.
         self._store, self._retention, self._draft = store, retention, draft
-        self._channel, self._given_up = f"checkpoint/{next(_numbers)}", threading.Event()
+        self._channel, self._given_up = f"checkpoint/{channel}", threading.Event()
         self._writers: list[arrays.Writer] = []
         self.error: BaseException | None = None
         self.warning: str | None = None
-        try:
-            for name, item in items.items():
-                self._writers.append(arrays.Writer(draft / name, item))
-        except Exception as error:  # The other processes have to hear of it.
-            self.error = error
+        self.awaited = False
+        self._lock = lock  # Held to the end, even if the caller drops its Checkpointer.
         # Not `Thread.join`: before Python 3.13, Ctrl-C during one marks the thread as ended.
         self._done = threading.Event()
-        _finish_at_exit()
-        _running.add(self)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(arrays.unlogged())
+            try:
+                for name, item in items.items():
+                    self._writers.append(arrays.Writer(draft / name, item))
+            except Exception as error:  # Whatever it is, the other processes have to hear of it.
+                self.error = error
+            self._meanwhile = stack.pop_all()
+        # `atexit` would be too late: by then Python has shut down the threads that a save needs.
+        threading._register_atexit(_finish_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
         threading.Thread(target=self._run, name="fnpar-checkpoint").start()
 
     def finish(self, *, failing: bool = False) -> None:
@@ -86,18 +87,18 @@ class Save:
             self._done.wait(_PATIENCE_SECONDS)
             self._given_up.set()
         self._done.wait()
+        self.awaited = True
 
     def _run(self) -> None:
         try:
-            with explained(self._store, self.about.step):
+            with self._meanwhile, explained(self._store, self.about.step):
                 self.warning = together(
                     self._write, self._commit, undo=self._store.sweep, exchange=self._exchange
                 )
-        except BaseException as error:
+        except BaseException as error:  # It is raised again on the thread that waits.
             self.error = error
         # The thread keeps this object for a moment yet, which must not keep the folder locked.
         del self._writers, self._lock
-        _running.discard(self)
         self._done.set()
 
     def _exchange(self, value: Any, reduce: Callable[[list[Any]], Any]) -> Any:
@@ -115,10 +116,10 @@ class Save:
         """Waits for this process's files, and gives their checksums."""
         files: dict[str, File] = {}
         for writer in self._writers:
-            try:  # Even after a failure, so that nothing is still writing when we clean up.
+            try:
                 if (own := writer.wait()) and not self.error:
                     files |= self._seal(own)
-            except Exception as error:
+            except Exception as error:  # Raised below, when nothing is writing any more.
                 self.error = self.error or error
         if self.error:
             raise self.error
@@ -157,18 +158,12 @@ class Save:
         return files
 
 
-@functools.cache
-def _finish_at_exit() -> None:
-    """Completes the saves of a program that ends without `close`.
+def _finish_at_exit(reference: weakref.ref[Save]) -> None:
+    """Completes the save of a program that ends without `close`.
 
-    `atexit` would be too late: by then Python has shut down the thread pools that a save needs.
-    Python 3.12.0 to 3.12.2 starts no thread even at this point, so there we can only report it.
+    Python 3.12.0 to 3.12.2 starts no thread at this point, so there it can only report the failure.
     """
-
-    def finish_all() -> None:
-        for save in list(_running):
-            save.finish()
-            if save.error:
-                say(f"Step {save.about.step} was not saved: {save.error}")
-
-    getattr(threading, "_register_atexit", atexit.register)(finish_all)
+    if (save := reference()) and not save.awaited:
+        save.finish()
+        if save.error:
+            say(f"Step {save.about.step} was not saved: {save.error}")

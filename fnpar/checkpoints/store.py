@@ -18,7 +18,7 @@ from etils import epath
 
 from fnpar._errors import UsageError
 from fnpar.checkpoints import checksums, manifest
-from fnpar.checkpoints.lock import is_local
+from fnpar.checkpoints.paths import absolute, is_local
 
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _UNFINISHED = re.compile(r"\.unfinished-([0-9]+)(-[0-9a-f]+)?")
@@ -27,10 +27,7 @@ _DAMAGED = re.compile(r"damaged-[0-9]+(-[0-9]+)?")
 
 class Store:
     def __init__(self, directory: epath.PathLike) -> None:
-        self.renames = is_local(directory)
-        if self.renames:
-            directory = os.path.abspath(os.path.expanduser(directory))
-        self.directory = epath.Path(directory)
+        self.directory, self.renames = absolute(directory), is_local(directory)
 
     def folder(self, step: int) -> epath.Path:
         return self.directory / str(step)

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import shutil
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,6 +14,7 @@ from fnpar.checkpoints import arrays, checksums
 from tests.checkpoints.support import (
     PARAMS,
     files,
+    filled,
     flip,
     largest,
     names,
@@ -20,6 +22,7 @@ from tests.checkpoints.support import (
     save_steps,
     snapshot,
     state_at,
+    template,
     usual,
 )
 from tests.replicas import assert_same_bits
@@ -163,13 +166,39 @@ def test_a_reader_follows_a_live_run_that_deletes_its_step(folder, monkeypatch, 
     assert_same_bits(fnpar.Checkpointer(folder).restore_params(PARAMS), state_at(4).params)
 
 
-@pytest.mark.parametrize(("module", "name"), [(checksums, "_checksum"), (arrays, "_read_shard")])
-def test_a_read_error_is_not_damage(folder, monkeypatch, module, name):
+def test_an_error_while_verifying_is_not_damage(folder, monkeypatch):
     def fail(*arguments):
         raise OSError(errno.ESTALE, "Stale file handle")
 
-    monkeypatch.setattr(module, name, fail)
+    monkeypatch.setattr(checksums, "_checksum", fail)
     with pytest.raises(OSError, match=r"Could not read .*3: Stale file handle.*try again"):
         restore(folder)
     monkeypatch.undo()
     assert_same_bits(restore(folder), state_at(3))
+
+
+def test_an_error_while_orbax_reads_is_not_damage(monkeypatch, tmp_path, capfd):
+    """Each file in turn fails to open once it has been verified."""
+    state = filled(template(params=[np.ones(5000, np.float32)] * 8), 1)
+    folder, read, failures = tmp_path / "run", arrays.read, []
+    with fnpar.Checkpointer(folder) as checkpoints:
+        checkpoints.save(state)
+
+    def failing(*arguments):
+        path.rename(tmp_path / "kept")
+        path.symlink_to(path)
+        try:
+            return read(*arguments)
+        finally:
+            (tmp_path / "kept").replace(path)
+
+    monkeypatch.setattr(arrays, "read", failing)
+    for path in files(folder / "1" / "state"):  # noqa: B007
+        try:
+            assert_same_bits(restore(folder, state), state)
+        except OSError as error:
+            failures.append((error.errno, "no sign of damage" in str(error)))
+    assert len(failures) >= 3  # The index, its root and the arrays.
+    assert set(failures) == {(errno.ELOOP, True)}
+    assert names(folder) == ["1"]
+    assert capfd.readouterr().err == ""

@@ -107,8 +107,9 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_a_failed_write_is_raised_by_the_next_call_and_can_be_repeated(tmp_path):
-    shapes = template(1, 1, {"w": np.ones(3_000_000, np.float32)})
+def test_a_failed_write_is_raised_by_the_next_call_and_can_be_repeated(tmp_path, capfd, caplog):
+    """Nothing else is heard of it, though other arrays are still on their way."""
+    shapes = template(1, 1, [np.ones(n, np.float32) for n in (3_000_000, *[20_000] * 20)])
     first, second = filled(shapes, 1), filled(shapes, 2)
     with fnpar.Checkpointer(tmp_path, keep_last=1) as checkpoints:
         checkpoints.save(first)
@@ -122,6 +123,7 @@ def test_a_failed_write_is_raised_by_the_next_call_and_can_be_repeated(tmp_path)
         checkpoints.save(second)
     assert names(tmp_path) == ["2"]
     assert_same_bits(restore(tmp_path, shapes), second)
+    assert (capfd.readouterr().err, caplog.records) == ("", [])
 
 
 def failing(code):

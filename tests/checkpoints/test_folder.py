@@ -18,6 +18,7 @@ from fnpar.checkpoints.lock import FolderLock
 from tests.checkpoints.support import (
     PARAMS,
     names,
+    output_of,
     python,
     restore,
     save_steps,
@@ -213,6 +214,18 @@ def test_the_lock_dies_with_its_process_though_a_forked_child_lives(tmp_path):
     assert names(tmp_path) == []
 
 
+def test_a_forked_child_that_leaves_does_not_unlock(tmp_path):
+    program = """if True:
+        import os, sys
+        from fnpar.checkpoints import FolderLock
+        with FolderLock(sys.argv[1]):
+            if os.fork():
+                os.wait()
+                print(os.listdir(sys.argv[1]))
+    """
+    assert output_of(python("-c", program, tmp_path)) == ["['.lock']\n"]
+
+
 def test_a_lock_file_that_its_holder_has_just_removed_locks_nothing(tmp_path, monkeypatch):
     first, flock = FolderLock(tmp_path).__enter__(), fcntl.flock
 
@@ -223,6 +236,28 @@ def test_a_lock_file_that_its_holder_has_just_removed_locks_nothing(tmp_path, mo
     monkeypatch.setattr(fcntl, "flock", after_release)
     with FolderLock(tmp_path), pytest.raises(fnpar.UsageError), FolderLock(tmp_path):
         pass
+
+
+@pytest.mark.parametrize("writable", [True, False], ids=["own", "another user's"])
+def test_the_lock_is_flock_on_the_file_as_in_every_release(tmp_path, monkeypatch, writable):
+    file, access = tmp_path / ".lock", os.access
+    monkeypatch.setattr(
+        os, "access", lambda path, mode: (writable or path != file) and access(path, mode)
+    )
+    file.write_text("process 1 on there")
+    with file.open() as theirs:
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        with pytest.raises(fnpar.UsageError, match=r"\(process 1 on there\)"), FolderLock(tmp_path):
+            pass
+    with FolderLock(tmp_path), file.open() as theirs, pytest.raises(BlockingIOError):
+        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    assert names(tmp_path) == []
+
+
+def test_an_object_store_is_not_locked(tmp_path, monkeypatch):
+    monkeypatch.setattr("fnpar.checkpoints.lock.is_local", lambda path: False)
+    with FolderLock(tmp_path / "bucket"), FolderLock(tmp_path / "bucket"):
+        assert names(tmp_path) == []
 
 
 def test_a_file_system_without_locks_gives_a_warning(tmp_path, monkeypatch):

@@ -117,15 +117,30 @@ def test_any_device_count_that_divides_the_replicas(folder, devices):
     assert_same_form(restored, template(devices))
 
 
-def test_only_distinct_shards_are_read(folder, monkeypatch):
-    shapes, read = [], arrays._read_shard
-    monkeypatch.setattr(
-        arrays, "_read_shard", lambda *args: shapes.append((data := read(*args)).shape) or data
+def test_only_distinct_shards_are_read_and_a_few_at_a_time(folder, monkeypatch):
+    shapes, put = [], jax.device_put
+    monkeypatch.setattr(arrays, "_ELEMENTS_AT_ONCE", 200)
+    expected, like = state_at(3), template(4)
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "device_put", lambda x, *to: shapes.append((x.shape, x)) or put(x, *to))
+        restored = restore(folder, like)
+    assert_same_bits(restored, expected)
+    read = collections.Counter(shape for shape, _ in {(s, id(x)) for s, x in shapes})
+    assert read[3, 40] == 1  # The kernel, which four devices hold.
+    assert read[1, 3, 40] == 8  # Each replica's two moments.
+    assert (4, 3, 40) not in read
+
+
+def test_devices_that_got_one_shard_do_not_share_its_memory(tmp_path):
+    """The CPU back end borrows host memory that happens to be aligned, as some of these are."""
+    state = filled(template(4, 4, [np.ones(64 + i, np.float32) for i in range(24)], SGD), 1)
+    save(tmp_path, state)
+    grown = jax.jit(lambda xs: [x + 1 for x in xs], donate_argnums=0)(
+        restore(tmp_path, state).params
     )
-    restore(folder, template(4))
-    assert shapes.count((3, 40)) == 1  # The kernel, which four devices hold.
-    assert shapes.count((1, 3, 40)) == 8  # Each replica's two moments.
-    assert (4, 3, 40) not in shapes
+    for after, before in zip(grown, state.params, strict=True):
+        for shard in after.addressable_shards:
+            np.testing.assert_array_equal(shard.data, np.asarray(before) + 1)
 
 
 def test_another_layout_of_a_sharded_leaf(tmp_path):
@@ -346,19 +361,20 @@ def test_an_abstract_mesh_is_refused(folder):
         restore(folder, shapes)
 
 
-def test_restoring_needs_no_orbax_and_a_forgotten_close_loses_nothing(folder):
+def test_orbax_is_not_heard_and_a_forgotten_close_loses_nothing(folder):
     program = """if True:
         import logging, sys, fnpar
         from tests.checkpoints.support import filled, template
         logging.basicConfig()
         checkpoints = fnpar.Checkpointer(sys.argv[1])
-        print(int(checkpoints.restore(template(1)).step), "orbax.checkpoint" in sys.modules)
-        logging.getLogger("absl").setLevel(logging.INFO)
+        import orbax.checkpoint
+        (logger := logging.getLogger("absl")).setLevel(logging.INFO)
+        print(int(checkpoints.restore(template(1)).step), logger.filters)
         checkpoints.save(filled(template(1), 4))
         if (3, 12) <= sys.version_info < (3, 12, 3):  # These start no thread once the program ends.
             checkpoints.close()
     """
-    assert output_of(python("-c", program, folder)) == ["3 False\n"]
+    assert output_of(python("-c", program, folder)) == ["3 []\n"]
     assert_same_bits(restore(folder), state_at(4))
 
 
