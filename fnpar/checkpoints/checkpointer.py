@@ -32,14 +32,16 @@ class Checkpointer:
     """Saves a `TrainState`, or a pytree of them, in `directory/<step>`, and restores it.
 
     A step is written in the background, appears whole or not at all, and is verified by checksums
-    when it is read. It restores on any devices whose number divides its replicas::
+    when it is read. It restores on any devices whose number divides its replicas.
 
-        with fnpar.Checkpointer("runs/first/checkpoints") as checkpoints:
-            state = checkpoints.restore(state)
-            for step in range(int(state.step), 10_000):
-                state, metrics = train_step(state, batch_at(step))
-                if (step + 1) % 500 == 0:
-                    checkpoints.save(state)
+    ```python
+    with fnpar.Checkpointer("runs/first/checkpoints") as checkpoints:
+        state = checkpoints.restore(state)
+        for step in range(int(state.step), 10_000):
+            state, metrics = train_step(state, batch_at(step))
+            if (step + 1) % 500 == 0:
+                checkpoints.save(state)
+    ```
 
     The first `restore` or `save` locks the folder against other runs until `close`. In a job of
     several processes, all of them make the same calls.
@@ -174,8 +176,12 @@ class Checkpointer:
         """The parameters of the newest sound step, or of `step`, in the form of `params`.
 
         The strategy, the optimizer and the replicas do not matter. This writes and locks nothing,
-        so it also works on the folder of a live run. For a pytree of states, `params` is that
-        pytree of their parameters.
+        so it also works on the folder of a live run.
+
+        Args:
+            params: The template, of arrays or their shapes. For a pytree of states, it is that
+                pytree of their parameters.
+            step: Read this step and no other.
         """
         _check_step(step)
         self.wait()
@@ -265,7 +271,9 @@ class Checkpointer:
             )
 
 
-def retention_of(checkpointer: Checkpointer, *, default_best: tuple[str, str] | None) -> Retention:
+def retention_of(
+    checkpointer: Checkpointer, default_best: tuple[str, str] | None = None
+) -> Retention:
     """What `checkpointer` keeps. If no best step, it takes on `default_best`'s metric and mode."""
     kept = checkpointer._retention
     if default_best and kept.keep_best is None:

@@ -65,12 +65,10 @@ def load(store: Store, step: int | None, items: Items) -> Loaded | None:
     damaged: dict[int, str] = {}
     while (chosen := on_first_process(lambda: _next(store, step, damaged))) is not None:
         attempt = _Attempt(store, chosen, items)
-        problem = attempt.run(attempt.survey, alike=True)
-        if problem is None:
-            problem = attempt.run(attempt.verify)
-        if problem is None:
-            problem = attempt.run(attempt.read)
-        if problem is None:
+        for phase in (attempt.survey, attempt.verify, attempt.read):
+            if (problem := attempt.run(phase, alike=phase == attempt.survey)) is not None:
+                break
+        else:
             # Not before all have agreed: these are computations that they must run in step.
             values = {
                 name: list(map(arrays.retyped, attempt.values[name], item.values))

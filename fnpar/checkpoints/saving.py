@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import errno
@@ -77,8 +78,8 @@ class Save:
             except Exception as error:  # Whatever it is, the other processes have to hear of it.
                 self.error = error
             self._meanwhile = stack.pop_all()
-        # `atexit` would be too late: by then Python has shut down the threads that a save needs.
-        threading._register_atexit(_finish_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
+        # `atexit` comes after Python has shut down the thread pools that a save needs.
+        getattr(threading, "_register_atexit", atexit.register)(_finish_at_exit, weakref.ref(self))
         threading.Thread(target=self._run, name="fnpar-checkpoint").start()
 
     def finish(self, *, failing: bool = False) -> None:

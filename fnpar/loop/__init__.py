@@ -8,8 +8,9 @@ from fnpar.loop.consistency import tree_sha256
 from fnpar.loop.early_stopping import EarlyStopping
 from fnpar.loop.evaluation import evaluate
 from fnpar.loop.feeds import Position, global_batch, local_rows
-from fnpar.loop.fitting import StepReport, Stopped, fit
-from fnpar.loop.logs import RunFolder, describe, plain, write_atomically
+from fnpar.loop.fitting import fit
+from fnpar.loop.logs import RunFolder, format_metrics, jsonable, write_atomically
+from fnpar.loop.running import StepReport, Stopped
 
 __all__ = [
     "EarlyStopping",
@@ -17,12 +18,12 @@ __all__ = [
     "RunFolder",
     "StepReport",
     "Stopped",
-    "describe",
     "evaluate",
     "fit",
+    "format_metrics",
     "global_batch",
+    "jsonable",
     "local_rows",
-    "plain",
     "tree_sha256",
     "write_atomically",
 ]

@@ -6,23 +6,23 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from fnpar._checks import is_number
 from fnpar._errors import UsageError
+from fnpar.checkpoints import Retention
 from fnpar.cluster import agreement
-
-if TYPE_CHECKING:
-    from fnpar.checkpoints import Retention
 
 
 @dataclasses.dataclass(frozen=True)
 class EarlyStopping:
     """Has `fit` end a run once a metric of its evaluations has stopped improving.
 
-    `fit` then saves and returns the last state. The best is kept among the checkpoints::
+    `fit` then saves and returns the last state. The best is kept among the checkpoints:
 
-        best = checkpointer.restore(state, step=checkpointer.best_step()).synchronized()
+    ```python
+    best = checkpointer.restore(state, step=checkpointer.best_step()).synchronized()
+    ```
 
     Attributes:
         metric: A name in the evaluation's result; in nested dicts, as in "validation/loss".

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, map_per_replica
-from fnpar.loop.feeds import count_examples, indexed_batches, is_stream, streamed_batches
+from fnpar.loop.feeds import count_examples, masked_batches
 from fnpar.step import TrainState
 
 Measure = Callable[[TrainState, PyTree], Mapping[str, jax.Array]]
@@ -26,11 +26,14 @@ def evaluate(
 ) -> dict[str, float]:
     """The mean over `data` of each value that `measure` gives for an example.
 
-        def measure(state, batch):
-            logits = model(state.params, batch["inputs"])
-            return {"accuracy": logits.argmax(-1) == batch["labels"]}
+    ```python
+    def measure(state, batch):
+        logits = model(state.params, batch["inputs"])
+        return {"accuracy": logits.argmax(-1) == batch["labels"]}
 
-        fnpar.evaluate(measure, state, test)  # {"accuracy": 0.97, "examples": 360}
+
+    fnpar.evaluate(measure, state, test)  # {"accuracy": 0.97, "examples": 360}
+    ```
 
     The devices share the work, so every process must call this; all get the same result. The last
     batch is padded and the padding dropped, so the size of `data` need not divide by anything.
@@ -50,7 +53,6 @@ def evaluate(
     """
     if batch_size_per_replica < 1:
         raise UsageError(f"batch_size_per_replica is {batch_size_per_replica}; use 1 or more.")
-    read = streamed_batches if is_stream(data) else indexed_batches
     measure_batch = jax.jit(_measure_batch, static_argnums=0, out_shardings=state.layout.replicated)
     totals: dict[str, float] = collections.defaultdict(float)
 
@@ -63,7 +65,7 @@ def evaluate(
     with state.layout.context():
         shared = _shared(state)
     size = batch_size_per_replica * state.replicas
-    with contextlib.closing(read(data, size, state.mesh)) as batches:
+    with contextlib.closing(masked_batches(data, size, state.mesh)) as batches:
         for batch, real in batches:  # The user's iterator runs outside the mesh's context.
             examples += int(real.sum())
             with state.layout.context():

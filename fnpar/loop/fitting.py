@@ -6,7 +6,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from etils import epath
@@ -14,19 +14,23 @@ from etils import epath
 from fnpar._checks import is_number
 from fnpar._errors import UsageError
 from fnpar._trees import named_leaves
+from fnpar.checkpoints import Checkpointer, retention_of
 from fnpar.cluster import agreement, on_first_process, preemption
 from fnpar.loop.early_stopping import EarlyStopping, Referee
-from fnpar.loop.feeds import Feed, Position, ShuffledFeed, StreamFeed, count_examples, sources
-from fnpar.loop.logs import DeferredMetrics, Journal, RunFolder, check_usable
+from fnpar.loop.feeds import (
+    Feed,
+    Position,
+    ShuffledFeed,
+    StreamFeed,
+    as_rows,
+    count_examples,
+    is_stream,
+)
+from fnpar.loop.logs import DeferredMetrics, Journal, RunFolder, check_tensorboard
 from fnpar.loop.profiling import ProfileWindow
-from fnpar.loop.running import Evaluation, Loop, Step, StepReport, Stopped
+from fnpar.loop.running import Evaluation, Loop, Step, StepReport
 from fnpar.loop.timer import SharedTimer
 from fnpar.step import ParallelStep, states_in
-
-if TYPE_CHECKING:
-    from fnpar.checkpoints import Checkpointer, Retention
-
-__all__ = ["StepReport", "Stopped", "fit"]
 
 
 def fit(
@@ -54,8 +58,10 @@ def fit(
 ) -> Any:
     """Trains on batches of `data`, and returns the synchronized final state.
 
-        state = fnpar.fit(train_step, state, {"x": x, "y": y}, batch_size_per_replica=32,
-                          epochs=2, directory="runs/first")
+    ```python
+    data = {"x": x, "y": y}
+    state = fnpar.fit(step, state, data, batch_size_per_replica=32, epochs=2, directory="runs/a")
+    ```
 
     The same call again resumes from the newest sound checkpoint, and ends with the same bits as an
     uninterrupted run. The order of examples follows from the state's seed alone, whatever the
@@ -103,6 +109,9 @@ def fit(
         tensorboard: Whether to write the log's numbers to `directory/tensorboard` too.
         progress: Whether to show progress on standard error.
 
+    Returns:
+        The state after the last step, synchronized, or the same pytree of states.
+
     Raises:
         Stopped: After SIGTERM or Ctrl-C.
         UsageError: For an unusable argument, a folder in use by another run, processes that were
@@ -119,7 +128,7 @@ def fit(
     amounts = {"epochs": epochs, "checkpoint_seconds": checkpoint_seconds}
     _check_positive(counts, numbers.Integral, "a whole number")
     _check_positive(amounts, numbers.Real, "a finite number")
-    streaming = sources.is_stream(data)
+    streaming = is_stream(data)
     if (steps and epochs) or not (steps or epochs or streaming):
         raise UsageError("Give the run's length as either steps or epochs.")
     if eval_every and evaluation is None:
@@ -146,7 +155,7 @@ def fit(
             f"fit needs a TrainState, not {type(state).__name__}; make one with "
             "fnpar.TrainState.create(params, strategy)."
         )
-    rows = None if streaming else sources.as_rows(data)
+    rows = None if streaming else as_rows(data)
     epoch_size = None if streaming else count_examples(rows)
     if jax.process_count() > 1:  # The state and the step compare parameters and program themselves.
         settings: dict[str, Any] = {
@@ -157,7 +166,7 @@ def fit(
             "resize": resize,
             "tensorboard": tensorboard,
             "saving": directory is not None or checkpointer is not None,
-            "retention": _retention(checkpointer),
+            "retention": checkpointer and retention_of(checkpointer),
             "data is an iterable": streaming,
             "data is an iterator": isinstance(data, Iterator),
         }
@@ -169,9 +178,9 @@ def fit(
         if directory is not None:
             folder = directory if isinstance(directory, RunFolder) else RunFolder(directory)
             if tensorboard:
-                on_first_process(lambda: check_usable(folder.path))
+                on_first_process(lambda: check_tensorboard(folder.path))
             path, on_start = stack.enter_context(folder).path, folder.on_start
-            checkpointer = checkpointer or stack.enter_context(_default_checkpointer(path))
+            checkpointer = checkpointer or stack.enter_context(Checkpointer(path / "checkpoints"))
         position, saved = None, {}
         if checkpointer is not None:
             state = checkpointer.restore(state, resize=resize)
@@ -181,7 +190,8 @@ def fit(
         if position is None:
             done = int(first.step)
             position = Position(done, done * (batch_size_per_replica or 0) * first.replicas)
-        referee = Referee(early_stopping, _retention(checkpointer, early_stopping), saved)
+        best = early_stopping and (early_stopping.metric, early_stopping.mode)
+        referee = Referee(early_stopping, checkpointer and retention_of(checkpointer, best), saved)
 
         feed: Feed
         sizes: dict[str, Any] = {"batch_size_per_replica": batch_size_per_replica}
@@ -200,10 +210,19 @@ def fit(
             feed = ShuffledFeed(rows, first, position, **sizes)
         stack.callback(feed.close)
 
+        deferred = None
+        period = min(one.strategy.period for one in states_in(state))
+        if period > 1 and isinstance(step, ParallelStep) and not callbacks:
+            step, deferred = step._unreduced, DeferredMetrics(states_in(state))
         # Only now, when nothing is left to refuse in the checkpoint, is the log cut back to it.
         last = feed.last
         journal = Journal(
-            path, step=position.step, steps=last, show=progress, tensorboard=tensorboard
+            path,
+            step=position.step,
+            steps=last,
+            show=progress,
+            tensorboard=tensorboard,
+            deferred=deferred,
         )
         stack.callback(journal.close)
         if position.step:
@@ -215,14 +234,9 @@ def fit(
             if profile[0] > (last or math.inf) or profile[1] <= position.step:
                 journal.say(f"No profile: steps {profile[0]} to {profile[1]} will not be run.")
         stack.enter_context(preemption.catching())
-        deferred = None
-        period = min(one.strategy.period for one in states_in(state))
-        if period > 1 and isinstance(step, ParallelStep) and not callbacks:
-            step, deferred = step._unreduced, DeferredMetrics(states_in(state))
         return Loop(
             step=step,
             feed=feed,
-            deferred=deferred,
             position=position,
             journal=journal,
             evaluation=evaluation,
@@ -237,22 +251,6 @@ def fit(
             window=window,
             on_start=on_start,
         ).run(state)
-
-
-def _default_checkpointer(directory: epath.Path) -> Checkpointer:
-    from fnpar.checkpoints import Checkpointer
-
-    return Checkpointer(directory / "checkpoints")
-
-
-def _retention(
-    checkpointer: Checkpointer | None, rule: EarlyStopping | None = None
-) -> Retention | None:
-    if checkpointer is None:
-        return None
-    from fnpar.checkpoints import retention_of
-
-    return retention_of(checkpointer, default_best=(rule.metric, rule.mode) if rule else None)
 
 
 def _check_positive(values: Mapping[str, Any], kind: Any, description: str) -> None:

@@ -6,34 +6,22 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax.profiler import StepTraceAnnotation, TraceAnnotation
 
 from fnpar._errors import Diverged
 from fnpar._trees import PyTree
+from fnpar.checkpoints import Checkpointer
 from fnpar.cluster import preemption, watchdog
 from fnpar.loop.consistency import check_drift, first_non_finite
 from fnpar.loop.early_stopping import Referee
 from fnpar.loop.feeds import Feed, Position
-from fnpar.loop.logs import (
-    DeferredMetrics,
-    Event,
-    Journal,
-    check_names,
-    merged,
-    plain,
-    read_fields,
-    readable,
-    scalars,
-)
+from fnpar.loop.logs import Event, Journal, scalars
 from fnpar.loop.profiling import ProfileWindow
 from fnpar.loop.timer import SharedTimer
 from fnpar.step import TrainState, map_states, states_in
-
-if TYPE_CHECKING:
-    from fnpar.checkpoints import Checkpointer
 
 Step = Callable[[Any, PyTree], tuple[Any, PyTree]]
 Evaluation = Callable[[Any], Mapping[str, float]]
@@ -68,6 +56,7 @@ class Stopped(SystemExit):
     takes an unfinished run for a finished one.
 
     Attributes:
+        code: The exit code, which is 128 plus the signal's number.
         state: The state at the stop, from which another `fit` goes on.
     """
 
@@ -82,7 +71,6 @@ class Loop:
 
     step: Step
     feed: Feed
-    deferred: DeferredMetrics | None
     position: Position
     journal: Journal
     evaluation: Evaluation | None
@@ -100,11 +88,11 @@ class Loop:
     def run(self, state: Any) -> Any:
         try:
             return self._run(state)
-        except Exception:
+        except Exception:  # Whatever ends the run, the steps before it belong in the log.
             # Other processes may not have met this error, and would not join the reduction.
             if jax.process_count() == 1:
-                with contextlib.suppress(Exception):
-                    self._sync_log()
+                with contextlib.suppress(OSError, RuntimeError):
+                    self.journal.sync()
             raise
 
     def _run(self, state: Any) -> Any:
@@ -117,6 +105,7 @@ class Loop:
         while ending is None:
             with TraceAnnotation("fnpar/data"):
                 batch = self.feed.take()
+            examples = len(jax.tree.leaves(batch)[0])
             if self.window:
                 self.window.before(position.step + 1, self.step, state, batch)
             with StepTraceAnnotation("fnpar/step", step_num=position.step + 1):
@@ -125,7 +114,7 @@ class Loop:
                 self._begin(state, metrics)
                 origin = time.monotonic() - position.seconds
             position.step += 1
-            position.examples += self.feed.batch_size
+            position.examples += examples
             position.seconds = round(time.monotonic() - origin, 4)
             ending = self._after_step(state, metrics)
             if self.window:
@@ -140,7 +129,7 @@ class Loop:
             return self.feed.more()
 
     def _begin(self, state: Any, metrics: PyTree) -> None:
-        check_names(metrics.value.metrics if self.deferred else metrics)
+        self.journal.check(metrics)
         if self.on_start and self.feed.last is not None:
             self.on_start(self.feed.last)
         self.journal.event("start", self.position.step, states_in(state))
@@ -154,7 +143,7 @@ class Loop:
             jax.block_until_ready(state)  # A step that hangs is a stall, and must not be excused.
             with TraceAnnotation("fnpar/evaluation"), watchdog.excused("evaluating"):
                 evaluation = self.evaluation(map_states(TrainState.synchronized, state))
-            values = scalars(plain(readable(evaluation)))
+            values = scalars(evaluation)
             best = self.referee.judge(values, step, scheduled=self._due(self.eval_every))
         ending: Event | None = None
         if last or self.referee.out_of_patience:
@@ -169,7 +158,8 @@ class Loop:
             with TraceAnnotation("fnpar/callback"):
                 callback(report)
         with TraceAnnotation("fnpar/log"):
-            self._log(state, metrics, evaluation, last=ending not in (None, "stop"))
+            record = vars(self.position) | ({} if evaluation is None else {"eval": evaluation})
+            self.journal.add(record, metrics, states_in(state), last=ending not in (None, "stop"))
 
         rings = self.timer is not None and self.timer.rings(step)
         due = best or rings or self._due(self.checkpoint_every)
@@ -185,33 +175,11 @@ class Loop:
         ):
             self._check_health(state, self.max_skipped, saving=saving)
         if self.check_drift_every and (saving or self._due(self.check_drift_every)):
-            self._release()
+            self.journal.release()
             with TraceAnnotation("fnpar/drift_check"):
                 for one in states_in(state):
                     shared = {"params": one.params, "model_state": one.model_state}
                     check_drift({**shared, "extras": one.extras}, one.mesh, self.position.step)
-
-    def _log(
-        self, state: Any, metrics: PyTree, evaluation: Mapping[str, float] | None, *, last: bool
-    ) -> None:
-        record = dataclasses.asdict(self.position)
-        record |= read_fields(states_in(state), self.position.step, last=last)
-        if evaluation is not None:
-            record["eval"] = evaluation
-        if self.deferred is None:
-            self.journal.add(merged(record, metrics))
-            return
-        self.deferred.hold(record, metrics)
-        if self.deferred.is_due(states_in(state), self.position.step) or "eval" in record:
-            self._release()
-
-    def _release(self) -> None:
-        for record in self.deferred.release() if self.deferred else ():
-            self.journal.add(record)
-
-    def _sync_log(self) -> None:
-        self._release()
-        self.journal.sync()
 
     def _due(self, every: int | None) -> bool:
         return every is not None and self.position.step % every == 0
@@ -223,14 +191,14 @@ class Loop:
             with one.layout.context():
                 name = first_non_finite(one.params) if saving or streak >= limit else None
             if name:
-                self._sync_log()
+                self.journal.sync()
                 raise Diverged(
                     f"At step {step}, the parameter {name} is not finite. Non-finite gradients are "
                     "skipped, so look at the optimizer, its learning rate and the initial "
                     "parameters. This state is not saved; max_skipped=None turns the check off."
                 )
             if streak >= limit and not _scale_lags(one):
-                self._sync_log()
+                self.journal.sync()
                 replica = int(one.health.replica)
                 source = f"from replica {replica}" if replica >= 0 else "in the combined update"
                 raise Diverged(
@@ -243,7 +211,7 @@ class Loop:
         if self.checkpointer is None:
             return
         with TraceAnnotation("fnpar/checkpoint"):
-            self._sync_log()  # First, or a kill could leave a checkpoint beyond the log.
+            self.journal.sync()  # First, or a kill could leave a checkpoint beyond the log.
             jax.block_until_ready(state)
             extra = self.position.to_extra(
                 self.feed.epoch_size, iterators=self.feed.place(), **self.referee.to_json()
@@ -253,7 +221,7 @@ class Loop:
             self.timer.restart()
 
     def _finish(self, state: Any, ending: Event, *, trained: bool) -> None:
-        self._sync_log()
+        self.journal.sync()
         step, states = self.position.step, states_in(state)
         if skipped := sum(int(one.health.skipped) for one in states):
             self.journal.say(f"Updates skipped for non-finite values: {skipped}.")

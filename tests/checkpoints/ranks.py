@@ -94,10 +94,10 @@ def lose_a_rank(folder):
 
 
 if __name__ == "__main__":
-    folder, *others = map(Path, sys.argv[2:])
-    if sys.argv[1] == "agree":
+    folder, locked, second = map(Path, sys.argv[2:])
+    if sys.argv[1] == "fnpar":
         fnpar.init(cpu_devices=2)
-        agree(folder, *others)
+        agree(folder, locked)
     else:  # As a program does that knows nothing of fnpar.init.
         jax.config.update("jax_num_cpu_devices", 2)
         address, rank = os.environ["FNPAR_COORDINATOR"], int(os.environ["FNPAR_RANK"])
@@ -109,4 +109,5 @@ if __name__ == "__main__":
             cluster_detection_method="deactivate",
         )
         _compat.start_backends(gloo_host="127.0.0.1")
-        lose_a_rank(folder)
+        agree(folder, locked)
+        lose_a_rank(second)

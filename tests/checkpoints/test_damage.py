@@ -50,6 +50,21 @@ def test_a_flipped_bit_in_each_file(folder):
         flip(path)
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: truncate(path, 9), "has 9 bytes"),
+        (lambda path: path.write_bytes(path.read_bytes() + b"\n"), "bytes instead of"),
+        (lambda path: path.unlink(), "is missing"),
+    ],
+    ids=["truncated", "longer", "missing"],
+)
+def test_a_file_of_another_length(folder, spoil, message):
+    spoil(largest(folder / "3"))
+    assert_falls_back(folder, message)
+
+
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.data())
 def test_random_damage(saved_once, tmp_path_factory, data):

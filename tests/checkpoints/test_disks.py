@@ -72,9 +72,10 @@ def test_a_kill_at_any_point_of_a_save_or_a_deletion(tmp_path):
     with as_if_killed(folder, tmp_path / "copies") as copies:
         save_steps(folder, 2, keep_last=1)
     outcomes = set()
+    expected = {step: state_at(step) for step in (1, 2)}
     for copy in copies:
         restored = restore(copy)  # A warning of damage would fail the test.
-        assert_same_bits(restored, state_at(int(restored.step)))
+        assert_same_bits(restored, expected[int(restored.step)])
         outcomes.add(tuple(names(copy)))
     assert len(copies) > 20
     assert outcomes == {("1",), ("1", "2"), ("2",)}

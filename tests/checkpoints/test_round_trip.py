@@ -239,6 +239,7 @@ TREES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(tree=TREES)
 def test_any_tree_of_params(tmp_path_factory, tree):
@@ -249,6 +250,15 @@ def test_any_tree_of_params(tmp_path_factory, tree):
     assert_same_bits(restore(folder, state), state)
 
 
+def test_parameters_with_awkward_keys(tmp_path):
+    leaf = np.ones(3, np.float32)
+    tree = {"": leaf, ".": {"..": leaf, " ": [leaf, {}]}, "a/b": leaf, "%2E": leaf, "é'": leaf}
+    state = filled(template(params=tree, strategy=SGD), 1)
+    save(tmp_path, state)
+    assert_same_bits(restore(tmp_path, state), state)
+
+
+@pytest.mark.slow
 def test_the_example_restores_with_orbax_alone_on_other_devices(folder):
     example = python(
         "-X", "importtime", "examples/restore_with_orbax.py", folder / "3", "--devices", 5
@@ -261,7 +271,11 @@ def test_the_example_restores_with_orbax_alone_on_other_devices(folder):
 
 
 @pytest.mark.parametrize(
-    "rule", [fnpar.rules.top_k(0.9, min_size=8), fnpar.rules.one_bit(min_size=8)]
+    "rule",
+    [
+        fnpar.rules.top_k(0.9, min_size=8),
+        pytest.param(fnpar.rules.one_bit(min_size=8), marks=pytest.mark.slow),
+    ],
 )
 def test_residuals_follow_their_parameters_when_fields_are_reordered(tmp_path, rule):
     strategy = fnpar.strategies.synchronous(optax.sgd(0.1), rule)

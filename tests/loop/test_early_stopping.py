@@ -7,7 +7,8 @@ import fnpar
 from fnpar import UsageError
 from fnpar.loop.early_stopping import EarlyStopping
 from tests.loop import toy
-from tests.loop.test_fit import assert_same_bits, at_step
+from tests.loop.toy import at_step
+from tests.replicas import assert_same_bits
 
 NAN = math.nan
 LOCAL = fnpar.strategies.local_sgd(optax.sgd(toy.RATE), 3)

@@ -8,17 +8,10 @@ import pytest
 
 import fnpar
 from fnpar import UsageError
-from fnpar.checkpoints.lock import FolderLock
+from fnpar.checkpoints import FolderLock
 from tests.loop import toy
-
-
-def at_step(number, action):
-    return lambda report: action() if report.step == number else None
-
-
-def assert_same_bits(left, right):
-    for a, b in zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True):
-        np.testing.assert_array_equal(a, b, strict=True)
+from tests.loop.toy import at_step
+from tests.replicas import assert_same_bits
 
 
 def test_fit_is_momentum_sgd_over_whole_epochs(tmp_path):
@@ -172,12 +165,8 @@ def test_a_streak_of_skipped_updates_names_the_step_and_the_replica(tmp_path):
 
 
 def test_drift_is_found_before_it_is_saved(tmp_path):
-    @fnpar.parallelize
-    def checked(state, batch):
-        return toy.replica_step(state, batch)
-
     def flip_a_bit_on_device_1(state, batch):
-        state, metrics = checked(state, batch)
+        state, metrics = toy.step(state, batch)
         if int(state.step) == 3:
             w = state.params["w"]
             copies = [np.array(shard.data) for shard in w.addressable_shards]
@@ -225,36 +214,6 @@ def test_a_tree_of_states(tmp_path):
         states = {"a": toy.new_state(), "b": toy.new_state()}
         states = toy.fit(states, step=step, steps=steps, directory=tmp_path)
     np.testing.assert_allclose(states["b"].params["w"], toy.fit(steps=5).params["w"], atol=1e-6)
-
-
-def test_the_loop_runs_ahead_of_metrics_that_are_not_ready(tmp_path, monkeypatch):
-    monkeypatch.setattr(type(jax.numpy.zeros(())), "is_ready", lambda self: False)
-    sizes = []
-    note = [lambda report: sizes.append((tmp_path / "metrics.jsonl").stat().st_size)]
-    toy.fit(steps=6, directory=tmp_path, callbacks=note)
-    assert sizes == [0] * 6
-    assert len(toy.records(tmp_path)) == 6
-
-
-def test_plain_lines_without_a_terminal(capsys):
-    toy.fit(steps=40, evaluation=lambda state: {"score": 0.5}, progress=True)
-    output = capsys.readouterr()
-    lines = output.err.splitlines()
-    assert output.out == ""
-    assert lines[0].startswith("step 1/40  loss ")
-    assert lines[-2].startswith("step 40/40  loss ")
-    assert lines[-1] == "step 40/40  eval  score 0.5"
-    assert len(lines) < 10
-
-
-def test_a_bar_on_a_terminal_shows_names_as_text(capsys, monkeypatch):
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("COLUMNS", "120")
-    toy.fit(steps=3, evaluation=lambda state: {"[/bold]:smile:\x1b[2J": 1.0}, progress=True)
-    shown = capsys.readouterr().err
-    assert "━" in shown
-    assert r"'[/bold]:smile:\x1b[2J' 1" in shown
 
 
 @pytest.mark.parametrize(

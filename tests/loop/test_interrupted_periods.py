@@ -10,7 +10,7 @@ import pytest
 
 import fnpar
 from tests.loop import toy
-from tests.loop.test_periods import logged
+from tests.loop.toy import logged
 from tests.replicas import assert_close, assert_same_bits
 
 ADASUM = fnpar.strategies.adasum(optax.sgd(toy.RATE), period=4)

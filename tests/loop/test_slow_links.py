@@ -11,6 +11,8 @@ import pytest
 from tests.loop import toy
 from tests.loop.shipped_ranks import NAMES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):

@@ -18,6 +18,7 @@ DATA = {
     "y": _random.normal(size=EXAMPLES).astype(np.float32),
     "id": np.arange(EXAMPLES, dtype=np.int32),
 }
+ITEMS = [{name: x[i] for name, x in DATA.items()} for i in range(EXAMPLES)]
 MEAN = fnpar.strategies.mean(optax.sgd(RATE, momentum=MOMENTUM))
 ADASUM = fnpar.strategies.adasum(optax.sgd(RATE, momentum=MOMENTUM))
 
@@ -89,3 +90,11 @@ def ids_seen(folder):
 
 def saved_steps(folder):
     return sorted(int(x.name) for x in (folder / "checkpoints").iterdir() if x.name.isdigit())
+
+
+def at_step(number, action):
+    return lambda report: action() if report.step == number else None
+
+
+def logged(folder):
+    return [{k: v for k, v in r.items() if k != "seconds"} for r in records(folder)]

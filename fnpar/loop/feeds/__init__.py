@@ -1,10 +1,15 @@
-"""Where the loop gets its batches, and how it finds its place in them after a restart."""
+"""Where the loop gets its batches, and how it finds its place in them after a restart.
+
+`fit` reads a `Feed`: `shuffled` is that of random-access data, and `streams` that of an iterable.
+`evaluate` reads `masked_batches`.
+"""
 
 from fnpar.loop.feeds.batches import count_examples, global_batch, local_rows
-from fnpar.loop.feeds.indexed import Feed, ShuffledFeed
-from fnpar.loop.feeds.padding import indexed_batches, streamed_batches
+from fnpar.loop.feeds.feed import Feed
+from fnpar.loop.feeds.padding import masked_batches
 from fnpar.loop.feeds.position import Position
-from fnpar.loop.feeds.sources import is_stream
+from fnpar.loop.feeds.shuffled import ShuffledFeed
+from fnpar.loop.feeds.sources import as_rows, is_stream
 from fnpar.loop.feeds.streams import StreamFeed
 
 __all__ = [
@@ -12,11 +17,10 @@ __all__ = [
     "Position",
     "ShuffledFeed",
     "StreamFeed",
+    "as_rows",
     "count_examples",
     "global_batch",
-    "indexed_batches",
     "is_stream",
     "local_rows",
-    "sources",
-    "streamed_batches",
+    "masked_batches",
 ]

@@ -20,6 +20,13 @@ def local_rows(batch_size: int, mesh: Mesh) -> np.ndarray:
     """The rows of a global batch that this process's replicas work on, in ascending order.
 
     They need not be contiguous: that depends on the order of the devices in `mesh`.
+
+    Args:
+        batch_size: The number of rows in the global batch.
+        mesh: The state's mesh.
+
+    Returns:
+        The rows' indices.
     """
     devices = mesh.shape["data"]
     if batch_size < 1 or batch_size % devices:
@@ -37,8 +44,10 @@ def global_batch(local: PyTree, mesh: Mesh) -> PyTree:
     Every process calls this, and nothing is sent between them. In a lone process the part is the
     whole batch.
 
-        rows = fnpar.local_rows(1024, state.mesh)
-        batch = fnpar.global_batch(read(indices[rows]), state.mesh)
+    ```python
+    rows = fnpar.local_rows(1024, state.mesh)
+    batch = fnpar.global_batch(read(indices[rows]), state.mesh)
+    ```
 
     Args:
         local: A pytree of arrays that hold, in order, the rows that `local_rows` names.

@@ -17,12 +17,16 @@ from fnpar.cluster import together
 from fnpar.loop.feeds.batches import count_examples, global_batch, local_blocks, read_batches
 from fnpar.loop.feeds.cursor import close_if_ours
 from fnpar.loop.feeds.parts import check_parts, describe_part, read_part
-from fnpar.loop.feeds.sources import as_rows
+from fnpar.loop.feeds.sources import as_rows, is_stream
 
 Masked = Generator[tuple[PyTree, np.ndarray], None, None]
 
 
-def indexed_batches(data: Any, most: int, mesh: Mesh) -> Masked:
+def masked_batches(data: Any, most: int, mesh: Mesh) -> Masked:
+    return (_streamed if is_stream(data) else _indexed)(data, most, mesh)
+
+
+def _indexed(data: Any, most: int, mesh: Mesh) -> Masked:
     """Batches of up to `most` rows of random-access data, the last padded with its last example."""
     rows = as_rows(data)
     examples, devices = count_examples(rows), mesh.shape["data"]
@@ -34,7 +38,7 @@ def indexed_batches(data: Any, most: int, mesh: Mesh) -> Masked:
             yield batch, np.arange(start, start + size) < examples
 
 
-def streamed_batches(data: Iterable[Any], most: int, mesh: Mesh) -> Masked:
+def _streamed(data: Iterable[Any], most: int, mesh: Mesh) -> Masked:
     """Batches of up to `most` rows from each process's own iterable, until all have ended.
 
     A process that has ended goes on with padding, since every batch takes all of them.

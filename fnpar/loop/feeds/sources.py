@@ -125,7 +125,7 @@ class Examples:
     def _read(self, index: int) -> PyTree:
         try:
             example = self._source[index]
-        except Exception as error:
+        except Exception as error:  # Whatever the user's source raises goes on, with a note.
             error.add_note(f"Raised by the data's example {index}.")
             raise
         return as_arrays(example, f"Example {index}")

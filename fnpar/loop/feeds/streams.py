@@ -14,6 +14,7 @@ from fnpar._trees import PyTree
 from fnpar.cluster import agreement, together, watchdog
 from fnpar.loop.feeds.batches import global_batch, local_blocks
 from fnpar.loop.feeds.cursor import Cursor, Mark, encode
+from fnpar.loop.feeds.feed import Feed
 from fnpar.loop.feeds.parts import check_parts, describe_part, warn
 from fnpar.loop.feeds.position import Position
 from fnpar.step import TrainState
@@ -23,13 +24,11 @@ from fnpar.step import TrainState
 _BATCHES_BETWEEN_MEETINGS = 8
 
 
-class StreamFeed:
+class StreamFeed(Feed):
     """The batches of a run, from each process's own iterable. All processes make the same calls.
 
     It reads on the caller's thread, while the devices work on the steps that are queued.
     """
-
-    epoch_size = None
 
     def __init__(
         self,
@@ -46,7 +45,6 @@ class StreamFeed:
     ) -> None:
         self.last = steps
         self._mesh, self._saving, self._say = state.mesh, saving, say
-        self._all_replicas = state.replicas
         self._replicas = state.replicas // state.mesh.shape["data"] * len(local_blocks(state.mesh))
         self._step = position.step
         self._resume_at = None if saved is None else _own_place(saved)
@@ -77,11 +75,6 @@ class StreamFeed:
         self._first, self._ended, self._announced = True, False, False
         self._failed = False
         self._own_error: Exception | None = None
-
-    @property
-    def batch_size(self) -> int:
-        assert self._cursor.rows
-        return self._cursor.rows // self._replicas * self._all_replicas
 
     def more(self) -> bool:
         """Whether another step follows. An error counts as one, and `take` raises it in turn."""
@@ -127,7 +120,7 @@ class StreamFeed:
                 while len(marks) < wanted and (mark := self._cursor.read()):
                     self._check(mark)
                     marks.append(mark)
-        except Exception as error:
+        except Exception as error:  # The user's iterator failed; `take` raises it on all processes.
             self._own_error = error
         first, self._first = self._first, False
         parts = [

@@ -1,4 +1,4 @@
-"""A run's folder: one run at a time, and no half-written file."""
+"""A run's folder, which takes one run at a time."""
 
 from __future__ import annotations
 
@@ -9,21 +9,8 @@ from typing import Self
 from etils import epath
 
 from fnpar._errors import UsageError
-from fnpar.checkpoints import FolderLock, is_local
+from fnpar.checkpoints import FolderLock
 from fnpar.cluster import on_first_process
-
-
-def write_atomically(path: epath.Path, content: bytes) -> None:
-    """Replaces the file, so that at any moment it holds either the old content or the new."""
-    if not is_local(path):  # An object appears only when it is complete.
-        path.write_bytes(content)
-        return
-    draft = path.with_name(f".{path.name}.part")
-    with open(draft, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(draft, path)
 
 
 class RunFolder:
@@ -36,11 +23,8 @@ class RunFolder:
     """`fit` calls it with the run's last step once the first has run, and it can refuse no more."""
 
     def __init__(self, path: epath.PathLike) -> None:
-        self.path = epath.Path(path)
-        if is_local(self.path):
-            self.path = epath.Path(os.path.abspath(os.path.expanduser(self.path)))
-        self._lock = FolderLock(self.path)
-        self._depth = 0
+        self._lock = FolderLock(path)
+        self.path, self._depth = self._lock.path, 0
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)

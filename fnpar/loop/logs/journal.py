@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Sequence
 
 import jax
 from etils import epath
 
+from fnpar._trees import PyTree
+from fnpar.loop.logs import fields
+from fnpar.loop.logs.deferral import DeferredMetrics, merged
 from fnpar.loop.logs.events import Event, log_event
-from fnpar.loop.logs.fields import Announcer
+from fnpar.loop.logs.files import LogFile
 from fnpar.loop.logs.progress import open_display
-from fnpar.loop.logs.records import Backlog, MetricsFile, Record, readable
+from fnpar.loop.logs.records import Record, check_names, jsonable, readable
 from fnpar.loop.logs.tensorboard import ScalarsFile
 from fnpar.step import TrainState
 
 
 class Journal:
-    """Passes records on as the devices finish them, without making the loop wait."""
+    """Passes records on as the devices finish them, without making the loop wait.
+
+    All processes make the same calls on it, since gathering a metric takes all of them.
+    """
 
     def __init__(
         self,
@@ -27,15 +34,15 @@ class Journal:
         steps: int | None,
         show: bool,
         tensorboard: bool = False,
+        deferred: DeferredMetrics | None = None,
     ) -> None:
         first = jax.process_index() == 0
-        self._directory = directory
-        self._backlog, self._announcer = Backlog(), Announcer()
-        self._files: list[MetricsFile | ScalarsFile] = []
+        self._directory, self._deferred, self._announcer = directory, deferred, fields.Announcer()
+        self._waiting: collections.deque[Record] = collections.deque()  # For the devices.
+        self._files: list[LogFile | ScalarsFile] = []
         lines = 0
         if first and directory is not None:
-            metrics = MetricsFile(directory / "metrics.jsonl", resume_at=step)
-            self._files.append(metrics)
+            self._files.append(metrics := LogFile(directory / "metrics.jsonl", resume_at=step))
             lines = metrics.dropped_lines
             if tensorboard:
                 self._files.append(ScalarsFile(directory / "tensorboard"))
@@ -51,15 +58,29 @@ class Journal:
         if self._directory is not None:
             log_event(self._directory, event, step, states)
 
-    def add(self, record: Record) -> None:
-        """Every process calls this for every step, since gathering a metric takes all of them."""
-        record = {name: readable(value) for name, value in record.items()}
-        if self._files or self._display:
-            self._backlog.add(record)
-            self._pass_on(wait=False)
+    def check(self, metrics: PyTree) -> None:
+        """Refuses a step's metrics if they could not be logged."""
+        check_names(metrics.value.metrics if self._deferred else metrics)
+
+    def add(
+        self, record: Record, metrics: PyTree, states: Sequence[TrainState], *, last: bool
+    ) -> None:
+        """Logs a step: the loop's own `record` of it, its metrics, and what the states tell."""
+        record = record | fields.read_fields(states, record["step"], last=last)
+        if self._deferred is None:
+            return self._queue(merged(record, metrics))
+        self._deferred.hold(record, metrics)
+        if self._deferred.is_due(states, record["step"]) or "eval" in record:
+            self.release()
+
+    def release(self) -> None:
+        """Reduces the metrics that were waiting for a sync, which takes a collective."""
+        for record in self._deferred.release() if self._deferred else ():
+            self._queue(record)
 
     def sync(self) -> None:
         """Waits for the records so far, and until they are safely stored."""
+        self.release()
         self._pass_on(wait=True)
         for file in self._files:
             file.sync()
@@ -71,11 +92,24 @@ class Journal:
             if self._display:
                 self._display.close()
 
+    def _queue(self, record: Record) -> None:
+        record = {name: readable(value) for name, value in record.items()}
+        if self._files or self._display:
+            for leaf in _arrays(record):
+                leaf.copy_to_host_async()
+            self._waiting.append(record)
+            self._pass_on(wait=False)
+
     def _pass_on(self, *, wait: bool) -> None:
-        for record in self._backlog.take(wait=wait):
+        while self._waiting and (wait or all(x.is_ready() for x in _arrays(self._waiting[0]))):
+            record = jsonable(fields.unpacked(self._waiting.popleft()))
             for file in self._files:
                 file.write(record)
             if self._display:
                 self._display.show(record)
                 for message in self._announcer.messages(record):
                     self.say(message)
+
+
+def _arrays(record: Record) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves([*record.values()]) if isinstance(leaf, jax.Array)]

@@ -12,7 +12,7 @@ from fnpar.loop.logs.records import OWN_FIELDS, Record
 _SECONDS_BETWEEN_LINES = 10.0
 
 
-def describe(values: Mapping[str, Any]) -> str:
+def format_metrics(values: Mapping[str, Any]) -> str:
     """The single numbers among `values`, as in `loss 0.1234  accuracy 0.97`."""
     words = []
     for name, value in values.items():
@@ -42,7 +42,7 @@ class Lines:
         label = f"step {record['step']}" + (f"/{self._steps}" if self._steps else "")
         self._show_step(label, record)
         if "eval" in record:
-            self.say(f"{label}  eval  {describe(record['eval'])}")
+            self.say(f"{label}  eval  {format_metrics(record['eval'])}")
 
     def close(self) -> None:
         pass
@@ -50,7 +50,7 @@ class Lines:
     def _show_step(self, label: str, record: Record) -> None:
         if time.monotonic() >= self._due or record["step"] == self._steps:
             self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
-            self.say(f"{label}  {describe(record)}  ({record['seconds']:.1f} s)")
+            self.say(f"{label}  {format_metrics(record)}  ({record['seconds']:.1f} s)")
 
 
 class Bar(Lines):
@@ -79,7 +79,7 @@ class Bar(Lines):
         self._bar.stop()
 
     def _show_step(self, label: str, record: Record) -> None:
-        self._bar.update(self._task, completed=record["step"], description=describe(record))
+        self._bar.update(self._task, completed=record["step"], description=format_metrics(record))
 
 
 def open_display(steps: int | None, done: int) -> Lines:

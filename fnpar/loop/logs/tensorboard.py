@@ -12,13 +12,14 @@ from etils import epath
 from fnpar._errors import UsageError
 from fnpar._extras import require
 from fnpar.checkpoints import is_local
-from fnpar.loop.logs.records import Record, naming, scalars
+from fnpar.loop.logs.files import naming
+from fnpar.loop.logs.records import Record, scalars
 
 _SECONDS_BETWEEN_FLUSHES = 5.0
 _FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.fnpar")
 
 
-def check_usable(directory: epath.Path) -> None:
+def check_tensorboard(directory: epath.Path) -> None:
     if not is_local(directory):
         raise UsageError(
             f"tensorboard=True needs a folder on a file system, which {directory} is not. Log "
@@ -30,8 +31,8 @@ def check_usable(directory: epath.Path) -> None:
 class ScalarsFile:
     """One launch's event file, which is made when its first record comes.
 
-    It takes tensorboardX's records and not its `SummaryWriter`, whose flush leaves events in a
-    queue, and whose files overwrite each other when they are made in the same second.
+    It writes the records of tensorboardX's `purge_step`, but not through its `SummaryWriter`, which
+    keeps events queued after `flush`, blocks for ever once a write has failed, and renames tags.
     """
 
     def __init__(self, folder: epath.Path) -> None:

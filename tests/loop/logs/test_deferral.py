@@ -12,7 +12,8 @@ from fnpar.loop.logs import deferral
 from fnpar.step.parallel import ParallelStep
 from tests import hlo
 from tests.loop import toy
-from tests.loop.test_fit import assert_same_bits
+from tests.loop.toy import logged
+from tests.replicas import assert_same_bits
 
 SGD = optax.sgd(toy.RATE, momentum=toy.MOMENTUM)
 DILOCO = fnpar.strategies.diloco(SGD, 4, rule=fnpar.rules.top_k(0.5, min_size=0))
@@ -30,10 +31,6 @@ def reductions(monkeypatch):
         lambda steps, layout: seen.append((len(taken), len(steps))) or reduce(steps, layout),
     )
     return seen
-
-
-def logged(folder):
-    return [{k: v for k, v in r.items() if k != "seconds"} for r in toy.records(folder)]
 
 
 def test_the_program_that_fit_runs_has_no_collective_between_syncs(monkeypatch):

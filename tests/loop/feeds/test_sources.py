@@ -8,9 +8,8 @@ import fnpar
 from fnpar import UsageError
 from fnpar.loop.feeds.sources import as_rows, is_stream
 from tests.loop import toy
-from tests.loop.test_fit import assert_same_bits
-
-ITEMS = [{name: x[i] for name, x in toy.DATA.items()} for i in range(toy.EXAMPLES)]
+from tests.loop.toy import ITEMS
+from tests.replicas import assert_same_bits
 
 
 class Dataset:

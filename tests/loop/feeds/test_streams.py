@@ -1,4 +1,4 @@
-"""Iterators and other iterables of batches. test_processes.py has them on several ranks."""
+"""Iterators and other iterables of batches. ../test_processes.py has them on several ranks."""
 
 import itertools
 import json
@@ -16,8 +16,8 @@ from fnpar import UsageError
 from fnpar.loop.feeds.cursor import decode, encode
 from fnpar.loop.feeds.parts import Part, check_parts
 from tests.loop import toy
-from tests.loop.test_fit import assert_same_bits, at_step
-from tests.loop.test_sources import ITEMS
+from tests.loop.toy import ITEMS, at_step
+from tests.replicas import assert_same_bits
 
 CRASH = [at_step(5, lambda: 1 / 0)]
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 import fnpar
 from fnpar import UsageError
 from fnpar.loop.feeds.batches import read_batches
-from fnpar.loop.feeds.sampling import shuffled_batches
+from fnpar.loop.feeds.shuffled import shuffled_batches
 from tests.loop import toy
 
 
