@@ -43,9 +43,9 @@ def load_state(
     """
 
     def as_saved(saved: Manifest) -> PyTree:
-        return with_fields_as_saved(template(saved), saved)
+        return _with_fields_as_saved(template(saved), saved)
 
-    loaded = load(store, step, lambda saved: contents.split(as_saved(saved), only))
+    loaded = _load(store, step, lambda saved: contents.split(as_saved(saved), only))
     return loaded and dataclasses.replace(
         loaded, values=contents.join(as_saved(loaded.manifest), loaded.values, only)
     )
@@ -54,13 +54,13 @@ def load_state(
 def load_params(store: Store, step: int | None, params: PyTree) -> Loaded | None:
     """As `load_state`, for the parameters alone."""
     item = contents.params_item(params)
-    loaded = load(store, step, lambda saved: {"params": item})
+    loaded = _load(store, step, lambda saved: {"params": item})
     return loaded and dataclasses.replace(
         loaded, values=jax.tree.unflatten(jax.tree.structure(params), loaded.values["params"])
     )
 
 
-def load(store: Store, step: int | None, items: Items) -> Loaded | None:
+def _load(store: Store, step: int | None, items: Items) -> Loaded | None:
     """Gives a list of values for each item."""
     damaged: dict[int, str] = {}
     while (chosen := on_first_process(lambda: _next(store, step, damaged))) is not None:
@@ -90,7 +90,7 @@ def with_replicas(state: PyTree, counts: dict[str, int], resize: Callable[[Any, 
     return jax.tree.map_with_path(change, state, is_leaf=is_state)
 
 
-def with_fields_as_saved(state: PyTree, saved: Manifest) -> PyTree:
+def _with_fields_as_saved(state: PyTree, saved: Manifest) -> PyTree:
     """A template whose states have just those of their optional fields that were saved."""
     names = [leaf["name"] for leaf in saved.leaves["state"]]
 

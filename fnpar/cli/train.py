@@ -33,14 +33,14 @@ def run(args: argparse.Namespace) -> int:
     import jax
 
     from fnpar.experiments import training
-    from fnpar.loop import RunFolder, describe
+    from fnpar.loop import RunFolder, format_metrics
 
     summary = training.train(config, out, resize=args.resize, profile=args.profile)
     if jax.process_index() == 0:
         steps, best = summary["steps"], summary.get("best_step")
         kept = "" if best in (None, steps) else f"Step {best} was the best, and is kept. "
         print(
-            f"Finished {steps} steps. Validation: {describe(summary['eval'])}. {kept}"
+            f"Finished {steps} steps. Validation: {format_metrics(summary['eval'])}. {kept}"
             f"See {RunFolder(out).path / 'summary.json'}"
         )
     return 0

@@ -12,7 +12,7 @@ from fnpar._errors import UsageError
 from fnpar.experiments import records
 from fnpar.experiments.config import Config, Table, parse_config, parse_tables
 from fnpar.experiments.wording import show
-from fnpar.loop import plain
+from fnpar.loop import jsonable
 
 _RESIZABLE = ("run.replicas", "data.batch_size_per_replica")
 
@@ -34,7 +34,7 @@ def read_earlier(folder: epath.Path) -> Table | None:
             "folder with --out."
         )
     try:
-        return plain(parse_config(tables).flat())
+        return jsonable(parse_config(tables).flat())
     except UsageError as error:
         raise UsageError(f"Cannot resume from {path}. {error}") from None
 
@@ -44,7 +44,7 @@ def continue_from(earlier: Table, config: Config, *, folder: epath.Path, resize:
     config = config.model_copy(deep=True)
     config.run.replicas = config.run.replicas or earlier.get("run.replicas")
     config.schedule.steps = config.schedule.steps or earlier.get("schedule.steps")
-    before, now = earlier, plain(config.flat())
+    before, now = earlier, jsonable(config.flat())
     changed = [
         key
         for key in before | now

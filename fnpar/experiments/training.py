@@ -14,7 +14,7 @@ from fnpar.cluster import agreement, notes, on_first_process, watchdog
 from fnpar.experiments import records, resuming
 from fnpar.experiments.building import Setup, Workload, last_step, meshes
 from fnpar.experiments.config import Config, Table, better
-from fnpar.loop import EarlyStopping, Position, RunFolder, plain, tree_sha256, write_atomically
+from fnpar.loop import EarlyStopping, Position, RunFolder, jsonable, tree_sha256, write_atomically
 from fnpar.step import exchange_cost
 
 
@@ -169,7 +169,7 @@ class Experiment:
         if self.config.run.keep_best:
             summary["best_step"] = on_first_process(checkpointer.best_step)
         if jax.process_index() == 0:
-            records.write(self.folder.path / "summary.json", plain(summary))
+            records.write(self.folder.path / "summary.json", jsonable(summary))
         return summary
 
 

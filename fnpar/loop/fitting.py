@@ -190,8 +190,9 @@ def fit(
         if position is None:
             done = int(first.step)
             position = Position(done, done * (batch_size_per_replica or 0) * first.replicas)
-        best = early_stopping and (early_stopping.metric, early_stopping.mode)
-        referee = Referee(early_stopping, checkpointer and retention_of(checkpointer, best), saved)
+        best = (early_stopping.metric, early_stopping.mode) if early_stopping else None
+        kept = retention_of(checkpointer, best) if checkpointer else None
+        referee = Referee(early_stopping, kept, saved)
 
         feed: Feed
         sizes: dict[str, Any] = {"batch_size_per_replica": batch_size_per_replica}

@@ -20,7 +20,7 @@ from fnpar.experiments.comparing import sweep
 from fnpar.experiments.comparing.sweep import Trial
 from fnpar.experiments.config import Config, Table
 from fnpar.experiments.training import Experiment, say
-from fnpar.loop import RunFolder, describe, plain
+from fnpar.loop import RunFolder, format_metrics, jsonable
 
 
 def compare(config: Config, out: str) -> list[Table]:
@@ -65,7 +65,7 @@ def compare(config: Config, out: str) -> list[Table]:
                     scores = None
                 record.finish(trial, scores)
                 done = sum(record.runs[t.folder]["status"] != "pending" for t in trials)
-                result = describe(scores) if scores else "diverged"
+                result = format_metrics(scores) if scores else "diverged"
                 seconds = time.monotonic() - began
                 say(f"[{done}/{len(trials)}] {trial.folder}: {result} ({seconds:.0f} s)")
     return [record.runs[trial.folder] for trial in trials]
@@ -107,12 +107,12 @@ class _Record:
 
     def begin(self, config: Config, trials: Sequence[Trial], data: Table) -> None:
         """Adds the trials, provided that they are comparable with the runs in the folder."""
-        self._config = plain(config.flat())
+        self._config = jsonable(config.flat())
         self.runs = on_first_process(lambda: self._merged(trials, data))
         self._write()
 
     def finish(self, trial: Trial, scores: Any) -> None:
-        self.runs[trial.folder] |= _result(plain(scores))
+        self.runs[trial.folder] |= _result(jsonable(scores))
         self._write()
 
     def _merged(self, trials: Sequence[Trial], data: Table) -> dict[str, Table]:
@@ -126,7 +126,7 @@ class _Record:
             folder = self._folder / trial.folder
             run = {"folder": trial.folder, **trial.point, "status": "pending", "eval": None}
             if earlier := resuming.read_earlier(folder):
-                now = {"schedule.steps": earlier["schedule.steps"], **plain(trial.config.flat())}
+                now = {"schedule.steps": earlier["schedule.steps"], **jsonable(trial.config.flat())}
                 resuming.require_same(earlier, now, folder)
                 if runs.get(trial.folder, run)["status"] == "diverged":
                     continue

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from etils import epath
@@ -111,5 +112,5 @@ class Journal:
                     self.say(message)
 
 
-def _arrays(record: Record) -> list[jax.Array]:
+def _arrays(record: Record) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves([*record.values()]) if isinstance(leaf, jax.Array)]
