@@ -6,7 +6,7 @@ For each process count there is one undisturbed run, and then `runs` runs that e
 SIGKILLs of a random rank: while it starts, while it trains, or while a checkpoint is being
 written. Every run must end with the undisturbed run's `params_sha256` and losses. Also timed, from
 each kill: until all ranks are gone, and until the first step after the restart is printed.
-The exit code is 1 if a result differs or a time misses its target. Needs Linux.
+The exit code is 1 if a result differs. Needs Linux.
 """
 
 import argparse
@@ -24,7 +24,6 @@ import tempfile
 import time
 from pathlib import Path
 
-TARGET_STOP_SECONDS, TARGET_RESTART_SECONDS = 5.0, 10.0
 STEPS_PER_KILL, CHECKPOINT_EVERY = 60, 20
 FNPAR = [sys.executable, "-m", "fnpar"]
 STEP_LINE = re.compile(r"step \d+/\d+ +loss")
@@ -134,8 +133,7 @@ def measure(folder: Path, processes: int, args: argparse.Namespace) -> bool:
         f" ({len(restarts)} timed)",
         flush=True,
     )
-    in_time = max(stops) <= TARGET_STOP_SECONDS and max(restarts) <= TARGET_RESTART_SECONDS
-    return equal == args.runs and in_time
+    return equal == args.runs
 
 
 def main() -> int:

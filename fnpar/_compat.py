@@ -1,48 +1,65 @@
 """Everything that differs between JAX versions, or that JAX's public interface lacks."""
 
-import contextlib
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 
+from fnpar._errors import UsageError
 
-def initialize_distributed(**options: Any) -> Any:
-    """Calls `jax.distributed.initialize`, and returns the client that it keeps to itself."""
-    from jaxlib import _jax
+_GLOO = "make_gloo_tcp_collectives"
 
-    make, clients = _jax.get_distributed_runtime_client, []
 
-    def make_and_keep(*args: Any, **kwargs: Any) -> Any:
-        clients.append(make(*args, **kwargs))
-        return clients[-1]
+def coordinator_client() -> Any:
+    """The connection to `jax.distributed`'s coordinator, which JAX hides and Orbax exports."""
+    import orbax.checkpoint as ocp
 
-    with _replaced(_jax, "get_distributed_runtime_client", make_and_keep):
-        jax.distributed.initialize(**options)
-    return clients[0]
+    return ocp.multihost.get_jax_distributed_client()
 
 
 def start_backends(*, gloo_host: str) -> None:
-    """Starts JAX with its CPU collectives listening on `gloo_host`.
+    """Starts JAX with its CPU collectives listening on `gloo_host`, or raises a `UsageError`.
 
-    JAX has no option for this, and Gloo's own choice is whatever the host's name resolves to.
+    Gloo's own choice is whatever the host's name resolves to, which may be open to the network, or
+    out of the other hosts' reach. JAX has no option for it, and `register_backend_factory` would
+    need more of jaxlib's private names than this does. So one function is wrapped for one call.
     """
-    from jaxlib import _jax
-
-    make = functools.partial(_jax.make_gloo_tcp_collectives, hostname=gloo_host)
-    with _replaced(_jax, "make_gloo_tcp_collectives", make):
+    platforms = jax.config.values["jax_platforms"] or "cpu"
+    collectives = jax.config.values.get("jax_cpu_collectives_implementation", "gloo")
+    if "cpu" not in platforms.split(",") or collectives != "gloo":
         jax.devices()
+        return
 
+    def refusal(reason: object) -> UsageError:
+        return UsageError(
+            f"JAX {jax.__version__} cannot be made to listen on {gloo_host} alone ({reason}). "
+            "Upgrade fnpar, or install a version of JAX that this fnpar has been tested with."
+        )
 
-@contextlib.contextmanager
-def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(module, name)
-    setattr(module, name, value)
     try:
-        yield
+        from jaxlib import _jax
+
+        make = getattr(_jax, _GLOO)
+    except (ImportError, AttributeError) as error:
+        raise refusal(error) from error
+    called, misfits = [], []
+
+    def make_on_host(*args: Any, **kwargs: Any) -> Any:
+        called.append(True)
+        try:
+            return make(*args, **kwargs | {"hostname": gloo_host})
+        except TypeError as error:
+            misfits.append(error)
+            raise
+
+    setattr(_jax, _GLOO, make_on_host)
+    try:
+        jax.devices()
     finally:
-        setattr(module, name, original)
+        setattr(_jax, _GLOO, make)
+        if misfits:  # JAX wraps a back end's error in one of its own, or only logs it.
+            raise refusal(misfits[0])
+    if not called:
+        raise refusal("it starts Gloo in a way that fnpar does not know")
 
 
 def grouped_collective(collective: Any) -> Any:

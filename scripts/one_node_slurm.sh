@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Starts a throwaway one-node Slurm, submits examples/cluster/slurm.sbatch to it, sends the job
 # SIGTERM mid-run, and submits it again. The result must equal that of `fnpar launch -n 2`.
+# Before that, it checks that srun reports the exit code of a rank that gives up.
 #
 #   sudo apt-get install --no-install-recommends slurmctld slurmd slurm-client munge iproute2
 #   sudo scripts/one_node_slurm.sh [PYTHON]
@@ -61,6 +62,15 @@ CONF
 slurmctld
 slurmd
 until_true '[[ $(sinfo --noheader --format %t) == idle ]]'
+
+for rank in 0 1; do
+  code=0
+  srun --ntasks 2 --kill-on-bad-exit "$PYTHON" -c "import sys, time, fnpar, jax
+fnpar.init()
+sys.exit(7) if jax.process_index() == $rank else time.sleep(600)" >exit.log 2>&1 || code=$?
+  grep "task $rank: Exited with exit code 7" exit.log
+  ((code != 0))
+done
 
 arguments=(digits --set run.steps=1500)
 submit() { sbatch --parsable --nodes 1 --ntasks-per-node 2 "$example" "${arguments[@]}" --out slurm; }

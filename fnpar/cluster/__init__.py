@@ -12,12 +12,12 @@ __all__ = [
     "Job",
     "agreement",
     "init",
+    "launcher",
     "notes",
     "on_first_process",
     "preemption",
     "say",
     "should_stop",
-    "timeouts",
     "together",
     "watchdog",
 ]

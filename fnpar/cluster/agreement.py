@@ -4,12 +4,13 @@ Every rank must make these calls in the same order, from one thread. Each is als
 """
 
 import collections
-import json
 from collections.abc import Callable
 from typing import Any
 
 from fnpar._errors import UsageError
-from fnpar.cluster import job, watchdog
+from fnpar.cluster import watchdog
+from fnpar.cluster.job import Job
+from fnpar.cluster.session import session
 from fnpar.cluster.stalls import name_ranks
 
 _SHOWN = 6
@@ -63,24 +64,13 @@ def _brief(value: str) -> str:
 def _meet(value: Any, reduce: Callable[[list[Any]], Any]) -> Any:
     import jax
 
-    if job.current is not None:
+    from fnpar import _compat
+
+    if not jax.distributed.is_initialized():
+        return reduce([value])
+    if session.meetings is None:
         # A TPU numbers its processes by their place in the slice, whatever their ranks.
-        def in_process_order(pairs: list[Any]) -> Any:
-            return reduce([value for _, value in sorted(pairs, key=lambda pair: pair[0])])
-
-        with watchdog.meeting():
-            return job.current.gather("meet", (jax.process_index(), value), in_process_order)
-    if jax.distributed.is_initialized():
-        return reduce(_gather_on_devices(value))
-    return reduce([value])
-
-
-def _gather_on_devices(value: Any) -> list[Any]:
-    """For programs that call `jax.distributed.initialize` themselves, whose store is private."""
-    import numpy as np
-    from jax.experimental.multihost_utils import process_allgather
-
-    text = json.dumps(value).encode()
-    longest = int(process_allgather(np.int32(len(text))).max())
-    padded = text.ljust(1 << longest.bit_length())  # Few shapes, so few compilations.
-    return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(padded, np.uint8))]
+        client = _compat.coordinator_client()
+        session.meetings = Job(client, jax.process_index(), jax.process_count())
+    with watchdog.meeting():
+        return session.meetings.gather("meet", value, reduce)

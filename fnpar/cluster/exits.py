@@ -1,102 +1,149 @@
-"""Leaving a job without hanging.
+"""Leaving a job promptly, with the right exit code, and without harm to the other ranks.
 
-At exit JAX waits for every other rank, for minutes, even when this one has failed and the others
-are waiting for it in a collective. So a rank that fails skips that wait. A rank that succeeds
-waits for as long as the others need, under the watchdog.
+At exit JAX waits for every other rank, for minutes, even when they are waiting for this one. And
+when rank 0 goes without that wait, JAX aborts the others. There are two ways round this.
+
+- A rank that is known to have failed, by an uncaught exception or a stall, skips the wait.
+- Python shows the code of a `SystemExit` to no hook, so a rank cannot tell `sys.exit(3)` from
+  success, and treats both alike. It says that it has finished, and all ranks `part`: they
+  disconnect from the coordinator, so that each can exit when it likes. The starter sees the true
+  code. The others go on with work of their own, and fail if they need the rank that has left.
 """
 
 import atexit
 import contextlib
-import functools
+import faulthandler
 import logging
 import os
 import signal
 import sys
-import threading
 import time
-from collections.abc import Callable
-from types import TracebackType
 from typing import NoReturn
 
 from fnpar._errors import UsageError
-from fnpar.cluster import notes, system_exit
+from fnpar.cluster import notes
 from fnpar.cluster.job import Job, say
+from fnpar.cluster.session import session
+from fnpar.cluster.stalls import Parting, Verdict, name_ranks
 
+# How long a failing rank may spend on its threads, and then on its last output.
 _CLEANUP_SECONDS = 2.0
+# A starter reports the first error code that it sees, which should be that of a rank that left.
+_PRECEDENCE_SECONDS = 5.0
 
 
-def abort(job: Job, cause: str, *, blamed: list[int]) -> NoReturn:
+def report_at_exit() -> None:
+    """Makes an uncaught exception known to the launcher, if there is one."""
+    atexit.register(_report, os.getpid())
+
+
+def leave_at_exit() -> None:
+    """Takes over how this rank ends. Call it after importing JAX, to come before JAX's wait."""
+    atexit.register(_leave, os.getpid())
+
+
+def part(job: Job, parting: Parting) -> None:
+    """Disconnects from the coordinator, as every other rank does at the same time."""
+    ending = session.ending
+    ending.parted_at, ending.parting = time.monotonic(), parting
+    with contextlib.suppress(RuntimeError):  # The program is disconnecting by itself.
+        job.client.shutdown()
+    ending.released.set()
+
+
+def abort(verdict: Verdict) -> NoReturn:
     """Ends this process from any thread, whatever the main one is doing."""
-    notes.declare_failure(cause, blamed=blamed)
-    _end_soon(1)
-    say(cause)
-    _end(job, 1)
+    session.ending.failing.acquire()
+    notes.declare_failure(verdict.cause, blamed=verdict.blamed)
+    _end(1, verdict.cause)
 
 
-@functools.cache
-def report_exceptions() -> None:
-    """Makes an uncaught exception known to the launcher, and a `UsageError` exit with 2."""
-    previous_hook = sys.excepthook
-
-    def on_exception(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        notes.declare_failure(f"{kind.__name__}: {error}")
-        previous_hook(kind, error, traceback)
-        if not hasattr(sys, "ps1") and not sys.flags.inspect:
-            raise SystemExit(_code_for(error))
-
-    sys.excepthook = on_exception
+def end_if_failed() -> None:
+    """Covers an uncaught exception after which Python waits for threads that never end."""
+    if error := _uncaught():
+        _declare(error)
+        time.sleep(_CLEANUP_SECONDS)
+        _fail(error)
 
 
-def install(job: Job, *, finish: Callable[[], None], stop_code: Callable[[], int | None]) -> None:
-    """Takes over how this process ends.
-
-    Args:
-        job: The job to leave.
-        finish: Waits for the other ranks. Called after success.
-        stop_code: The exit code of a stop that all ranks have agreed on, which is a success too.
-    """
-    failures: list[int] = []
-    owner = os.getpid()
-
-    def on_code(code: int) -> None:
-        if code not in (0, stop_code()) and os.getpid() == owner:
-            failures.append(code)
-            _end_soon(code)  # Python joins threads before it calls `at_exit`.
-
-    def at_exit() -> None:
-        if os.getpid() != owner:
-            return
-        error = getattr(sys, "last_value", None)
-        if error is not None and not failures:  # Another library's hook has replaced ours.
-            on_code(_code_for(error))
-        if failures:
-            _end(job, failures[0])
-        finish()
-        job.close()
-
-    system_exit.watch(on_code)
-    atexit.register(at_exit)  # After JAX's own, so it runs before it.
+def _uncaught() -> BaseException | None:
+    """The exception that has ended the program. Consoles and test runners record theirs too."""
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None or traceback.tb_frame.f_back or hasattr(sys, "ps1") or sys.flags.inspect:
+        return None
+    return sys.last_value
 
 
-def _code_for(error: BaseException) -> int:
-    if isinstance(error, KeyboardInterrupt):
-        return 128 + signal.SIGINT
-    return 2 if isinstance(error, UsageError) else 1
+def _report(owner: int) -> None:
+    if os.getpid() == owner and (error := _uncaught()):
+        _declare(error)
 
 
-def _end_soon(code: int) -> None:
-    timer = threading.Timer(_CLEANUP_SECONDS, os._exit, (code,))
-    timer.daemon = True
-    timer.start()
+def _leave(owner: int) -> None:
+    import jax
+
+    if os.getpid() != owner:
+        return
+    if error := _uncaught():
+        _fail(error)
+    if (job := session.job) is None:
+        return
+    try:
+        if jax.distributed.is_initialized():
+            _finish_computing()
+            session.progress.finished = True
+            session.ending.released.wait()
+    except KeyboardInterrupt as interrupt:
+        _fail(interrupt)
+    if (parting := session.ending.parting) and session.progress.steps > parting.steps:
+        abort(parting.deserted(job.rank))
+    if session.stops.last_signal:
+        notes.declare_agreed_stop()
+    job.close()
 
 
-def _end(job: Job, code: int) -> NoReturn:
-    for flush in (sys.stdout.flush, sys.stderr.flush, logging.shutdown):
-        with contextlib.suppress(Exception):
-            flush()
-    if job.rank == 0:
+def _finish_computing() -> None:
+    """Other ranks may need what this one has dispatched. A device runs its programs in order."""
+    import jax
+
+    mesh = jax.sharding.Mesh(jax.local_devices(), "devices")
+    everywhere = jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    # An error of an earlier program is for the ranks that read its result.
+    with contextlib.suppress(jax.errors.JaxRuntimeError), jax.set_mesh(mesh):
+        jax.jit(lambda x: x + 1)(jax.device_put(0, everywhere)).block_until_ready()
+
+
+def _declare(error: BaseException) -> int:
+    """Tells the launcher of an uncaught exception, and returns its exit code."""
+    code = 2 if isinstance(error, UsageError) else 1
+    code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else code
+    notes.declare_failure(f"{type(error).__name__}: {error}", code=code)
+    return code
+
+
+def _fail(error: BaseException) -> NoReturn:
+    session.ending.failing.acquire()
+    parting = session.ending.parting
+    _end(_declare(error), f"By then {name_ranks(parting.ranks)} had finished." if parting else "")
+
+
+def _end(code: int, last_words: str = "") -> NoReturn:
+    job, ending, pause = session.job, session.ending, 0.0
+    if ending.parting:
+        pause = max(0.0, ending.parted_at + _PRECEDENCE_SECONDS - time.monotonic())
+    elif job and job.rank == 0:
         # When the coordinator goes, JAX aborts the others. Let them give their own reasons first.
-        time.sleep(min(3 * job.interval, 1.0))
-    os._exit(code)
+        pause = min(3 * job.interval, 1.0)
+    try:
+        # Output can block for ever. Unlike a thread, this timer can start while Python is exiting.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        faulthandler.dump_traceback_later(pause + _CLEANUP_SECONDS, exit=True, file=nowhere)
+        if last_words:
+            say(last_words)
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError, ValueError):  # It is closed.
+                stream.flush()
+        logging.shutdown()
+        time.sleep(pause)
+    finally:
+        os._exit(code)

@@ -1,4 +1,4 @@
-"""The job that this process has joined, and small messages between its ranks.
+"""Small messages between the ranks of a job.
 
 Messages go through the key-value store of the `jax.distributed` coordinator, as JSON. Unlike a
 collective, the store works from any thread, compiles nothing, and answers while a step is stuck.
@@ -13,9 +13,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-current: "Job | None" = None
-"""Set by `fnpar.init` where there are several processes."""
-
 
 class JobClosed(Exception):
     """The process is leaving the job, so a wait for other ranks was given up."""
@@ -27,7 +24,7 @@ class Job:
 
     Attributes:
         client: This process's connection to the coordinator.
-        rank: This process's number in `jax.distributed`.
+        rank: This process's number.
         size: The number of processes.
         closed: Set when the background threads should end.
     """

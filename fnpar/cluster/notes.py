@@ -21,9 +21,20 @@ def declare_replicas(replicas: int, *, devices: int) -> None:
     _write(replicas=replicas, devices=devices)
 
 
-def declare_failure(cause: str, *, blamed: list[int] | None = None) -> None:
-    """Records why this rank is about to exit and, if others are at fault, which."""
-    _write(cause=cause, blamed=blamed, time=time.time())
+def declare_failure(cause: str, *, blamed: list[int] | None = None, code: int = 1) -> None:
+    """Records why this rank is about to exit.
+
+    Args:
+        cause: What went wrong.
+        blamed: The ranks at fault, if they are others.
+        code: What the launcher should take an exit code of 1 for.
+    """
+    _write(cause=cause, blamed=blamed, code=code, time=time.time())
+
+
+def declare_agreed_stop() -> None:
+    """Records that all ranks know of the stop, so that the others may take their time to end."""
+    _write(agreed_stop=True)
 
 
 def _write(**note: Any) -> None:

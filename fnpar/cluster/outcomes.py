@@ -3,8 +3,6 @@
 A process that raised alone would leave the others waiting for it, so errors travel like results.
 """
 
-from __future__ import annotations
-
 import errno
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -47,7 +45,7 @@ def together(
     def outcome_of(function: Callable[..., Any], *args: Any) -> dict[str, Any]:
         try:
             return {"result": function(*args)}
-        except Exception as error:
+        except Exception as error:  # Any error must reach the others. It is raised again below.
             own_errors.append(error)
             return _packed(error)
 

@@ -13,7 +13,6 @@ from fnpar.cluster import (
     agreement,
     allocator,
     exits,
-    job,
     notes,
     placement,
     preemption,
@@ -21,10 +20,10 @@ from fnpar.cluster import (
     watchdog,
 )
 from fnpar.cluster.addresses import Address, is_loopback
+from fnpar.cluster.job import Job, say
+from fnpar.cluster.session import session
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "optax", "flax", "orbax-checkpoint")
-
-_done = False
 
 
 def init(
@@ -40,27 +39,29 @@ def init(
     no socket is opened. Later calls do nothing.
 
     With several processes it also checks that all have the same software, starts a watchdog, and
-    makes a rank that fails exit at once where JAX would wait for the others.
+    lets a rank exit promptly, with its own exit code, where JAX would wait for the others. Once
+    one rank's program has ended, the others can go on only with work that needs no other rank.
 
     Args:
-        cpu_devices: CPU devices in this process. Ignored on an accelerator, where JAX has been
-            given a number already, and once JAX has started.
-        tune_allocator: On a CPU, make `malloc` keep freed memory, which spares large exchanges
-            their page faults. `FNPAR_TUNE_ALLOCATOR=0` turns it off too.
-        stall_timeout: Seconds that ranks wait for one that is silent or stuck, before all exit
-            with an error. Default: `FNPAR_STALL_TIMEOUT`, or 60. `math.inf` waits for ever.
+        cpu_devices: The number of CPU devices in this process. It is ignored on an accelerator,
+            if JAX has been given a number already, and once JAX has started.
+        tune_allocator: Whether, on a CPU, to make `malloc` keep freed memory, which spares large
+            exchanges their page faults. `FNPAR_TUNE_ALLOCATOR=0` turns it off too.
+        stall_timeout: How many seconds the ranks wait for one that is silent or stuck, before all
+            exit with an error. The default is `FNPAR_STALL_TIMEOUT`, or else 60. `math.inf` waits
+            for ever.
 
     Raises:
         UsageError: If an argument or variable is invalid, if there are several processes and JAX
-            has already started, or if the ranks' versions differ.
+            has already started, if the ranks' versions differ, or if this jaxlib cannot be told
+            which address to listen on.
     """
-    global _done
-    if notes.VARIABLE in os.environ:  # Under the launcher, even if alone.
-        exits.report_exceptions()
+    if notes.VARIABLE in os.environ and not session.started:  # Under the launcher, even if alone.
+        exits.report_at_exit()
     if cpu_devices is not None and (type(cpu_devices) is not int or cpu_devices < 1):
         raise UsageError(f"cpu_devices is {cpu_devices!r}, but must be a whole number, 1 or more.")
     stall_timeout = timeouts.stall(stall_timeout)
-    if _done:
+    if session.started:
         return
     tune = tune_allocator and os.environ.get("FNPAR_TUNE_ALLOCATOR") != "0"
     # Best before JAX starts its threads, each of which would take an arena of its own.
@@ -80,7 +81,7 @@ def init(
         if jax.default_backend() == "cpu":
             _turn_off_compilation_cache()
         agreement.require_same(_versions())
-    _done = True
+    session.started = True
 
 
 def _only_cpu_is_possible() -> bool:
@@ -108,7 +109,7 @@ def _join(place: placement.Placement, stall_timeout: float) -> None:
 
     from fnpar import _compat
 
-    exits.report_exceptions()
+    exits.leave_at_exit()
     join_timeout = timeouts.join()
     # JAX's service would swallow SIGTERM in a program that never asks whether to stop.
     jax.config.update("jax_enable_preemption_service", False)
@@ -117,7 +118,7 @@ def _join(place: placement.Placement, stall_timeout: float) -> None:
     else:
         _wait_for(place.coordinator, join_timeout)
     try:
-        client = _compat.initialize_distributed(
+        jax.distributed.initialize(
             coordinator_address=str(place.coordinator),
             coordinator_bind_address=str(place.coordinator.for_listening()),
             num_processes=place.size,
@@ -135,18 +136,11 @@ def _join(place: placement.Placement, stall_timeout: float) -> None:
             f"This is one of {place.size} processes, but JAX has already started without the "
             "others. Call fnpar.init() before jax.devices() and before making any array."
         ) from None
-    current = job.current = job.Job(client, place.rank, place.size)
-
-    def finish() -> None:
-        watchdog.finish()
-        if jax.distributed.is_initialized():
-            current.gather("finish", None)
-
-    exits.install(current, finish=finish, stop_code=preemption.stop_code)
-    watchdog.start(current, stall_timeout)
-    preemption.start(current)
+    job = session.job = Job(_compat.coordinator_client(), place.rank, place.size)
+    watchdog.start(job, stall_timeout)
+    preemption.start(job)
     with watchdog.meeting():
-        _compat.start_backends(gloo_host=_own_host(current, place.coordinator))
+        _compat.start_backends(gloo_host=_own_host(job, place.coordinator))
 
 
 def _require_free(coordinator: Address) -> None:
@@ -178,10 +172,10 @@ def _wait_for(coordinator: Address, timeout: float) -> None:
         time.sleep(pause)
 
 
-def _own_host(current: job.Job, coordinator: Address) -> str:
+def _own_host(job: Job, coordinator: Address) -> str:
     """This rank's address on the coordinator's network, for CPU collectives to listen on."""
     # On its own host the coordinator's name may mean loopback, so trust what the others see.
-    host = current.gather(
+    host = job.gather(
         "coordinator", coordinator.resolved().host, lambda hosts: min(hosts, key=is_loopback)
     )
     return Address(host, coordinator.port).local_end()
@@ -192,7 +186,7 @@ def _turn_off_compilation_cache() -> None:
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] and jax.process_index() == 0:
-        job.say("The compilation cache is off: it is not safe with several CPU processes.")
+        say("The compilation cache is off: it is not safe with several CPU processes.")
     jax.config.update("jax_enable_compilation_cache", False)
 
 

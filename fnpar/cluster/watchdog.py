@@ -5,7 +5,6 @@ judges them (see `stalls`), and the other ranks watch rank 0 and its verdict. In
 nothing reads the counters.
 """
 
-import collections
 import contextlib
 import dataclasses
 import sys
@@ -16,52 +15,37 @@ from typing import Any
 
 from fnpar.cluster import exits
 from fnpar.cluster.job import Job
-from fnpar.cluster.stalls import Judge, Pulse, Verdict, silence
+from fnpar.cluster.session import session
+from fnpar.cluster.stalls import Judge, Parting, Pulse, Verdict, silence
 
 _COMPILATION_EVENTS = "/jax/core/compile/"
 _LIBRARIES = {"fnpar", "jax", "jaxlib", "orbax", "numpy", "contextlib", "threading", "queue"}
 
 
-@dataclasses.dataclass
-class _Progress:
-    steps: int = 0
-    calls: int = 0
-    finished: bool = False
-    meeting: bool = False
-    # Lists, because threads can append and remove without a lock.
-    waits: list[None] = dataclasses.field(default_factory=list)
-    excuses: list[str] = dataclasses.field(default_factory=list)
-
-
-_progress = _Progress()
-_outputs: collections.deque[Any] = collections.deque(maxlen=16)
-
-
 def beat(output: Any = None) -> None:
     """Counts a dispatched training step, which is running until the array `output` is ready."""
-    _progress.steps += 1
+    session.progress.steps += 1
     if output is not None:
-        _outputs.append(output)
+        session.progress.outputs.append(output)
 
 
 def count_call() -> None:
     """Counts some other call that every rank makes, which shows who is behind within a step."""
-    _progress.calls += 1
-
-
-def finish() -> None:
-    """Records that this rank's program has ended."""
-    _progress.finished = True
+    session.progress.calls += 1
 
 
 @contextlib.contextmanager
 def waiting() -> Iterator[None]:
     """Marks a wait for the other ranks, so that a stall is blamed on those outside it."""
-    _progress.waits.append(None)
+    session.progress.waits.append(None)
     try:
         yield
+    except (RuntimeError, ValueError):  # JAX raises either for a failed collective.
+        if session.job and (parting := session.ending.parting):  # That is why the wait failed.
+            exits.abort(parting.deserted(session.job.rank))
+        raise
     finally:
-        _progress.waits.pop()
+        session.progress.waits.pop()
 
 
 @contextlib.contextmanager
@@ -71,12 +55,12 @@ def meeting() -> Iterator[None]:
     No excuse holds meanwhile: a rank that is late for a good reason has its own.
     """
     count_call()
-    _progress.meeting = True
+    session.progress.meeting = True
     try:
         with waiting():
             yield
     finally:
-        _progress.meeting = False
+        session.progress.meeting = False
 
 
 @contextlib.contextmanager
@@ -85,11 +69,11 @@ def excused(reason: str) -> Iterator[None]:
 
     A rank that stops or dies meanwhile is still found, and so is one stuck at an earlier point.
     """
-    _progress.excuses.append(reason)
+    session.progress.excuses.append(reason)
     try:
         yield
     finally:
-        _progress.excuses.remove(reason)
+        session.progress.excuses.remove(reason)
 
 
 def start(job: Job, timeout: float) -> None:
@@ -99,6 +83,7 @@ def start(job: Job, timeout: float) -> None:
     # Two threads, because a request to a frozen coordinator never returns.
     job.every_interval(watch.report)
     job.every_interval(watch.keep_time)
+    job.every_interval(exits.end_if_failed)
 
 
 def _excuse_compilations() -> None:
@@ -107,11 +92,11 @@ def _excuse_compilations() -> None:
 
     def started(event: str, value: float, **_: Any) -> None:
         if event.startswith(_COMPILATION_EVENTS):
-            _progress.excuses.append(event)
+            session.progress.excuses.append(event)
 
     def ended(event: str, duration_secs: float, **_: Any) -> None:
         with contextlib.suppress(ValueError):
-            _progress.excuses.remove(event)
+            session.progress.excuses.remove(event)
 
     jax.monitoring.register_scalar_listener(started)
     jax.monitoring.register_event_duration_secs_listener(ended)
@@ -126,25 +111,29 @@ class _Watch:
     _last_tick: float = dataclasses.field(default_factory=time.monotonic)
     _leader_count: int = 0
     _leader_heard: float = 0.0
+    _last_idle: float = 0.0
 
     def report(self) -> None:
+        if session.ending.parting:
+            return self._watch_alone(session.ending.parting)
         self._count += 1
-        # `finished` is read first, so that the counts beside it are final.
-        finished, steps, calls = _progress.finished, _progress.steps, _progress.calls
-        waits, excused = bool(_progress.waits), bool(_progress.excuses) and not _progress.meeting
-        running = sum(not output.is_ready() for output in list(_outputs))
-        pulse = Pulse(self._count, steps, calls, waits, excused, finished, _place(), running)
-        self.job.put(f"pulse/{self.job.rank}", pulse)
+        self.job.put(f"pulse/{self.job.rank}", self._pulse())
         if self.job.rank == 0:
             reports = {rank: Pulse(*row) for rank, row in self.job.peek_all("pulse").items()}
             verdict = self.judge.review(self._clock, reports)
-            self.job.put("verdict", (self._count, verdict))
+            parts = isinstance(verdict, Parting)
+            self.job.put("verdict", (self._count, verdict, parts, self.judge.suspicious))
+            fields: Any = verdict
         else:
-            count, verdict = self.job.peek("verdict") or (0, None)
+            news = self.job.peek("verdict") or (0, None, False, False)
+            count, fields, parts, self.judge.suspicious = news
             if count != self._leader_count:
                 self._leader_count, self._leader_heard = count, self._clock
-        if verdict:
-            self._end(Verdict(*verdict))
+        if parts:
+            exits.part(self.job, Parting(*fields))
+            self._last_idle = self._clock
+        elif fields:
+            self._end(Verdict(*fields))
 
     def keep_time(self) -> None:
         # Time in which this process did not run is not counted, so that a job survives being
@@ -152,14 +141,35 @@ class _Watch:
         now = time.monotonic()
         self._clock += min(now - self._last_tick, 2 * self.job.interval)
         self._last_tick = now
-        if self.job.rank != 0 and self._clock - self._leader_heard >= self.judge.timeout:
+        unheard = self._clock - self._leader_heard >= self.judge.timeout
+        if unheard and self.job.rank != 0 and not session.ending.parting:
             self._end(silence([0], self.judge.timeout))
+
+    def _pulse(self) -> Pulse:
+        own = session.progress
+        finished = own.finished  # First, so that the counts beside it are final.
+        waits, excused = bool(own.waits), bool(own.excuses) and not own.meeting
+        running = sum(not output.is_ready() for output in list(own.outputs))
+        pulse = Pulse(self._count, own.steps, own.calls, waits, excused, finished, running=running)
+        # Only when needed: Python 3.11 may hand out freed frames of a thread that is running.
+        return pulse._replace(place=_place()) if self.judge.suspicious else pulse
+
+    def _watch_alone(self, parting: Parting) -> None:
+        """An accelerator's collective may wait for ever for a rank that has left."""
+        import jax
+
+        shared = (array for array in jax.live_arrays() if not array.is_fully_addressable)
+        if not session.progress.waits and all(array.is_ready() for array in shared):
+            self._last_idle = self._clock
+        stuck = self._clock - self._last_idle >= self.judge.timeout
+        if stuck or session.progress.steps > parting.steps:
+            exits.abort(parting.deserted(self.job.rank))
 
     def _end(self, verdict: Verdict) -> None:
         import jax
 
         if jax.distributed.is_initialized():  # Else the program has left the job by itself.
-            exits.abort(self.job, verdict.cause, blamed=verdict.blamed)
+            exits.abort(verdict)
 
 
 def _place() -> str:

@@ -10,8 +10,13 @@ import threading
 import time
 from pathlib import Path
 
-PATIENCE = 120  # Seconds; only a failing test waits this long.
+from fnpar.cluster.addresses import free_port
+
+PATIENCE = 240  # Seconds; only a failing test waits this long.
 FNPAR = [sys.executable, "-m", "fnpar"]
+WORKER = sys.executable, Path(__file__).with_name("worker.py")
+MPIRUN = "mpirun -n 2 --oversubscribe --allow-run-as-root --bind-to none"
+MPIRUN += " --mca oob_tcp_if_include lo"
 _JOB_VARIABLES = ("FNPAR_", "OMPI_", "SLURM_", "TPU_", "KUBERNETES_", "JAX_NUM_", "CUDA_")
 
 
@@ -101,17 +106,24 @@ class Starter:
     def launch(self, options, *command, env=None):
         return self(*FNPAR, "launch", *options.split(), "--", *command, env=env)
 
+    def by_hand(self, *command, env=None):
+        """Two ranks with no launcher to end them, as under a scheduler that does not."""
+        job = {"FNPAR_PROCESSES": 2, "FNPAR_COORDINATOR": f"127.0.0.1:{free_port()}", **(env or {})}
+        return [self(*command, env=job | {"FNPAR_RANK": rank}) for rank in range(2)]
+
     def close(self):
         for process in self._started:
             process.close()
 
 
 def python(source):
-    """A command that runs `source`, which can use RANK, RESTARTS, `ready()` and some modules."""
+    """A command that runs `source`, which can use the names of this prelude."""
     prelude = """
         import os, signal, sys, time
-        RANK = int(os.environ.get("FNPAR_RANK", 0))
+        RANK = int(os.environ.get("FNPAR_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK", 0))
         RESTARTS = int(os.environ.get("FNPAR_RESTARTS", 0))
         def ready(): os.write(1, b"ready %d\\n" % os.getpid())
+        def wait_for(file):
+            while not os.path.exists(file): time.sleep(0.01)
     """
     return sys.executable, "-c", textwrap.dedent(prelude) + textwrap.dedent(source)

@@ -2,24 +2,16 @@
 
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from fnpar.cluster.addresses import free_port
-from tests.cluster.processes import python
+from tests.cluster.processes import WORKER, python
 
-WORKER = sys.executable, Path(__file__).with_name("worker.py")
 IMPATIENT = {"FNPAR_STALL_TIMEOUT": 4}
 RESULT = r"result \[2.5 2.5\]"
-
-
-def by_hand(start, command, size=2, **env):
-    """Ranks with no launcher to end them, as under a scheduler that does not."""
-    env |= {"FNPAR_PROCESSES": size, "FNPAR_COORDINATOR": f"127.0.0.1:{free_port()}"}
-    return [start(*command, env=env | {"FNPAR_RANK": rank}) for rank in range(size)]
 
 
 def listening(pid):
@@ -67,7 +59,10 @@ def test_a_job_agrees_on_loopback_and_dies_on_sigterm_if_it_never_asks(start, tm
     assert "Restart" not in job.exits_with(143).output
 
 
-@pytest.mark.parametrize(("target", "number"), [(1, signal.SIGTERM), ("launcher", signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("target", "number"),
+    [(1, signal.SIGTERM), pytest.param("launcher", signal.SIGINT, marks=pytest.mark.slow)],
+)
 def test_all_ranks_stop_at_the_same_step(start, target, number):
     job = start.launch("-n 2", *WORKER, "endless", 0)
     os.kill(job.pids(2).get(target, job.popen.pid), number)
@@ -75,6 +70,24 @@ def test_all_ranks_stop_at_the_same_step(start, target, number):
     assert len({*first, *second}) == 1
 
 
+def test_a_frozen_rank_and_a_stuck_one_are_named(start):
+    program = python("""
+        import fnpar
+        from fnpar.cluster import watchdog
+        fnpar.init()
+        watchdog.beat()
+        if RANK == RESTARTS:
+            time.sleep(600) if RESTARTS else signal.raise_signal(signal.SIGSTOP)
+        with watchdog.waiting():
+            time.sleep(600)
+    """)
+    job = start.launch("-n 2 --max-restarts 1", *program, env=IMPATIENT).exits_with(1)
+    frozen, stuck = job.find(r"(?m)^fnpar: (Rank .*)")
+    assert "No sign of life from rank 0 for 4 s" in frozen
+    assert "Stall: rank 1 made no progress for 4 s after 1 steps, at <string>" in stuck
+
+
+@pytest.mark.slow
 def test_faults_are_named_and_long_work_is_not_one(start):
     faults = ["freeze", 0, "stick", 1, "short", 1, "raise", 0, "slow", 1]
     job = start.launch("-n 2 --max-restarts 4", *WORKER, *faults, env=IMPATIENT).exits_with(0)
@@ -88,6 +101,7 @@ def test_faults_are_named_and_long_work_is_not_one(start):
     assert len(job.find(RESULT)) == 2
 
 
+@pytest.mark.slow
 def test_a_rank_that_uses_a_checkpointer_alone_is_a_stall(start):
     program = python("""
         import fnpar
@@ -102,6 +116,7 @@ def test_a_rank_that_uses_a_checkpointer_alone_is_a_stall(start):
     assert "Stall: rank 0 made no progress" in job.exits_with(1).output
 
 
+@pytest.mark.slow
 def test_a_rank_that_keeps_freezing_is_dropped_and_not_its_accuser(start):
     options = "-n 2 --min-processes 1"
     job = start.launch(options, *WORKER, "freeze", 1, "raise", 1, "none", 0, env=IMPATIENT)
@@ -110,18 +125,9 @@ def test_a_rank_that_keeps_freezing_is_dropped_and_not_its_accuser(start):
     assert len(job.find(RESULT)) == 1
 
 
-@pytest.mark.parametrize(("fault", "culprit", "code"), [("mistake", 1, 2), ("return", 0, 7)])
-def test_a_failing_rank_exits_at_once_with_its_code(start, fault, culprit, code):
-    ranks = by_hand(start, (*WORKER, fault, culprit))
-    ranks[culprit].expect("ready")
-    failed = time.monotonic()
-    ranks[culprit].exits_with(code)
-    ranks[1 - culprit].exits_with(1, -signal.SIGABRT)
-    assert time.monotonic() - failed < 20  # Plain JAX waits for a minute and a half.
-
-
+@pytest.mark.slow
 def test_ranks_with_different_programs_are_refused(start):
-    for rank in by_hand(start, (*WORKER, "program", 1)):
+    for rank in start.by_hand(*WORKER, "program", 1):
         assert rank.exits_with(2).find(r"program is \w+ on rank 1, but \w+ on rank 0")
 
 
@@ -132,29 +138,26 @@ def test_ranks_with_different_versions_are_refused(start):
     assert "Restart" not in job.output
 
 
-def test_a_job_may_be_suspended_and_a_rank_may_finish_long_before_another(start):
-    program = python("""
-        import atexit, fnpar
-        atexit.register(print, "clean exit")
-        fnpar.init(stall_timeout=3)
-        ready()
-        time.sleep(8 * RANK)
-    """)
-    job = start.launch("-n 2 --max-restarts 0", *program)
+@pytest.mark.slow
+def test_a_job_may_be_suspended_for_longer_than_the_time_out(start, tmp_path):
+    program = python("import fnpar; fnpar.init(); ready(); wait_for('resumed')")
+    job = start.launch("-n 2 --max-restarts 0", *program, env=IMPATIENT)
     pids = job.pids(2).values()
-    for number, pause in (signal.SIGSTOP, 4), (signal.SIGCONT, 0):
+    for number, pause in (signal.SIGSTOP, 5), (signal.SIGCONT, 1):
         for pid in pids:
             os.kill(pid, number)
         time.sleep(pause)
-    assert len(job.exits_with(0).find("clean exit")) == 2
+    (tmp_path / "resumed").touch()
+    job.exits_with(0)
 
 
+@pytest.mark.slow
 def test_a_program_may_leave_the_job_and_go_on(start):
     program = python("""
         import jax, fnpar
-        fnpar.init(stall_timeout=3)
+        fnpar.init(stall_timeout=4)
         jax.distributed.shutdown()
-        time.sleep(4 * RANK)
+        time.sleep(5 * RANK)
     """)
     start.launch("-n 2 --max-restarts 0", *program).exits_with(0)
 

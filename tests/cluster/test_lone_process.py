@@ -2,12 +2,12 @@
 
 import concurrent.futures
 import signal
-import sys
 
 import pytest
 
 import fnpar
 from fnpar.cluster import agreement, preemption
+from fnpar.cluster.session import Stops, session
 from tests.cluster.processes import python
 
 STOPS = [signal.SIGTERM, signal.SIGINT]
@@ -31,7 +31,13 @@ def test_init_opens_no_socket_and_changes_no_handler(start):
     ("env", "before", "devices", "tunings"),
     [
         ({"JAX_NUM_CPU_DEVICES": 2, "FNPAR_TUNE_ALLOCATOR": 0}, "", 2, 0),
-        ({"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}, "", 2, 1),
+        pytest.param(
+            {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"},
+            "",
+            2,
+            1,
+            marks=pytest.mark.slow,
+        ),
         ({"JAX_PLATFORMS": "cpu,cpu"}, "jax.devices()", 1, 1),
     ],
 )
@@ -109,8 +115,8 @@ def test_a_forked_worker_still_obeys_sigterm(start):
         fnpar.should_stop(0)
         with multiprocessing.get_context("fork").Pool(1) as pool:
             pool.apply(os.getpid)
-            pool.apply_async(time.sleep, (600,))
-            time.sleep(0.2)
+            pool.apply_async(exec, ("open('busy', 'w'); import time; time.sleep(600)",))
+            wait_for("busy")
         assert not fnpar.should_stop(1)
     """)
     start(*program).exits_with(0)
@@ -118,7 +124,7 @@ def test_a_forked_worker_still_obeys_sigterm(start):
 
 @pytest.mark.parametrize("number", STOPS)
 def test_catching_leaves_all_as_it_was(monkeypatch, number):
-    monkeypatch.setattr(preemption, "_state", preemption._State())
+    monkeypatch.setattr(session, "stops", Stops())
     handlers = list(map(signal.getsignal, STOPS))
     with preemption.catching():
         assert not preemption.should_stop(0)
@@ -135,29 +141,3 @@ def test_catching_leaves_all_as_it_was(monkeypatch, number):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         assert not pool.submit(fit).result()
     assert list(map(signal.getsignal, STOPS)) == handlers
-
-
-@pytest.mark.parametrize(
-    ("ending", "seen"),
-    [
-        ("main(); sys.exit(3)", [3]),
-        ("main(); raise SystemExit('why')", [1]),
-        ("main(); exit(258)", [2]),
-        ("sys.exit(main())", [4]),
-        ("sys.exit((lambda: main() + 1)())", [5]),
-        ("main(); sys.exit()", [0]),
-        ("main()\ntry: sys.exit(3)\nexcept SystemExit as error: assert error.code == 3", []),
-        ("main(); [(lambda: 0)() for _ in range(20_000)]; sys.exit(bool(sys.gettrace()))", [0]),
-    ],
-)
-def test_the_code_of_a_system_exit_is_seen(start, tmp_path, ending, seen):
-    (tmp_path / "program.py").write_text(
-        "import sys\n"
-        "from fnpar.cluster import system_exit\n"
-        "def main():\n"
-        "    system_exit.watch(lambda code: print('code', code))\n"
-        "    return 4\n" + ending
-    )
-    for way in (["program.py"], ["-m", "program"]):
-        process = start(sys.executable, *way).exits_with(*seen or [0])
-        assert process.find(r"code (\d+)") == list(map(str, seen))

@@ -51,9 +51,13 @@ def test_a_mistake_on_one_host_ends_all(node):
         assert "Rank 1 exited with code 2" in launcher.exits_with(2).output
 
 
-def test_a_host_that_has_finished_waits_for_the_outcome(node):
-    program = python("ready(); time.sleep(RANK == 0); sys.exit(RANK == RESTARTS == 0)")
-    for launcher in [node(0, program), node(1, program)]:
+def test_a_host_that_has_finished_waits_for_the_outcome(node, tmp_path):
+    program = python("ready(); RANK or wait_for('gone'); sys.exit(RANK == RESTARTS == 0)")
+    launchers = [node(0, program), node(1, program)]
+    pid = launchers[1].pids(1)[1]
+    wait_until(lambda: not is_alive(pid))
+    (tmp_path / "gone").touch()
+    for launcher in launchers:
         assert len(launcher.exits_with(0).find("ready")) == 2
 
 
@@ -75,6 +79,7 @@ def test_a_host_that_comes_back_rejoins(node):
     assert "Lost the launcher of node 1" in first.exits_with(0).output
 
 
+@pytest.mark.slow
 def test_the_job_goes_on_without_a_lost_host(node):
     first = node(0, options="-n 1 --nodes 2 --min-processes 1", FNPAR_STALL_TIMEOUT=1)
     second = node(1)
@@ -83,6 +88,7 @@ def test_the_job_goes_on_without_a_lost_host(node):
     assert first.exits_with(0).find(r"place 0 (\d)") == ["2", "1"]
 
 
+@pytest.mark.slow
 def test_a_host_that_loses_node_0_kills_its_ranks_and_gives_up(node):
     first = node(0)
     first.expect("Logs are in")

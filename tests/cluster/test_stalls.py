@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fnpar.cluster.stalls import Judge, Pulse
+from fnpar.cluster.stalls import Judge, Parting, Pulse
 
 TIMEOUT = 10
 WAITS = Pulse(steps=5, waiting=True)
+DONE = Pulse(steps=5, finished=True)
 
 
 def watch(pulses, *, frozen=(), seconds=150):
@@ -34,8 +35,6 @@ def watch(pulses, *, frozen=(), seconds=150):
         ([Pulse(steps=5), Pulse(steps=9, excused=True)], 10, [0], "rank 0 made no progress"),
         ([Pulse(steps=5), WAITS._replace(calls=1, excused=True)], 10, [0], "rank 0 made no"),
         ([WAITS, WAITS], 10, [], "every rank has waited"),
-        ([WAITS, Pulse(steps=5, finished=True)], 10, [1], "Unequal step counts: rank 1"),
-        ([Pulse(steps=5, finished=True), Pulse(steps=6)], 0, [0], "after 5 steps.* step 6"),
         ([Pulse(calls=1, waiting=True), Pulse()], 100, [1], "after 0 steps"),
     ],
 )
@@ -51,11 +50,40 @@ def test_a_stall_is_blamed_on_the_rank_behind(pulses, when, blamed, words):
         [Pulse(steps=5), Pulse(steps=5)],
         [WAITS, Pulse(steps=5, excused=True)],
         [WAITS._replace(calls=1), Pulse(steps=5, excused=True)],
-        [Pulse(steps=5), Pulse(steps=5, finished=True)],
     ],
 )
-def test_idle_excused_and_finished_ranks_are_no_stall(pulses):
+def test_idle_and_excused_ranks_are_no_stall(pulses):
     assert watch(pulses) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("pulses", "when", "ranks"),
+    [
+        ([DONE, DONE], 0, [0, 1]),
+        ([Pulse(steps=5), DONE], 2, [1]),
+        ([WAITS, DONE], 2, [1]),
+        ([DONE, Pulse(steps=6)], 0, [0]),
+        ([DONE._replace(steps=6), DONE], 0, [1]),
+    ],
+)
+def test_ranks_part_soon_after_one_has_finished(pulses, when, ranks):
+    assert watch(pulses) == (when, Parting(ranks, 5))
+
+
+@pytest.mark.parametrize(("other", "asks"), [(WAITS, True), (Pulse(steps=5), False)])
+def test_places_are_asked_for_only_before_a_verdict(other, asks):
+    judge, asked = Judge(2, TIMEOUT), []
+    for now in range(TIMEOUT):
+        judge.review(now, {0: other._replace(serial=now), 1: Pulse(now, steps=5)})
+        asked.append(judge.suspicious)
+    assert asked == [False] * 5 + [asks] * 5
+
+
+def test_ranks_do_not_try_to_part_from_a_silent_one():
+    judge = Judge(2, TIMEOUT)
+    verdicts = [judge.review(now, {0: DONE._replace(serial=now), 1: WAITS}) for now in range(11)]
+    assert not any(verdicts[:10])
+    assert "No sign of life from rank 1" in verdicts[10].cause
 
 
 @pytest.mark.parametrize("others", [WAITS, Pulse(steps=5, excused=True), Pulse(steps=1)])

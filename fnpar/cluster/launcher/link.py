@@ -10,7 +10,6 @@ import socketserver
 import threading
 import time
 from collections.abc import Iterator
-from typing import Protocol
 
 from fnpar._errors import UsageError
 from fnpar.cluster.addresses import Address
@@ -21,17 +20,10 @@ _PATH = f"/fnpar/{VERSION}"
 _LONGEST_REPORT = 1 << 20
 
 
-class Link(Protocol):
-    interval: float
-    """Seconds between reports."""
-
-    def exchange(self, report: Report) -> Order: ...
-
-
 class LocalLink:
     """Node 0's link, which holds the referee."""
 
-    interval = 0.02
+    interval = 0.02  # Seconds between reports.
 
     def __init__(self, referee: Referee) -> None:
         self._referee = referee

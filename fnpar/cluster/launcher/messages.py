@@ -19,6 +19,7 @@ class Exit:
         rank: Its number in the job.
         status: Its exit code, or the negated signal that killed it.
         age: Seconds since it failed, or ended; ages can be compared between hosts, unlike times.
+            It stays 0 after a stop that all ranks have agreed on.
         cause: Its own account, or else its last line on standard error.
         blamed: The ranks that it holds at fault, if not itself.
     """
@@ -70,7 +71,7 @@ class Report:
         attempt: The last attempt that it was ordered to run.
         running: Whether any of that attempt's ranks still runs.
         exits: Those that have ended with an error, except the ones that it killed.
-        ended: Whether any has ended, in whatever way.
+        ended: Whether any has ended, other than by a stop that all ranks have agreed on.
         cut_short: Whether it has killed any that was still running.
         signal: The signal by which it was asked to stop.
         replicas: The replicas and data-axis devices that its ranks declared.

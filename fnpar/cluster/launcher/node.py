@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import signal
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,9 @@ from pathlib import Path
 
 from fnpar.cluster.addresses import Address
 from fnpar.cluster.job import say
-from fnpar.cluster.launcher.link import Link
+from fnpar.cluster.launcher.link import LocalLink, RemoteLink
 from fnpar.cluster.launcher.messages import STOP_SIGNALS, Order, Report
-from fnpar.cluster.launcher.ranks import Rank, append_to_log
+from fnpar.cluster.launcher.ranks import Rank
 
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 
@@ -45,8 +46,9 @@ class Node:
     _signal: int | None = None
     _asked_to_stop: bool = False
     _news: list[str] = dataclasses.field(default_factory=list)
+    _terminal: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
-    def run(self, link: Link) -> int:
+    def run(self, link: LocalLink | RemoteLink) -> int:
         """Supervises until the job is over, and returns the code to exit with."""
         with self._collecting_signals():
             try:
@@ -102,7 +104,7 @@ class Node:
             rank.send(number)
 
     def _report(self) -> Report:
-        running = [rank.is_running() for rank in self._ranks]
+        ended = [rank for rank in self._ranks if not rank.is_running()]
         declared = (rank.notes for rank in self._ranks if "replicas" in rank.notes)
         return Report(
             node=self.node,
@@ -110,9 +112,9 @@ class Node:
             slots=len(self.slots),
             identity=self._identity,
             attempt=self._attempt,
-            running=any(running),
+            running=len(ended) < len(self._ranks),
             exits=[failure for rank in self._ranks if (failure := rank.failure())],
-            ended=not all(running),
+            ended=any(not rank.has_stopped_with_all() for rank in ended),
             cut_short=any(rank.cut_short for rank in self._ranks),
             signal=self._signal,
             replicas=next(((notes["replicas"], notes["devices"]) for notes in declared), None),
@@ -131,9 +133,7 @@ class Node:
                 "FNPAR_LOCAL_RANK": str(slot),
                 "FNPAR_RESTARTS": str(order.restarts),
             }
-            heading = f"--- attempt {order.restarts + 1}, {time.strftime('%F %T')} ---\n"
-            append_to_log(self.log_dir / f"rank-{number}.log", heading.encode())
-            self._ranks.append(Rank(number, self.command, env, log_dir=self.log_dir))
+            self._ranks.append(Rank(number, self.command, env, self.log_dir, self._terminal))
 
     def _kill(self) -> None:
         for rank in self._ranks:

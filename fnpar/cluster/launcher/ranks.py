@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from fnpar._errors import UsageError
 from fnpar.cluster import notes
-from fnpar.cluster.launcher.messages import STRAGGLER_SECONDS, Exit
+from fnpar.cluster.launcher.messages import STOP_SIGNALS, STRAGGLER_SECONDS, Exit
 
 # Stays behind in a new process group, and kills that group when its input closes. The launcher
 # holds the other end, so that happens however the launcher ends, even by SIGKILL. The last line
@@ -23,20 +23,29 @@ _GUARD = """trap '' HUP INT QUIT TERM USR1 USR2; exec 3<&0
 
 _LINE_END = re.compile(rb"\r\n|[\r\n]")
 _CHUNK = 1 << 16
-_terminal = threading.Lock()
 
 
 class Rank:
-    """A command running in a process group of its own, with all that it starts."""
+    """A command running in a process group of its own, with all that it starts.
+
+    Whoever holds the `terminal` lock may write to the launcher's own output.
+    """
 
     def __init__(
-        self, number: int, command: Sequence[str], env: Mapping[str, str], *, log_dir: Path
+        self,
+        number: int,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        log_dir: Path,
+        terminal: threading.Lock,
     ) -> None:
         self.number = number
         self.notes: dict[str, Any] = {}
         self._notes_path = log_dir / f".rank-{number}.{os.getpid()}.notes"
         self._log_path = log_dir / f"rank-{number}.log"
-        self._last_error = ""
+        self._terminal, self._last_error = terminal, ""
+        attempt = int(env["FNPAR_RESTARTS"]) + 1
+        self._log(f"--- attempt {attempt}, {time.strftime('%F %T')} ---\n".encode())
         self._ended_at: float | None = None
         self._signalled = self._killed = self.cut_short = False
         self._guard = subprocess.Popen(
@@ -87,14 +96,20 @@ class Rank:
         saving = self._signalled and self._process.returncode < 0
         return time.time() - self._ended_at < (STRAGGLER_SECONDS if saving else 0.5)
 
+    def has_stopped_with_all(self) -> bool:
+        """Whether it ended well after a stop that the others know of, and so need no hurrying."""
+        status = self._process.returncode
+        return "agreed_stop" in self.notes and (status == 0 or status - 128 in STOP_SIGNALS)
+
     def failure(self) -> Exit | None:
         """How it ended, if badly and by itself."""
         if self.cut_short or self.is_running() or not self._process.returncode:
             return None
+        status, failed_at = self._process.returncode, self.notes.get("time", self._ended_at or 0.0)
         return Exit(
             self.number,
-            self._process.returncode,
-            age=time.time() - self.notes.get("time", self._ended_at or 0.0),
+            self.notes.get("code", 1) if status == 1 else status,  # Python's, for any exception.
+            age=0.0 if self.has_stopped_with_all() else time.time() - failed_at,
             cause=" ".join(self.notes.get("cause", self._last_error).split())[:1000],
             blamed=self.notes.get("blamed"),
         )
@@ -118,7 +133,7 @@ class Rank:
             self._process.wait(timeout)
         for relay in self._relays:
             relay.join(timeout)
-            while relay.is_alive() and _terminal.locked():  # Whoever reads our output is slow.
+            while relay.is_alive() and self._terminal.locked():  # Whoever reads our output is slow.
                 relay.join(timeout)
         self.is_running()
 
@@ -136,12 +151,17 @@ class Rank:
         pending = b""
         with source:
             while chunk := os.read(source.fileno(), _CHUNK):
-                append_to_log(self._log_path, chunk)
+                self._log(chunk)
                 *lines, pending = _LINE_END.split(pending + chunk)
                 if len(pending) > 16 * _CHUNK:
                     lines, pending = [*lines, pending], b""
                 self._show(lines, target)
         self._show([pending] if pending else [], target)
+
+    def _log(self, text: bytes) -> None:
+        """A full disk is for the job to report, and must not block its output."""
+        with contextlib.suppress(OSError), self._log_path.open("ab") as log:
+            log.write(text)
 
     def _show(self, lines: list[bytes], target: int) -> None:
         for line in lines:
@@ -149,7 +169,7 @@ class Rank:
             if target == 2 and line[:1].strip() and not line.startswith(b"***"):
                 self._last_error = line.decode(errors="replace")
         text = b"".join(b"[rank %d] %s\n" % (self.number, line) for line in lines)
-        with _terminal, contextlib.suppress(OSError):  # The job outlives a closed terminal.
+        with self._terminal, contextlib.suppress(OSError):  # The job outlives a closed terminal.
             while text:
                 text = text[os.write(target, text) :]
 
@@ -160,9 +180,3 @@ def _signal_group(group: int, number: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
-
-
-def append_to_log(path: Path, text: bytes) -> None:
-    """Appends if it can: a full disk is for the job to report, and must not block its output."""
-    with contextlib.suppress(OSError), path.open("ab") as log:
-        log.write(text)

@@ -1,0 +1,84 @@
+"""From the options of `fnpar launch` to a running launcher."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from fnpar._errors import UsageError
+from fnpar.cluster import timeouts
+from fnpar.cluster.addresses import LOOPBACK, Address
+from fnpar.cluster.job import say
+from fnpar.cluster.launcher import gpus
+from fnpar.cluster.launcher.link import LocalLink, RemoteLink
+from fnpar.cluster.launcher.node import Node
+from fnpar.cluster.launcher.referee import Referee
+
+
+def launch(
+    command: Sequence[str],
+    *,
+    processes: int,
+    max_restarts: int,
+    min_processes: int | None,
+    log_dir: Path | None,
+    nodes: int,
+    node_rank: int | None,
+    coordinator: str | None,
+) -> int:
+    """Runs this host's share of a job to its end, and returns the code to exit with.
+
+    The arguments are the options of `fnpar launch`, which the errors name.
+    """
+    for option, value, least in (
+        ("-n", processes, 1),
+        ("--max-restarts", max_restarts, 0),
+        ("--min-processes", min_processes, 1),
+        ("--nodes", nodes, 1),
+    ):
+        if value is not None and value < least:
+            raise UsageError(f"{option} is {value}, but must be {least} or more.")
+    if nodes > 1 and (node_rank is None or not coordinator):
+        raise UsageError(
+            f"--nodes {nodes} needs this host's --node-rank, and --coordinator HOST:PORT, "
+            "a free port on the host whose node rank is 0."
+        )
+    if node_rank is not None and not 0 <= node_rank < nodes:
+        raise UsageError(
+            f"--node-rank is {node_rank}, but with --nodes {nodes} "
+            f"it must be from 0 to {nodes - 1}."
+        )
+    if not command:
+        raise UsageError("No command to run; try: fnpar launch -n 2 -- fnpar train digits")
+    if shutil.which(command[0]) is None:
+        hint = f"; try: python {command[0]}" if command[0].endswith(".py") else "."
+        raise UsageError(f"Cannot run {command[0]!r}: there is no such program{hint}")
+    address = Address.parse(coordinator, source="--coordinator") if coordinator else None
+    stall_timeout, join_timeout = timeouts.stall(), timeouts.join()
+    slots = gpus.share_out(processes, os.environ)
+
+    host = address.host if address and nodes > 1 else LOOPBACK
+    node = Node(command, slots, node_rank or 0, nodes, host, _log_dir(log_dir))
+    say(f"Logs are in {node.log_dir}")
+    if address and node_rank:
+        return node.run(RemoteLink(address, stall_timeout, join_timeout))
+    link = LocalLink(Referee(nodes, max_restarts, min_processes, stall_timeout, join_timeout))
+    if address is None or nodes == 1:
+        return node.run(link)
+    with link.serving(address):
+        return node.run(link)
+
+
+def _log_dir(chosen: Path | None) -> Path:
+    try:
+        if chosen is None:
+            return Path(tempfile.mkdtemp(prefix="fnpar-logs-"))
+        chosen.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=chosen).close()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write logs to {chosen or 'a temporary folder'}: {error.strerror}. "
+            "Give another --log-dir."
+        ) from None
+    return chosen.resolve()
