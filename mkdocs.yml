@@ -24,6 +24,8 @@ theme:
     - { media: "(prefers-color-scheme: light)", scheme: default }
     - { media: "(prefers-color-scheme: dark)", scheme: slate }
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences

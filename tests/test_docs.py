@@ -128,8 +128,13 @@ def test_the_reference_has_everything_that_is_promised(tmp_path):
     site = {page.stem: page.read_text() for page in tmp_path.glob("reference/*.html")}
     text = {name: html.unescape(re.sub("<[^>]*>", "", page)) for name, page in site.items()}
     api = site["training"] + site["strategies"] + site["data"]
+    promised = list(surface.lines())
     anchors = set(re.findall(r'id="(fnpar\.[\w.]+)"', api))
     assert [name for name, _ in surface.names() if name not in anchors] == []
+    for name, _ in surface.names():
+        members = {line.split(".")[-1] for line in promised if re.fullmatch(rf"{name}\.\w+", line)}
+        section = api.partition(f'id="{name}"')[2].partition("<h3")[0]
+        assert members - set(re.findall(r"\w+", re.sub("<[^>]*>", " ", section))) == set(), name
     internal = {(kind, member) for kind, names in surface.INTERNAL.items() for member in names}
     assert [name for name in anchors if tuple(name.split(".")[-2:]) in internal] == []
     assert "language-pycon" in api
@@ -142,9 +147,9 @@ def test_the_reference_has_everything_that_is_promised(tmp_path):
         r"variable (\w+)": "environment",
     }
     for pattern, page in homes.items():
-        promised = {found[1] for line in surface.lines() if (found := re.match(pattern, line))}
-        assert promised
-        assert promised - set(re.findall(r"[-\w]+", text[page])) == set()
+        words = {found[1] for line in promised if (found := re.match(pattern, line))}
+        assert words
+        assert words - set(re.findall(r"[-\w]+", text[page])) == set()
 
 
 FAULTS = {
