@@ -16,6 +16,7 @@ from pathlib import Path
 
 import griffe
 import pydantic
+from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
 
 from fnpar.cli.main import _parser
@@ -107,7 +108,9 @@ def _meaning(section, key):
     """The string under the field's declaration."""
     owner = next(kind for kind in section.__mro__ if key in inspect.get_annotations(kind))
     docstring = _source(inspect.getmodule(owner))[owner.__name__][key].docstring
-    return " ".join(docstring.value.split()) if docstring else ""
+    if not docstring:
+        raise PluginError(f"{owner.__name__}.{key} needs a docstring, for the config's reference.")
+    return " ".join(docstring.value.split())
 
 
 @functools.cache
