@@ -54,9 +54,6 @@ def gpt2(
     The model may have up to 1,024 layers, and its JSON files up to 1 MiB. If its config has
     dropout rates that differ, you must give `dropout`.
 
-    The model may have up to 1,024 layers, and its JSON files up to 1 MiB. If its config has
-    dropout rates that differ, you must give `dropout`.
-
     Args:
         weights: A folder with config.json and safetensors files, or else a Hugging Face name such
             as "distilbert/distilgpt2". Pickles are never opened.
