@@ -117,7 +117,7 @@ def patches(module, tree):
                 found.append(foreign_path(node, tree))
         elif isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr":
             found.append(module != "fnpar._compat" and foreign_path(node.args[0], tree))
-    return list(filter(None, found))
+    return [path for path in found if path and "(" not in path]  # What a call made is ours.
 
 
 def rebound_globals(module, tree):

@@ -77,7 +77,11 @@ def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout(source, tmp_pa
     command, _ = install(wheel, tmp_path)
     assert trained_kernel(command, tmp_path) == "native"
 
-    # The examples pass the type checker against what was installed, and it does see the types.
+
+@pytest.mark.slow
+def test_the_examples_pass_the_type_checker_against_an_installation(source, tmp_path):
+    """The two mistakes show that it does see the types."""
+    install(build_sdist(source), tmp_path, CXX=str(tmp_path / "no-compiler"))
     examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
     mistakes = ["fnpar.init(cpu_devices='2')  # type: ignore", "fnpar.paralelize  # type: ignore"]
     (examples / "probe.py").write_text("\n".join(["import fnpar", *mistakes]))
@@ -86,6 +90,7 @@ def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout(source, tmp_pa
     run(*mypy, *options, *examples.rglob("*.py"), cwd=tmp_path)
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_a_git_url_installs_and_a_broken_nvcc_costs_only_the_cuda_kernel(source, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
@@ -97,6 +102,7 @@ def test_a_git_url_installs_and_a_broken_nvcc_costs_only_the_cuda_kernel(source,
     assert "native, vector path" in run(command, "check", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_sdist_installs_the_portable_path_and_says_so(source, tmp_path):
     command, log = install(build_sdist(source), tmp_path, CXX=str(tmp_path / "no-compiler"))
     assert "portable path" in log

@@ -68,6 +68,7 @@ def test_pods(devices):
     assert "fnpar_" not in traced.lower(lowering_platforms=("tpu",)).as_text().replace("fnpar/", "")
 
 
+@pytest.mark.slow
 def test_values_on_32_and_48_devices():
     program = """
 import jax, numpy as np

@@ -8,6 +8,7 @@ import pytest
 from fnpar.kernels import Block
 from tests import reference
 from tests.kernels.support import assert_is_adasum, bits, block, in_three_steps, random_leaves
+from tests.sweeps import slow
 
 
 def whole(ops, leaves):
@@ -16,7 +17,7 @@ def whole(ops, leaves):
     return np.split(np.asarray(result)[0], np.cumsum([x.shape[1] for x in leaves])[:-1])
 
 
-@pytest.mark.parametrize("world", [2, 4, 8])
+@pytest.mark.parametrize("world", [2, *slow(4), 8])
 def test_matches_horovod(ops, world):
     cases = reference.horovod_cases(world)
     for dtype in ("float32", "float16", "float64"):
@@ -59,7 +60,7 @@ def test_each_run_of_rows_is_combined_alone(ops, rows, group):
         assert_is_adasum(result, [x[index * group : (index + 1) * group] for x in leaves])
 
 
-@pytest.mark.parametrize("rows", [2, 3, 8, 13, 40])
+@pytest.mark.parametrize("rows", [2, 13, *slow(3, 8, 40)])
 def test_rows_that_start_at_multiples_of_sixteen_bytes(ops, rows):
     """On a GPU these take vector loads, up to a tail that does not."""
     sizes = [4101, 3] if rows < 8 else [525, 3]
