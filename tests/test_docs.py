@@ -117,15 +117,29 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-def build(root, site):
-    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", site]
-    return subprocess.run(command, cwd=root, capture_output=True, text=True)
+def build_with_fault(folder, page, fault, named):
+    """Builds a copy of the manual, which must fail for the added fault and for nothing else."""
+    for entry in ROOT.iterdir():
+        if entry.name == "docs":
+            shutil.copytree(entry, folder / "docs")
+        elif entry.is_file():
+            shutil.copy(entry, folder)
+        else:
+            (folder / entry.name).symlink_to(entry)
+    with (folder / page).open("a") as file:
+        file.write(f"\n{fault}\n")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder / "site"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode != 0
+    complaints = re.findall(r"^(?:WARNING|ERROR).*", done.stderr, re.MULTILINE)
+    assert complaints, done.stderr
+    assert [line for line in complaints if named not in line and "Error reading" not in line] == []
 
 
-def test_the_reference_has_everything_that_is_promised(tmp_path):
-    done = build(ROOT, tmp_path)
-    assert done.returncode == 0, done.stderr
-    site = {page.stem: page.read_text() for page in tmp_path.glob("reference/*.html")}
+def test_a_broken_anchor_fails_the_build_and_the_reference_has_all_that_is_promised(tmp_path):
+    """One build serves both, since MkDocs writes the whole site before it fails on a warning."""
+    build_with_fault(tmp_path, "docs/tutorial.md", "[a](performance.md#nothing)", "#nothing")
+    site = {page.stem: page.read_text() for page in tmp_path.glob("site/reference/*.html")}
     text = {name: html.unescape(re.sub("<[^>]*>", "", page)) for name, page in site.items()}
     api = site["training"] + site["strategies"] + site["data"]
     promised = list(surface.lines())
@@ -154,7 +168,6 @@ def test_the_reference_has_everything_that_is_promised(tmp_path):
 
 FAULTS = {
     "page": ("docs/tutorial.md", "[a](guides/nothing.md)", "guides/nothing.md"),
-    "anchor": ("docs/tutorial.md", "[a](performance.md#nothing)", "#nothing"),
     "file": ("docs/tutorial.md", "[a](../examples/nothing.py)", "examples/nothing.py"),
     "readme": ("README.md", "[a](docs/reference/training.md#fnpar.nothing)", "#fnpar.nothing"),
     "reference": ("docs/tutorial.md", "[a][fnpar.nothing]", "fnpar.nothing"),
@@ -165,17 +178,4 @@ FAULTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("page", "fault", "named"), FAULTS.values(), ids=FAULTS)
 def test_a_broken_link_or_name_fails_the_build(page, fault, named, tmp_path):
-    for entry in ROOT.iterdir():
-        if entry.name == "docs":
-            shutil.copytree(entry, tmp_path / "docs")
-        elif entry.is_file():
-            shutil.copy(entry, tmp_path)
-        else:
-            (tmp_path / entry.name).symlink_to(entry)
-    with (tmp_path / page).open("a") as file:
-        file.write(f"\n{fault}\n")
-    done = build(tmp_path, tmp_path / "site")
-    assert done.returncode != 0
-    complaints = re.findall(r"^(?:WARNING|ERROR).*", done.stderr, re.MULTILINE)
-    assert complaints
-    assert all(named in line or "Error reading page" in line for line in complaints)
+    build_with_fault(tmp_path, page, fault, named)

@@ -18,5 +18,6 @@ WITH_EXAMPLES = [
 def test_examples_in_docstrings(name):
     module = importlib.import_module(name)
     failed, attempted = doctest.testmod(module)
-    assert attempted or "+SKIP" in Path(module.__file__).read_text(encoding="utf-8")
+    assert attempted
+    assert "+SKIP" not in Path(module.__file__).read_text(encoding="utf-8")
     assert not failed
