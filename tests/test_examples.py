@@ -29,11 +29,9 @@ def last_accuracy(output):
     return float(re.findall(r"test accuracy ([\d.]+)", output)[-1])
 
 
-SLOW = ["nnx_batchnorm", "linen_model", "equinox_model", "pmap_optimizer"]
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["train_step", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+    "name", ["train_step", "nnx_batchnorm", "linen_model", "equinox_model", "pmap_optimizer"]
 )
 def test_the_example_learns_the_digits(name, tmp_path):
     assert last_accuracy(python(EXAMPLES / f"{name}.py", cwd=tmp_path, devices=2)) > 0.93
