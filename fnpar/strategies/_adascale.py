@@ -18,8 +18,6 @@ from fnpar.rules import ratio
 from fnpar.strategies._base import Strategy, Update, all_finite, is_schedule, select
 from fnpar.strategies._synchronous import SynchronousState, synchronous
 
-_LEAST_VARIANCE = 1e-6
-
 
 class Gain(NamedTuple):
     """The two averages lack their bias correction, which would cancel in the gain."""
@@ -47,9 +45,6 @@ def adascale(
     for N replicas, from running estimates of the variance of one replica's gradient and of the
     squared norm of the true one. Keep the learning rate that suits one replica. It costs an
     all-reduce, and two numbers from each replica.
-
-    The variance counts as at least 1e-6, so gradients with a norm below about 1e-3 pass for noise
-    and get a gain near N. Do not scale the loss down that far.
 
     >>> import optax, fnpar
     >>> fnpar.strategies.adascale(optax.sgd(0.02, momentum=0.9))
@@ -101,7 +96,7 @@ def _advance(
     spread = ratio(jnp.where(weights > 0, weights * squares, 0).sum(), weights.sum()) - of_mean
     noise_of_mean = ratio(spread, active - 1.0)
     sample = (
-        jnp.maximum(scale * noise_of_mean, _LEAST_VARIANCE),
+        jnp.maximum(scale * noise_of_mean, 0),
         jnp.maximum(of_mean - noise_of_mean, 0),
     )
     decay = jnp.maximum(1 - active / 1000, 0) if smoothing is None else smoothing

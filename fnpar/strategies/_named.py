@@ -40,8 +40,7 @@ def adasum(
 ) -> Strategy:
     """Horovod's Adasum: each replica steps its own optimizer, and the steps are combined.
 
-    Keep the learning rate that suits one replica. Weight decay is part of each replica's step, and
-    Adasum scales it with the rest: up to the number of replicas, where their steps are orthogonal.
+    Keep the learning rate and the weight decay that suit one replica.
 
     `period` and `outer` are those of `local`; the other options, of `fnpar.collectives.adasum`.
     """

@@ -35,7 +35,7 @@ def gains(grads):
     for time, rows in enumerate(grads, 1):
         a, c = np.square(rows).sum(1).mean(), np.square(rows.mean(0)).sum()
         sample = count * (a - c) / (count - 1)
-        variance = decay * variance + (1 - decay) * max(sample, 1e-6)
+        variance = decay * variance + (1 - decay) * sample
         signal = decay * signal + (1 - decay) * max(c - sample / count, 0)
         v, s = variance / (1 - decay**time), signal / (1 - decay**time)
         yield (v + s) / (v / count + s)
@@ -70,6 +70,15 @@ def test_unequal_weights_leave_the_estimates_unbiased():
     variance, signal = size / 8, size * 0.25**2
     wanted = (variance + signal) / (variance / (14 / 8) + signal)
     assert float(state.strategy_state.rule.gain) == pytest.approx(wanted, rel=0.01)
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_the_scale_of_the_loss_does_not_matter(noise):
+    grads = 0.4 + noise * np.random.default_rng(3).normal(size=(5, 8, 30))
+    wanted = -np.array(list(gains(grads)))[:, None] * grads.mean(1)
+    strategy = adascale(optax.sgd(1.0))
+    for scale in (1e-12, 1e-4, 1e12):
+        np.testing.assert_allclose(run(strategy, scale * grads)[0] / scale, wanted, atol=1e-4)
 
 
 def test_one_replica_steps_as_its_optimizer_does():

@@ -161,6 +161,23 @@ def test_extra_arguments_are_averaged_for_a_shared_optimizer_only():
     assert_close(own.per_replica["strategy_state"].optimizer, x)
 
 
+def test_weight_decay_under_adasum_keeps_pace_with_one_replica():
+    """After as many examples of pure noise, weights have shrunk about as far, unlike the mean's."""
+    noise = np.random.default_rng(0).standard_normal((1600, 4000), np.float32)
+    step = fnpar.parallelize(lambda state, x: (state.apply_gradients(x[0]), {}))
+
+    def left(make, replicas):
+        strategy = make(optax.adamw(0.01, b1=0.0, weight_decay=0.1))
+        state = create(strategy, 1, replicas, np.ones(4000, np.float32))
+        for batch in noise.reshape(-1, replicas, 4000):
+            state, _ = step(state, batch)
+        return float(state.params.mean())
+
+    alone = (1 - 0.01 * 0.1) ** 1600
+    assert left(strategies.adasum, 16) == pytest.approx(alone, abs=0.05)
+    assert left(strategies.mean, 16) == pytest.approx(alone ** (1 / 16), abs=0.05)
+
+
 def test_an_outer_optimizer_gets_the_negated_displacement():
     strategy = strategies.local(optax.sgd(0.1), rules.mean(), outer=optax.sgd(0.5, 0.9))
     state, direct = create(strategy), create(strategies.mean(optax.sgd(0.05, 0.9)))
