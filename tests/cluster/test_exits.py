@@ -50,8 +50,6 @@ def job_with(culprit, ending, peer):
     ("starter", "culprit", "ending", "peer"),
     [
         ("launch", 0, "return", "asleep"),
-        ("mpirun", 1, "exit", "collective"),
-        ("hand", 1, "mistake", "collective"),
         *(
             pytest.param(*case, marks=slow)
             for case in [
@@ -59,9 +57,11 @@ def job_with(culprit, ending, peer):
                 ("launch", 1, "raise", "meeting"),
                 ("launch", 0, "mistake", "asleep"),
                 ("launch", 1, "thread", "asleep"),
+                ("mpirun", 1, "exit", "collective"),
                 ("mpirun", 0, "return", "meeting"),
                 ("mpirun", 0, "raise", "asleep"),
                 ("mpirun", 1, "mistake", "meeting"),
+                ("hand", 1, "mistake", "collective"),
                 ("hand", 0, "exit", "collective"),
                 ("hand", 1, "return", "meeting"),
                 ("hand", 0, "thread", "meeting"),

@@ -99,7 +99,7 @@ def test_a_killed_rank_stops_the_others_and_all_start_again(start):
     [
         (signal.SIGTERM, signal.SIGTERM),
         pytest.param(signal.SIGINT, signal.SIGINT, marks=pytest.mark.slow),
-        (signal.SIGHUP, signal.SIGTERM),
+        pytest.param(signal.SIGHUP, signal.SIGTERM, marks=pytest.mark.slow),
     ],
 )
 def test_signals_are_passed_on_once_and_ranks_get_time_to_save(start, sent, received):
@@ -180,7 +180,8 @@ def test_a_command_that_makes_its_own_process_group_is_still_reached(start, numb
 
 
 @pytest.mark.parametrize(
-    ("replicas", "size"), [(12, 3), (8, 2), pytest.param(None, 2, marks=pytest.mark.slow)]
+    ("replicas", "size"),
+    [(12, 3), *(pytest.param(n, 2, marks=pytest.mark.slow) for n in (8, None))],
 )
 def test_a_rank_that_keeps_failing_is_dropped(start, replicas, size):
     program = python(f"""

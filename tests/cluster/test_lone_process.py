@@ -38,7 +38,7 @@ def test_init_opens_no_socket_and_changes_no_handler(start):
             1,
             marks=pytest.mark.slow,
         ),
-        ({"JAX_PLATFORMS": "cpu,cpu"}, "jax.devices()", 1, 1),
+        pytest.param({"JAX_PLATFORMS": "cpu,cpu"}, "jax.devices()", 1, 1, marks=pytest.mark.slow),
     ],
 )
 def test_init_respects_what_is_already_set(start, env, before, devices, tunings):

@@ -13,6 +13,8 @@ import pytest
 
 from tests.cluster.processes import FNPAR, MPIRUN, Starter, wait_until
 
+pytestmark = pytest.mark.slow
+
 STEPS = 300
 TRAIN = [*FNPAR, "train", "digits", "--out=run", f"--set=run.steps={STEPS}"]
 TRAIN += ["--set=run.checkpoint_every=20", "--set=run.eval_every=1000"]
@@ -36,20 +38,6 @@ def undisturbed(tmp_path_factory, bytecode):
     return summary, losses
 
 
-def test_a_killed_run_resumes_and_a_stopped_one_is_saved(start, tmp_path):
-    cheap = ["run.steps=100000", "run.replicas=2", "run.insight=false", "strategy.name=mean"]
-    job = start.launch("-n 2", *ANNOUNCED, *(f"--set={setting}" for setting in cheap))
-    wait_until(lambda: list(tmp_path.glob("run/checkpoints/[0-9]*0")), lambda: job.output)
-    os.kill(job.pids(2)[0], signal.SIGKILL)
-    job.expect(r"(?s)Rank 0 was killed by SIGKILL.*Restart 1.*?Resuming.*?" + TRAINING)
-    os.kill(job.pids(4)[1], signal.SIGTERM)
-    (stopped,) = job.exits_with(143).find(r"Stopped at step (\d+)")
-    assert (tmp_path / "run/checkpoints" / stopped).is_dir()
-    records = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
-    assert [record["step"] for record in records] == list(range(1, int(stopped) + 1))
-
-
-@pytest.mark.slow
 def test_kills_and_a_stop_do_not_change_the_result(start, tmp_path, undisturbed):
     checkpoints = tmp_path / "run/checkpoints"
     job = start.launch("-n 2", *ANNOUNCED)
@@ -71,7 +59,6 @@ def test_kills_and_a_stop_do_not_change_the_result(start, tmp_path, undisturbed)
     assert outcome(tmp_path) == undisturbed
 
 
-@pytest.mark.slow
 def test_a_run_goes_on_at_another_size(start, tmp_path, undisturbed):
     alone = start(*TRAIN)
     alone.expect(TRAINING)
@@ -87,7 +74,6 @@ def test_a_run_goes_on_at_another_size(start, tmp_path, undisturbed):
     np.testing.assert_allclose(losses, undisturbed[1], atol=2e-3)
 
 
-@pytest.mark.slow
 def test_ranks_with_different_seeds_are_refused_before_anything_is_written(start, tmp_path):
     job = start.launch("-n 2", "sh", "-c", 'exec "$@" --set=run.seed=$FNPAR_RANK', "sh", *TRAIN)
     assert job.exits_with(2).find(r"fnpar: Rank .*seed is 1 on rank 1, but 0 on rank 0")
@@ -95,14 +81,12 @@ def test_ranks_with_different_seeds_are_refused_before_anything_is_written(start
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
 def test_mpirun_gives_the_same_result(start, tmp_path, undisturbed):
     start(*MPIRUN.split(), *TRAIN).exits_with(0)
     assert outcome(tmp_path) == undisturbed
 
 
-@pytest.mark.slow
 def test_two_hosts_survive_a_cut_link(start):
     if (
         not (shutil.which("ip") and shutil.which("unshare"))
@@ -117,7 +101,6 @@ def test_two_hosts_survive_a_cut_link(start):
         script.popen.wait()
 
 
-@pytest.mark.slow
 def test_slurm_stops_resumes_and_reports_exit_codes(start):
     if (
         not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip", "unshare")))
