@@ -129,7 +129,8 @@ def _os_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # When reading, Orbax wraps that in a bare Exception.
-        text = str(error.__cause__ or error)
+        cause = error.__cause__ if type(error) is Exception else error
+        text = str(cause) if isinstance(cause, ValueError) else ""
         if found := re.search(r"os_error_code='(\d+)'", text):
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
         if re.match(r"[A-Z_]+: ", text):

@@ -65,8 +65,12 @@ def either_protocol(request, monkeypatch):
     monkeypatch.setattr(store, "is_local", lambda _: request.param == "file system")
 
 
-@pytest.mark.usefixtures("either_protocol")
-def test_a_kill_at_any_point_of_a_save_or_a_deletion(tmp_path):
+@pytest.mark.parametrize(
+    "either_protocol",
+    ["file system", pytest.param("object store", marks=pytest.mark.slow)],
+    indirect=True,
+)
+def test_a_kill_at_any_point_of_a_save_or_a_deletion(tmp_path, either_protocol):
     folder = tmp_path / "run"
     save_steps(folder, 1)
     with as_if_killed(folder, tmp_path / "copies") as copies:
@@ -146,6 +150,16 @@ def test_a_failed_save_does_not_hide_the_error_that_ends_the_run(folder, monkeyp
     assert names(folder) == ["1", "2", "3"]
 
 
+def test_a_folder_that_cannot_be_written_is_restored_and_refuses_a_save(folder, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: not mode & os.W_OK)
+    monkeypatch.setattr(store.Store, "begin", failing(errno.EROFS))
+    with fnpar.Checkpointer(folder) as checkpoints:
+        assert_same_bits(checkpoints.restore(usual()), state_at(3))
+        assert names(folder) == ["1", "2", "3"]
+        with pytest.raises(OSError, match=r"save step 4 .*Read-only file system.*can write to"):
+            checkpoints.save(state_at(4))
+
+
 def test_a_failed_deletion_does_not_fail_the_save(folder, monkeypatch):
     monkeypatch.setattr(store.Store, "delete", failing(errno.EPERM))
     with pytest.warns(RuntimeWarning, match="older ones were not deleted"):
@@ -153,6 +167,7 @@ def test_a_failed_deletion_does_not_fail_the_save(folder, monkeypatch):
     assert names(folder) == ["1", "2", "3", "4"]
 
 
+@pytest.mark.slow
 def test_a_real_full_disk_and_a_real_read_only_one(tmp_path):
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"']
     mounted.append(str(tmp_path))

@@ -157,7 +157,9 @@ def test_another_layout_of_a_sharded_leaf(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "mesh", [mesh_of(2), jax.make_mesh((2,), ("data",))], ids=["auto", "explicit"]
+    "mesh",
+    [pytest.param(mesh_of(2), marks=pytest.mark.slow), jax.make_mesh((2,), ("data",))],
+    ids=["auto", "explicit"],
 )
 def test_unusual_leaves(tmp_path, mesh):
     params = {"half": jnp.ones(5, jnp.bfloat16), "none": jnp.ones((0, 3)), "scalar": jnp.ones(())}
@@ -326,7 +328,9 @@ def test_params_alone_take_the_form_of_the_template(folder):
     assert checkpoints.extra == {"at": 2}
 
 
-@pytest.mark.parametrize(("devices", "replicas"), [(2, 2), (3, 6)])
+@pytest.mark.parametrize(
+    ("devices", "replicas"), [pytest.param(2, 2, marks=pytest.mark.slow), (3, 6)]
+)
 def test_other_replicas_only_on_request(folder, devices, replicas):
     other = template(devices, replicas)
     with pytest.raises(fnpar.UsageError, match=f"4 replicas, but this run has {replicas}.*resize"):

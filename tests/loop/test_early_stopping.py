@@ -1,6 +1,5 @@
 import math
 
-import optax
 import pytest
 
 import fnpar
@@ -11,7 +10,6 @@ from tests.loop.toy import at_step
 from tests.replicas import assert_same_bits
 
 NAN = math.nan
-LOCAL = fnpar.strategies.local_sgd(optax.sgd(toy.RATE), 3)
 
 
 def fit(scores, state=None, *, every=1, **options):
@@ -72,10 +70,10 @@ def test_the_best_evaluations_state_is_kept(tmp_path, keep_best, rule):
     """It comes between syncs and between regular saves, and is less than `min_delta` better."""
     with fnpar.Checkpointer(tmp_path, keep_last=1, keep_best=keep_best) as checkpointer:
         options = {"checkpointer": checkpointer, "early_stopping": rule}
-        state = fit([2, 1.5, 3, 1.5, 3], toy.new_state(LOCAL), **options)
+        state = fit([2, 1.5, 3, 1.5, 3], toy.new_state(toy.LOCAL), **options)
         assert checkpointer.steps() == [2, 4 if rule else 5]
         best = checkpointer.restore(state, step=checkpointer.best_step()).synchronized()
-    assert_same_bits(best, toy.fit(toy.new_state(LOCAL), steps=2))
+    assert_same_bits(best, toy.fit(toy.new_state(toy.LOCAL), steps=2))
 
 
 def test_mistakes_are_explained(tmp_path):

@@ -3,7 +3,6 @@ import signal
 
 import jax
 import numpy as np
-import optax
 import pytest
 
 import fnpar
@@ -189,8 +188,7 @@ def test_drift_is_found_before_it_is_saved(tmp_path):
 
 
 def test_evaluation_and_the_result_are_synchronized_without_changing_the_run():
-    strategy = fnpar.strategies.local(optax.sgd(0.05), fnpar.rules.mean(), period=4)
-    reports = []
+    strategy, reports = toy.LOCAL, []
 
     def note(report):
         reports.append((np.array(report.state.params["w"]), report.evaluation))

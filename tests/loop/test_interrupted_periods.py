@@ -47,6 +47,7 @@ def test_the_resumed_run_logs_and_ends_as_a_calm_one(tmp_path):
     assert (records[-1]["step"], list(records[-1]["orthogonality"])) == (15, ["w"])
 
 
+@pytest.mark.slow
 def test_fewer_replicas_go_on_from_the_mean_of_the_old(tmp_path):
     with pytest.raises(fnpar.Stopped):
         fit(AVERAGE, tmp_path, signal_at=5, steps=10)

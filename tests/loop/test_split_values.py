@@ -32,7 +32,9 @@ def test_evaluation_gathers_no_parameter():
     assert 0 < hlo.bytes_sent(lowered.compile().as_text()) < 100
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit]
+)
 def test_evaluation_sees_one_value_of_what_each_replica_keeps(kind):
     def measure(state, x):
         return {name: x[:, 0] * 0 + value for name, value in state.model_state.value.items()}

@@ -20,6 +20,7 @@ DATA = {
 }
 ITEMS = [{name: x[i] for name, x in DATA.items()} for i in range(EXAMPLES)]
 MEAN = fnpar.strategies.mean(optax.sgd(RATE, momentum=MOMENTUM))
+LOCAL = fnpar.strategies.local_sgd(optax.sgd(RATE), 4)
 ADASUM = fnpar.strategies.adasum(optax.sgd(RATE, momentum=MOMENTUM))
 
 

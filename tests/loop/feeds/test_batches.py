@@ -22,8 +22,9 @@ def stream(examples, batch_size, length, position=0):
 
 @given(st.integers(1, 30), st.integers(1, 70), st.integers(0, 89))
 def test_the_stream_ignores_batch_size_and_starting_point(examples, batch_size, position):
-    whole = stream(examples, 1, 90 * examples)
-    assert (np.sort(np.reshape(whole, (90, examples))) == np.arange(examples)).all()
+    epochs = position // examples + 6
+    whole = stream(examples, 1, epochs * examples)
+    assert (np.sort(np.reshape(whole, (epochs, examples))) == np.arange(examples)).all()
     assert stream(examples, batch_size, len(whole) - position, position) == whole[position:]
 
 

@@ -67,6 +67,7 @@ def test_the_log_is_that_of_a_run_that_reduces_at_every_step(tmp_path, reduction
     assert [record["loss"] for record in logged(tmp_path / "held")] == losses
 
 
+@pytest.mark.slow
 def test_reductions_follow_syncs_that_a_warm_up_has_moved(reductions):
     """The syncs are at steps 1, 2, 22 and 42, and a period takes two chunks."""
     toy.fit(toy.new_state(fnpar.strategies.local_sgd(SGD, 20, warmup_steps=2)), steps=42)
