@@ -31,7 +31,10 @@ MACHINE_CODE = ("tests/collectives/", "tests/insight/test_bits.py", "tests/kerne
 # CI has time for all tests on the oldest JAX, and for these on the newest: the way of a gradient,
 # what is stored, and what rests on JAX's processes.
 EVERY_JAX = (
+    "tests/checkpoints/test_disks.py",
     "tests/checkpoints/test_round_trip.py",
+    "tests/cluster/test_exits.py",
+    "tests/cluster/test_gloo_host.py",
     "tests/cluster/test_lone_process.py",
     "tests/collectives/test_adasum.py::test_on_devices",
     "tests/collectives/test_contexts.py",

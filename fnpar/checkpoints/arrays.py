@@ -101,13 +101,6 @@ def retyped(value: Any, template: Any) -> Any:
     )
 
 
-def coordinator_client() -> Any:
-    """The connection to `jax.distributed`'s coordinator, whoever called `initialize`."""
-    import orbax.checkpoint as ocp
-
-    return ocp.multihost.get_jax_distributed_client()
-
-
 @contextlib.contextmanager
 def unlogged() -> Iterator[None]:
     """Meanwhile drops Orbax's log records, which repeat as tracebacks any error that it raises."""

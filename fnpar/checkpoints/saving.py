@@ -15,6 +15,7 @@ from typing import Any
 import jax
 from etils import epath
 
+from fnpar import _compat
 from fnpar._errors import UsageError
 from fnpar.checkpoints import arrays, checksums, manifest
 from fnpar.checkpoints.contents import Item
@@ -104,7 +105,7 @@ class Save:
 
     def _exchange(self, value: Any, reduce: Callable[[list[Any]], Any]) -> Any:
         """Meets the other processes' threads. A collective here would cross the training step's."""
-        client = arrays.coordinator_client()
+        client = _compat.coordinator_client()
         job = Job(client, jax.process_index(), jax.process_count(), closed=self._given_up)
 
         def reduce_and_forget(values: list[Any]) -> Any:

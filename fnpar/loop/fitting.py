@@ -30,7 +30,7 @@ from fnpar.loop.logs import DeferredMetrics, Journal, RunFolder, check_tensorboa
 from fnpar.loop.profiling import ProfileWindow
 from fnpar.loop.running import Evaluation, Loop, Step, StepReport
 from fnpar.loop.timer import SharedTimer
-from fnpar.step import ParallelStep, states_in
+from fnpar.step import ParallelStep, states_in, unreduced
 
 
 def fit(
@@ -214,7 +214,7 @@ def fit(
         deferred = None
         period = min(one.strategy.period for one in states_in(state))
         if period > 1 and isinstance(step, ParallelStep) and not callbacks:
-            step, deferred = step._unreduced, DeferredMetrics(states_in(state))
+            step, deferred = unreduced(step), DeferredMetrics(states_in(state))
         # Only now, when nothing is left to refuse in the checkpoint, is the log cut back to it.
         last = feed.last
         journal = Journal(

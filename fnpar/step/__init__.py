@@ -9,7 +9,7 @@ from fnpar.step.cost import exchange_cost
 from fnpar.step.layout import REPLICA_AXES, Layout, nearest_multiples, place
 from fnpar.step.metrics import Unreduced, reduce_steps
 from fnpar.step.microbatches import gradients
-from fnpar.step.parallel import ParallelStep, parallelize
+from fnpar.step.parallel import ParallelStep, parallelize, unreduced
 from fnpar.step.precision import Precision
 from fnpar.step.sharding import DATA_AXIS, fully_sharded
 from fnpar.step.state import TrainState, is_state, map_states, states_in
@@ -33,5 +33,6 @@ __all__ = [
     "place",
     "reduce_steps",
     "states_in",
+    "unreduced",
     "without_key_type",
 ]

@@ -109,7 +109,6 @@ class ParallelStep:
 
     @functools.cached_property
     def _unreduced(self) -> ParallelStep:
-        """The same step, but its metrics are left on their replicas, for `reduce_steps`."""
         names, donate = self._static_argnames, self._donate
         return ParallelStep(self._step, static_argnames=names, donate=donate, reduces_metrics=False)
 
@@ -212,6 +211,11 @@ class ParallelStep:
             donate_argnums=0 if self._donate else (),
         )
         return _Program(jitted, layout, jax.tree.leaves(shardings))
+
+
+def unreduced(step: ParallelStep) -> ParallelStep:
+    """The same step, but its metrics are left on their replicas, for `reduce_steps`."""
+    return step._unreduced
 
 
 def _is_deleted(x: jax.Array) -> bool:
