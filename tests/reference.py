@@ -26,6 +26,30 @@ def adasum(rows):
     return np.asarray(level[0])
 
 
+def weighted_adasum(rows, weights, group_size=1):
+    """The same for unequal weights. A group is its weighted mean, and weighs its total."""
+    rows, weights = np.asarray(rows).astype(np.float64), np.asarray(weights, np.float64)
+
+    def group(start):
+        members = [i for i in range(start, start + group_size) if weights[i]]
+        total = weights[members].sum()
+        return sum((weights[i] / total * rows[i] for i in members), np.zeros(rows.shape[1:])), total
+
+    def join(left, right):
+        (a, u), (b, v) = left, right
+        if not (larger := max(u, v)):
+            return left
+        r, s = u / larger, v / larger
+        overlap = sum(np.vdot(a, b) / 2 * x / np.vdot(x, x) for x in (a, b) if x.any())
+        return r * a + s * b - min(r, s) * overlap, larger
+
+    level = [group(start) for start in range(0, len(rows), group_size)]
+    while len(level) > 1:
+        odd = level[-1:] if len(level) % 2 else []
+        level = [join(a, b) for a, b in zip(level[::2], level[1::2], strict=False)] + odd
+    return np.asarray(level[0][0])
+
+
 def relative_error(ours, expected, inputs=None):
     """`max|ours - expected| / max|expected|`, or over `max|inputs|` if `expected` is all zero."""
     ours, expected = (np.asarray(x).astype(np.float64) for x in (ours, expected))

@@ -3,7 +3,7 @@
 `__all__` is for users. The other names here are for the layers above.
 """
 
-from fnpar.collectives._adasum import adasum
+from fnpar.collectives._adasum import adasum, adasum_of_leaves
 from fnpar.collectives._axes import (
     STEP_AXES,
     Axes,
@@ -14,6 +14,7 @@ from fnpar.collectives._axes import (
     split_like,
 )
 from fnpar.collectives._buckets import from_wire, split_columns, to_wire
+from fnpar.collectives._counts import Counts, scale
 from fnpar.collectives._leaves import require_floats, require_groups
 from fnpar.collectives._linear import all_gather, broadcast, mean, sum
 from fnpar.collectives._schedule import plan

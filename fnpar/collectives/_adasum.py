@@ -21,6 +21,7 @@ from fnpar._trees import PyTree
 from fnpar.collectives import _buckets as buckets
 from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._buckets import from_wire, to_wire
+from fnpar.collectives._counts import Counts, as_counts, by_stage, member_factors, scale
 from fnpar.collectives._devices import Devices
 from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
 from fnpar.collectives._schedule import Reduction, Stage, plan
@@ -42,6 +43,7 @@ def adasum(
     *,
     group_size: int = 1,
     bucket_bytes: int | None = None,
+    weight: jax.Array | None = None,
 ) -> PyTree:
     """Combines the replicas' trees with Adasum (Maleki et al., arXiv:2006.02924), leaf by leaf.
 
@@ -51,6 +53,13 @@ def adasum(
     and so on, and the results pair again; the last of an odd count moves up a level as it is.
     Every replica gets the same bits, and a device sends about the bytes of an all-reduce.
     A coefficient is 1 if its norm is zero. For a power of two replicas, the result is Horovod's.
+
+    Replicas may have unequal weights. With `r` and `s` a pair's two weights over the larger one,
+
+        pair(a, b) = r a + s b - min(r, s) (a.b / 2) (a / a.a + b / b.b)
+
+    and the result carries the larger weight up the tree. So equal inputs give that input whatever
+    their weights, and orthogonal ones give their sum, each scaled by its weight over the largest.
 
     >>> import jax, jax.numpy as jnp, fnpar
     >>> jax.vmap(lambda x: fnpar.collectives.adasum(x, "i"), axis_name="i")(jnp.eye(2)).tolist()
@@ -62,8 +71,11 @@ def adasum(
         kernel: "native" for the custom call, "xla" for its portable twin, or "auto" for the
             first wherever it is available.
         group_size: Runs of this many replicas are averaged, and Adasum combines the averages.
+            With `weight` the averages are weighted, and each weighs as much as its run together.
         bucket_bytes: Small leaves travel packed together up to this size; a leaf of over a quarter
             of it goes alone. The default depends on the platform and the device count.
+        weight: This replica's count of real examples, or None if all count alike. A replica of
+            weight 0 is ignored, whatever it holds. The weights travel in one small all-gather.
     """
     kernels.resolve(kernel)
     require_floats(tree, "Adasum")
@@ -73,33 +85,65 @@ def adasum(
     if bucket_bytes is not None:
         positive_int("bucket_bytes", bucket_bytes)
     leaves, structure = as_arrays(tree)
-    return structure.unflatten(_over_axes(leaves, axes, group_size, bucket_bytes, kernel))
+    counts = None if weight is None else axes.all_rows(as_counts("weight", weight, ()))[:, 0]
+    return structure.unflatten(_over_axes(leaves, counts, axes, group_size, bucket_bytes, kernel))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def adasum_of_leaves(leaves: Leaves, counts: Counts, axes: Axes, kernel: KernelChoice) -> Leaves:
+    """`adasum`, for a caller that has checked the leaves and gathered every replica's weight."""
+    kernels.resolve(kernel)
+    return _over_axes(leaves, counts, axes, 1, None, kernel)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _over_axes(
-    leaves: Leaves, axes: Axes, group_size: int, bucket_bytes: int | None, kernel: KernelChoice
+    leaves: Leaves,
+    counts: Counts,
+    axes: Axes,
+    group_size: int,
+    bucket_bytes: int | None,
+    kernel: KernelChoice,
 ) -> Leaves:
-    exchange = functools.partial(
-        combine, group_size=group_size, bucket_bytes=bucket_bytes, kernel=kernel
-    )
-    return without_derivative(lambda leaves: on_shards(exchange, leaves, axes))(leaves)
+    def exchange(leaves: Leaves, counts: Counts) -> Leaves:
+        if counts is not None:
+            factor = member_factors(counts, group_size)[axes.index()]
+            leaves = [scale(leaf, factor) for leaf in leaves]
+        on_device = functools.partial(
+            combine, group_size=group_size, bucket_bytes=bucket_bytes, kernel=kernel
+        )
+        return on_shards(on_device, leaves, axes, counts)
+
+    return without_derivative(exchange)(leaves, counts)
 
 
 def combine(
-    leaves: Leaves, axes: Axes, *, group_size: int, bucket_bytes: int | None, kernel: KernelChoice
+    leaves: Leaves,
+    axes: Axes,
+    counts: Counts = None,
+    *,
+    group_size: int,
+    bucket_bytes: int | None,
+    kernel: KernelChoice,
 ) -> Leaves:
-    """The mean within runs of `group_size` replicas, then Adasum across the runs, leaf by leaf."""
+    """The mean within runs of `group_size` replicas, then Adasum across the runs, leaf by leaf.
+
+    `counts` are those of all replicas, whose leaves `member_factors` has already scaled.
+    """
     devices, reducer = axes.devices, Reducer(kernel, shards=Devices.along(axes.shards))
     rows = [axes.local_rows(axes.varying(leaf)) for leaf in leaves if leaf.size]
     if devices.size == 1:
-        flat = reduce_stacked(rows, group_size, reducer)
+        flat = reduce_stacked(rows, counts, group_size, reducer)
     else:
         if not axes.contiguous or axes.size * sum(x.nbytes for x in leaves) <= GATHER_BYTES:
-            exchange = functools.partial(_gather, axes=axes, group_size=group_size)
+            exchange = functools.partial(_gather, counts=counts, axes=axes, group_size=group_size)
         else:
             stages = plan(axes.rows, devices.size, group_size)
-            exchange = functools.partial(_exchange, stages=stages, devices=devices)
+            own = (
+                [None] * len(stages)
+                if counts is None
+                else by_stage(counts, stages, devices.index())
+            )
+            exchange = functools.partial(_exchange, counts=own, stages=stages, devices=devices)
         flat = list(rows)
         size = bucket_bytes or buckets.default_bucket_bytes(devices.size)
         for bucket in buckets.assign(rows, size):
@@ -112,15 +156,17 @@ def combine(
     )
 
 
-def reduce_stacked(leaves: Leaves, group_size: int, reducer: Reducer) -> Leaves:
+def reduce_stacked(leaves: Leaves, counts: Counts, group_size: int, reducer: Reducer) -> Leaves:
     """Reduces `[rows, size]` leaves that hold every replica to one row."""
     if not leaves:
         return []
     (stage,) = plan(len(leaves[0]), 1, group_size)
-    return reducer.reduce_leaves(leaves, stage.reductions)
+    return reducer.reduce_leaves(leaves, stage.reductions, counts)
 
 
-def _gather(leaves: Leaves, *, axes: Axes, group_size: int, reducer: Reducer) -> Leaves:
+def _gather(
+    leaves: Leaves, *, counts: Counts, axes: Axes, group_size: int, reducer: Reducer
+) -> Leaves:
     """One round, in which every device gets every row."""
     with jax.named_scope("fnpar/all_gather"):
         rows = axes.devices.all_gather(to_wire(lax.concatenate(leaves, 1)))
@@ -129,23 +175,28 @@ def _gather(leaves: Leaves, *, axes: Axes, group_size: int, reducer: Reducer) ->
         grid = rows.reshape(*map(lax.axis_size, arrived), -1)
         rows = grid.transpose(*map(arrived.index, axes.names), -1).reshape(rows.shape)
     block = Block((rows,), tuple(leaf.shape[1] for leaf in leaves), leaves[0].dtype)
-    (row,) = reducer.reduce([block], plan(axes.size, 1, group_size)[0].reductions)
+    (row,) = reducer.reduce([block], plan(axes.size, 1, group_size)[0].reductions, counts)
     return buckets.split_columns(from_wire(row, block.dtype), block.sizes)
 
 
 # Jitted so that buckets of equal shapes, which most models repeat, are traced and lowered once.
 @functools.partial(jax.jit, static_argnames=("stages", "devices", "reducer"))
 def _exchange(
-    leaves: Leaves, *, stages: tuple[Stage, ...], devices: Devices, reducer: Reducer
+    leaves: Leaves,
+    *,
+    counts: Sequence[Counts],
+    stages: tuple[Stage, ...],
+    devices: Devices,
+    reducer: Reducer,
 ) -> Leaves:
     local, *later = stages
 
     def exchange(leaves: Leaves) -> Leaves:
-        leaves = reducer.reduce_leaves(leaves, local.reductions)
+        leaves = reducer.reduce_leaves(leaves, local.reductions, counts[0])
         one_pair = later == [Stage(2, (Reduction("adasum", 2),))] and len(leaves[0]) == 1
         if one_pair and reducer.shards.size == 1:
-            return _swap(leaves, devices, reducer.kernel)
-        return _deal(leaves, later, devices, reducer)
+            return _swap(leaves, counts[1], devices, reducer.kernel)
+        return _deal(leaves, counts[1:], later, devices, reducer)
 
     if not buckets.on_cpu():
         return exchange(leaves)
@@ -155,7 +206,7 @@ def _exchange(
     return lax.cond(always, exchange, lambda leaves: [jnp.zeros_like(x[0]) for x in leaves], leaves)
 
 
-def _swap(leaves: Leaves, partners: Devices, kernel: KernelChoice) -> Leaves:
+def _swap(leaves: Leaves, counts: Counts, partners: Devices, kernel: KernelChoice) -> Leaves:
     """Two devices trade whole vectors: an all-reduce's bytes in one round."""
     sizes = tuple(leaf.shape[1] for leaf in leaves)
     with jax.named_scope("fnpar/swap"):
@@ -163,11 +214,20 @@ def _swap(leaves: Leaves, partners: Devices, kernel: KernelChoice) -> Leaves:
         theirs = partners.swap(to_wire(mine))
     with jax.named_scope("fnpar/pair"):
         block = Block((mine, theirs), sizes, mine.dtype)
-        (row,) = kernels.pair([block], partners.index() == 1, kernel=kernel)
+        swapped = partners.index() == 1
+        if counts is not None:
+            counts = jnp.where(swapped, counts[::-1], counts)
+        (row,) = kernels.pair([block], swapped, counts, kernel=kernel)
     return buckets.split_columns(row, sizes)
 
 
-def _deal(leaves: Leaves, stages: Sequence[Stage], devices: Devices, reducer: Reducer) -> Leaves:
+def _deal(
+    leaves: Leaves,
+    counts: Sequence[Counts],
+    stages: Sequence[Stage],
+    devices: Devices,
+    reducer: Reducer,
+) -> Leaves:
     """All-to-all, reduce the slices, run the later stages on the result, and all-gather."""
     (count, reductions), *later = stages
     dtype, sharing = leaves[0].dtype, reducer.sharers.size
@@ -178,16 +238,16 @@ def _deal(leaves: Leaves, stages: Sequence[Stage], devices: Devices, reducer: Re
         dealt = group.all_to_all(parts)
     # XLA's CPU all-to-all fills a buffer for each sender, and joining them would be one more copy.
     pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, dealt.shape[2]),)
-    (row,) = reducer.reduce([Block(pieces, widths, dtype)], reductions)
+    (row,) = reducer.reduce([Block(pieces, widths, dtype)], reductions, counts[0])
     if later:
         slices = buckets.split_columns(from_wire(row, dtype), widths)
-        row = lax.concatenate(_deal(slices, later, devices, reducer), 0)
+        row = lax.concatenate(_deal(slices, counts[1:], later, devices, reducer), 0)
     with jax.named_scope("fnpar/all_gather"):
         whole = group.all_gather(to_wire(row.reshape(-1))).reshape(count, -1)
         return buckets.unstripe(from_wire(whole, dtype), widths, [x.shape[1] for x in leaves])
 
 
-def without_derivative(function: Callable[[Leaves], Leaves]) -> Callable[[Leaves], Leaves]:
+def without_derivative(function: Callable[..., Leaves]) -> Callable[..., Leaves]:
     """Values cross the wire as bit patterns, whose derivative JAX would silently take as zero."""
     guarded = jax.custom_jvp(function)
 

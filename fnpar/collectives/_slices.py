@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from fnpar import kernels
 from fnpar.collectives._buckets import from_wire
+from fnpar.collectives._counts import Counts, carried
 from fnpar.collectives._devices import ALONE, Devices
 from fnpar.collectives._schedule import Reduction
 from fnpar.kernels import Block, KernelChoice
@@ -27,48 +29,59 @@ class Reducer:
     shards: Devices = ALONE
     """Those among which each replica is split in the first place."""
 
-    def reduce(self, blocks: Sequence[Block], reductions: Sequence[Reduction]) -> list[jax.Array]:
+    def reduce(
+        self, blocks: Sequence[Block], reductions: Sequence[Reduction], counts: Counts
+    ) -> list[jax.Array]:
         """Each block's remaining rows, possibly still as the integers that came off the wire."""
-        for kind, run in reductions:
+        for reduction in reductions:
+            kind, run = reduction
             if kind == "mean":
                 results = [_mean_of_runs(block, run) for block in blocks]
             elif self.sharers.size == self.shards.size == 1:
                 with jax.named_scope("fnpar/adasum"):
-                    results = kernels.adasum(blocks, group=run, kernel=self.kernel)
+                    results = kernels.adasum(blocks, counts, group=run, kernel=self.kernel)
             else:
-                results = self._adasum_of_parts(blocks, run)
+                results = self._adasum_of_parts(blocks, run, counts)
             blocks = [Block((x,), b.sizes, b.dtype) for x, b in zip(results, blocks, strict=True)]
+            counts = None if counts is None else carried(counts, reduction)
         return [lax.concatenate(block.pieces, 0) for block in blocks]
 
     def reduce_leaves(
-        self, leaves: Sequence[jax.Array], reductions: Sequence[Reduction]
+        self, leaves: Sequence[jax.Array], reductions: Sequence[Reduction], counts: Counts
     ) -> list[jax.Array]:
         blocks = [Block((leaf,), (leaf.shape[1],), leaf.dtype) for leaf in leaves]
-        return self.reduce(blocks, reductions) if blocks else []
+        return self.reduce(blocks, reductions, counts) if blocks else []
 
-    def _adasum_of_parts(self, wholes: Sequence[Block], run: int) -> list[jax.Array]:
+    def _adasum_of_parts(
+        self, wholes: Sequence[Block], run: int, counts: Counts
+    ) -> list[jax.Array]:
         blocks = [block for whole in wholes for block in _runs(whole, run)]
         with jax.named_scope("fnpar/gram"):
             partial = kernels.gram(blocks, kernel=self.kernel)
         with jax.named_scope("fnpar/solve"):
-            weights = self._solve(self.shards.all_gather(partial[None]), blocks)
+            weights = self._solve(
+                self.shards.all_gather(partial[None]), blocks, _by_leaf(counts, wholes, run)
+            )
         with jax.named_scope("fnpar/weighted_sum"):
             rows = kernels.weighted_sum(weights, blocks, kernel=self.kernel)
         runs = len(blocks) // len(wholes)
         return [jnp.stack(rows[start : start + runs]) for start in range(0, len(rows), runs)]
 
-    def _solve(self, partials: jax.Array, blocks: Sequence[Block]) -> jax.Array:
+    def _solve(self, partials: jax.Array, blocks: Sequence[Block], counts: Counts) -> jax.Array:
         wide = any(block.dtype == jnp.float64 for block in blocks)
         solve = functools.partial(kernels.solve, rows=blocks[0].rows, wide=wide, kernel=self.kernel)
         (_, leaves, words), devices = partials.shape, self.sharers.size
         payload = sum(piece.nbytes for block in blocks for piece in block.pieces)
         if 1 in (leaves, devices) or devices * partials.nbytes <= payload // 32:
-            return solve(self.sharers.all_gather(partials))
+            return solve(self.sharers.all_gather(partials), counts)
         # Everyone's matrices would be a burden to everyone: each device solves some leaves.
         padded = jnp.pad(partials, ((0, 0), (0, -leaves % devices), (0, 0)))
         shares = padded.reshape(len(partials), devices, -1, words).swapaxes(0, 1)
         received = self.sharers.all_to_all(shares).reshape(-1, *shares.shape[2:])
-        return self.sharers.all_gather(solve(received))[:leaves]
+        if counts is not None:
+            counts = jnp.pad(counts, ((0, -leaves % devices), (0, 0)))
+            counts = counts.reshape(devices, -1, counts.shape[1])[self.sharers.index()]
+        return self.sharers.all_gather(solve(received, counts))[:leaves]
 
 
 def sum_rows(rows: jax.Array) -> jax.Array:
@@ -91,6 +104,14 @@ def _mean_of_runs(block: Block, run: int) -> jax.Array:
     else:
         total = sum_rows(lax.concatenate(pieces, 0).reshape(-1, run, block.columns).swapaxes(0, 1))
     return (total / run).astype(block.dtype)
+
+
+def _by_leaf(counts: Counts, wholes: Sequence[Block], run: int) -> Counts:
+    """`[leaves, run]`, for the leaves of the blocks that `_runs` makes of `wholes`."""
+    if counts is None:
+        return None
+    runs = jnp.pad(counts, (0, -len(counts) % run)).reshape(-1, run)
+    return runs[np.concatenate([np.arange(len(runs)).repeat(len(x.sizes)) for x in wholes])]
 
 
 def _runs(block: Block, run: int) -> list[Block]:

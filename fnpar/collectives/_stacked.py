@@ -12,17 +12,30 @@ from fnpar import kernels
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 from fnpar.collectives._adasum import Leaves, reduce_stacked, without_derivative
+from fnpar.collectives._counts import Counts, as_counts, member_factors, scale
 from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
 from fnpar.collectives._slices import Reducer
 from fnpar.kernels import KernelChoice
 
 
-def adasum_stacked(tree: PyTree, kernel: KernelChoice = "auto", *, group_size: int = 1) -> PyTree:
+def adasum_stacked(
+    tree: PyTree,
+    kernel: KernelChoice = "auto",
+    *,
+    group_size: int = 1,
+    weights: jax.Array | None = None,
+) -> PyTree:
     """`adasum` over the leading axis of every leaf, on one device.
 
     >>> import jax.numpy as jnp, fnpar
     >>> fnpar.collectives.adasum_stacked({"w": jnp.ones((4, 2))})["w"].tolist()
     [1.0, 1.0]
+
+    Args:
+        tree: Floating-point arrays, whose leading axes number the replicas.
+        kernel: As for `adasum`.
+        group_size: As for `adasum`.
+        weights: A vector with each replica's `weight`, or None if all count alike.
     """
     kernels.resolve(kernel)
     require_floats(tree, "Adasum")
@@ -33,22 +46,29 @@ def adasum_stacked(tree: PyTree, kernel: KernelChoice = "auto", *, group_size: i
                 f"Leaf {path} has shape {leaf.shape} and the first leaf {leaves[0].shape}, but all "
                 "need the same leading axis, of one or more replicas. Stack the replicas' trees."
             )
-    if leaves:
-        require_groups(group_size, len(leaves[0]))
-    return structure.unflatten(_over_rows(leaves, group_size, kernel))
+    if not leaves:
+        return tree
+    replicas = len(leaves[0])
+    require_groups(group_size, replicas)
+    counts = None if weights is None else as_counts("weights", weights, (replicas,))
+    return structure.unflatten(_over_rows(leaves, counts, group_size, kernel))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _over_rows(leaves: Leaves, group_size: int, kernel: KernelChoice) -> Leaves:
-    def reduce(leaves: Leaves) -> Leaves:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _over_rows(leaves: Leaves, counts: Counts, group_size: int, kernel: KernelChoice) -> Leaves:
+    def reduce(leaves: Leaves, counts: Counts) -> Leaves:
         rows = [_whole(leaf).reshape(len(leaf), -1) for leaf in leaves if leaf.size]
-        reduced = iter(reduce_stacked(rows, group_size, Reducer(kernel)))
+        if counts is not None:
+            counts = _whole(counts)
+            factors = member_factors(counts, group_size)[:, None]
+            rows = [scale(x, factors) for x in rows]
+        reduced = iter(reduce_stacked(rows, counts, group_size, Reducer(kernel)))
         return [
             next(reduced).reshape(x.shape[1:]) if x.size else jnp.zeros(x.shape[1:], x.dtype)
             for x in leaves
         ]
 
-    return without_derivative(reduce)(leaves)
+    return without_derivative(reduce)(leaves, counts)
 
 
 def _whole(leaf: jax.Array) -> jax.Array:

@@ -35,7 +35,11 @@ class Insight:
 
     @property
     def orthogonality(self) -> dict[str, jax.Array]:
-        """`|adasum(x)|^2 / sum |x_i|^2` by the leaves' names; NaN where there is no figure."""
+        """`|adasum(x)|^2 / sum |x_i|^2` by the leaves' names; NaN where there is no figure.
+
+        It is 1 for orthogonal inputs, and `1 / replicas` for equal ones of equal weight. In the
+        sum, each input is scaled by its weight over the largest weight.
+        """
         values = jnp.where(self.by_leaf.mass > 0, self.by_leaf.mean, jnp.nan)
         return dict(zip(self.names, values, strict=True))
 

@@ -1,5 +1,8 @@
 """How orthogonal the inputs of an Adasum were: `|adasum(x)|^2 / sum |x_i|^2`, leaf by leaf.
 
+With unequal weights, each `x_i` in the sum is scaled by its weight over the largest. That is its
+factor in the Adasum of orthogonal inputs, so those give 1 whatever the weights.
+
 The two terms are `w'Gw` and the trace of the Gram matrix G. Each replica finds its part of them
 from its own input and the result, so they are the same for every schedule and kernel.
 """
@@ -23,7 +26,7 @@ _SKETCH_WIDTH = 256
 def orthogonality(
     exchange: Exchange, group_size: int, weight: jax.Array, axes: Axes, seed: jax.Array
 ) -> jax.Array:
-    """For each leaf; not finite where all inputs were zero. They are weighted as the rule does."""
+    """For each leaf; not finite where all inputs were zero. A group counts as its weighted mean."""
     given, result = map(jax.tree.leaves, exchange)
     groups = axes.size // group_size
     share = ratio(weight, all_weights(weight, axes).reshape(groups, -1).sum(1).max())

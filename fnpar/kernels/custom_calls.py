@@ -1,7 +1,8 @@
 """The kernels as XLA custom calls, with the signatures of `portable` after the platform.
 
 The handlers take the pieces of all blocks as operands, block by block, and a `layout` attribute
-that lists for each block its format, its number of leaves and their sizes.
+that lists for each block its format, its number of leaves and their sizes. Those whose names begin
+with "counted" take the rows' counts as one more operand, before the others.
 """
 
 from __future__ import annotations
@@ -22,13 +23,16 @@ def gram(platform: str, blocks: Sequence[Block]) -> jax.Array:
     return _call_on_blocks(platform, "gram", [], blocks, results)[0]
 
 
-def solve(platform: str, partials: jax.Array, *, rows: int, wide: bool) -> jax.Array:
+def solve(
+    platform: str, partials: jax.Array, counts: jax.Array | None = None, *, rows: int, wide: bool
+) -> jax.Array:
     del wide  # The handlers always work in float64.
     leaves = partials.shape[1]
     results = [jax.ShapeDtypeStruct((leaves, weight_words(rows)), np.uint32)]
     results += _scratch(platform, [0] * leaves, 0, rows, rows)
-    call = jax.ffi.ffi_call(library.target(platform, "solve"), results, vmap_method="sequential")
-    return call(partials, rows=np.int64(rows))[0]
+    name, leading = _counted("solve", counts)
+    call = jax.ffi.ffi_call(library.target(platform, name), results, vmap_method="sequential")
+    return call(*leading, partials, rows=np.int64(rows))[0]
 
 
 def weighted_sum(
@@ -40,17 +44,27 @@ def weighted_sum(
     )
 
 
-def adasum(platform: str, blocks: Sequence[Block], *, group: int) -> list[jax.Array]:
+def adasum(
+    platform: str, blocks: Sequence[Block], counts: jax.Array | None = None, *, group: int
+) -> list[jax.Array]:
     results = [_result(block, -(-block.rows // group)) for block in blocks]
-    return _call_on_blocks(platform, "adasum", [], blocks, results, group=np.int64(group))
+    name, leading = _counted("adasum", counts)
+    return _call_on_blocks(platform, name, leading, blocks, results, group=np.int64(group))
 
 
-def pair(platform: str, blocks: Sequence[Block], swapped: jax.Array) -> list[jax.Array]:
+def pair(
+    platform: str, blocks: Sequence[Block], swapped: jax.Array, counts: jax.Array | None = None
+) -> list[jax.Array]:
     del swapped  # The handlers' arithmetic is symmetric to the bit.
     results = [_result(block, 1) for block in blocks]
+    name, leading = _counted("adasum", counts)
     return _only_rows(
-        _call_on_blocks(platform, "adasum", [], blocks, results, overwrite=True, group=np.int64(2))
+        _call_on_blocks(platform, name, leading, blocks, results, overwrite=True, group=np.int64(2))
     )
+
+
+def _counted(name: str, counts: jax.Array | None) -> tuple[str, list[jax.Array]]:
+    return (name, []) if counts is None else (f"counted_{name}", [counts])
 
 
 def _call_on_blocks(

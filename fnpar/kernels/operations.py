@@ -3,6 +3,13 @@
 All work eagerly and under `jit`, `vmap` and `shard_map`, where the results vary over every axis
 that an operand varies over. Partials and weights are opaque, and only mean something to the kernel
 that made them.
+
+`counts` is `float32[n]`: the examples behind each row, where they differ. With `r` and `s` two
+rows' counts over the larger of them, which the result then carries up the tree,
+
+    pair(a, b) = r a + s b - min(r, s) (a.b / 2) (a / a.a + b / b.b)
+
+Counts must be finite and not negative. A row whose count is 0 must hold zeros.
 """
 
 from __future__ import annotations
@@ -27,12 +34,20 @@ def gram(blocks: Sequence[Block], *, kernel: KernelChoice) -> jax.Array:
     return _run("gram", kernel, checked(blocks))
 
 
-def solve(partials: jax.Array, *, rows: int, wide: bool, kernel: KernelChoice) -> jax.Array:
+def solve(
+    partials: jax.Array,
+    counts: jax.Array | None = None,
+    *,
+    rows: int,
+    wide: bool,
+    kernel: KernelChoice,
+) -> jax.Array:
     """Adds partial Gram matrices and solves the Adasum tree for the rows' weights.
 
     Args:
         partials: `uint32[K, leaves, W]`, the results of `gram` on K slices of the same leaves.
             Leaves are independent of each other, and one of all-zero words is a leaf of zeros.
+        counts: `float32[leaves, rows]`, since leaves may stem from different runs of rows.
         rows: The number of rows that `gram` saw.
         wide: Whether some block that `gram` saw was float64.
         kernel: The choice that `gram` was given.
@@ -46,7 +61,14 @@ def solve(partials: jax.Array, *, rows: int, wide: bool, kernel: KernelChoice) -
             f"The partials have type {partials.dtype}{list(shape)}; for {rows} rows they must be "
             f"uint32[K, leaves, {words}], with K at least 1."
         )
-    return _run("solve", kernel, partials, rows=rows, wide=bool(wide))
+    return _run(
+        "solve",
+        kernel,
+        partials,
+        _checked_counts(counts, shape[1], rows),
+        rows=rows,
+        wide=bool(wide),
+    )
 
 
 def weighted_sum(
@@ -69,7 +91,11 @@ def weighted_sum(
 
 
 def adasum(
-    blocks: Sequence[Block], *, group: int | None = None, kernel: KernelChoice
+    blocks: Sequence[Block],
+    counts: jax.Array | None = None,
+    *,
+    group: int | None = None,
+    kernel: KernelChoice,
 ) -> list[jax.Array]:
     """Adasum of each run of `group` rows (by default all `n`), as `[ceil(n / group), m]`."""
     if group is not None and group < 1:
@@ -77,19 +103,37 @@ def adasum(
     if not (blocks := checked(blocks)):
         return []
     rows = blocks[0].rows
-    return _run("adasum", kernel, blocks, group=min(group or rows, rows))
+    return _run(
+        "adasum", kernel, blocks, _checked_counts(counts, rows), group=min(group or rows, rows)
+    )
 
 
-def pair(blocks: Sequence[Block], swapped: jax.Array, *, kernel: KernelChoice) -> list[jax.Array]:
+def pair(
+    blocks: Sequence[Block],
+    swapped: jax.Array,
+    counts: jax.Array | None = None,
+    *,
+    kernel: KernelChoice,
+) -> list[jax.Array]:
     """Adasum of the pieces `(mine, theirs)` as `[m]`, in the memory of `theirs` if dtypes agree.
 
-    Two partners get the same bits when `swapped` is true on exactly one of them.
+    Two partners get the same bits when `swapped` is true on exactly one of them. `counts` are in
+    the order of the pieces.
     """
     if not (blocks := checked(blocks)):
         return []
     if any([piece.shape[0] for piece in block.pieces] != [1, 1] for block in blocks):
         raise ValueError("pair needs blocks of two pieces with one row each.")
-    return _run("pair", kernel, blocks, swapped)
+    return _run("pair", kernel, blocks, swapped, _checked_counts(counts, 2))
+
+
+def _checked_counts(counts: jax.Array | None, *shape: int) -> jax.Array | None:
+    if counts is not None and (counts.shape != shape or counts.dtype != jnp.float32):
+        raise ValueError(
+            f"The counts have type {counts.dtype}{list(counts.shape)}; these operands call for "
+            f"float32{list(shape)}."
+        )
+    return counts
 
 
 def _run(name: str, kernel: KernelChoice, *operands: Any, **options: Any) -> Any:

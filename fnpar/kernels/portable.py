@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from fnpar.kernels.blocks import Block
+from fnpar.kernels.blocks import Block, count_leaves
 
 # Added to stored exponents, so that a word of zero stands for a row of zeros.
 _EXPONENT_OFFSET = 2048
@@ -45,7 +45,9 @@ def gram(blocks: Sequence[Block]) -> jax.Array:
     return jnp.concatenate([words, jnp.concatenate(exponents).astype(jnp.uint32)], axis=1)
 
 
-def solve(partials: jax.Array, *, rows: int, wide: bool) -> jax.Array:
+def solve(
+    partials: jax.Array, counts: jax.Array | None = None, *, rows: int, wide: bool
+) -> jax.Array:
     first, second = np.triu_indices(rows)
     words = partials[..., :-rows].reshape(*partials.shape[:2], len(first), 2)
     if wide:
@@ -59,7 +61,7 @@ def solve(partials: jax.Array, *, rows: int, wide: bool) -> jax.Array:
     upper = terms[..., 0] if wide else terms[..., 0] + terms[..., 1]
     place = np.zeros((rows, rows), np.int32)
     place[first, second] = place[second, first] = np.arange(len(first))
-    weights, shifts = _solve_tree(upper[:, place], largest)
+    weights, shifts = _solve_tree(upper[:, place], largest, counts)
     # Two float32 halves serve blocks of any dtype, so `weighted_sum` need not be told `wide`.
     high = lax.reduce_precision(weights, exponent_bits=8, mantissa_bits=23)
     halves = jnp.concatenate([high, weights - high], axis=1).astype(jnp.float32)
@@ -90,20 +92,30 @@ def weighted_sum(
     return results
 
 
-def adasum(blocks: Sequence[Block], *, group: int) -> list[jax.Array]:
+def adasum(
+    blocks: Sequence[Block], counts: jax.Array | None = None, *, group: int
+) -> list[jax.Array]:
     if group == blocks[0].rows:
-        return [lax.expand_dims(x, [0]) for x in _whole_tree(blocks)]
-    results = jax.vmap(_whole_tree)([_in_groups(block, group) for block in blocks])
+        return [lax.expand_dims(x, [0]) for x in _whole_tree(blocks, counts)]
+    if counts is not None:
+        counts = jnp.pad(counts, (0, -len(counts) % group)).reshape(-1, group)
+    results = jax.vmap(_whole_tree)([_in_groups(block, group) for block in blocks], counts)
     return [_view(x, block.pieces[0].dtype) for x, block in zip(results, blocks, strict=True)]
 
 
-def pair(blocks: Sequence[Block], swapped: jax.Array) -> list[jax.Array]:
-    return _whole_tree([_in_order(block, swapped) for block in blocks])
+def pair(
+    blocks: Sequence[Block], swapped: jax.Array, counts: jax.Array | None = None
+) -> list[jax.Array]:
+    if counts is not None:
+        counts = jnp.where(swapped, counts[::-1], counts)
+    return _whole_tree([_in_order(block, swapped) for block in blocks], counts)
 
 
-def _whole_tree(blocks: Sequence[Block]) -> list[jax.Array]:
+def _whole_tree(blocks: Sequence[Block], counts: jax.Array | None) -> list[jax.Array]:
     wide = any(block.dtype == jnp.float64 for block in blocks)
-    return weighted_sum(solve(gram(blocks)[None], rows=blocks[0].rows, wide=wide), blocks)
+    if counts is not None:
+        counts = lax.broadcast(counts, [count_leaves(blocks)])
+    return weighted_sum(solve(gram(blocks)[None], counts, rows=blocks[0].rows, wide=wide), blocks)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -122,13 +134,17 @@ def _in_order(block: Block, swapped: jax.Array) -> Block:
 
 
 @jax.jit
-def _solve_tree(matrix: jax.Array, exponents: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _solve_tree(
+    matrix: jax.Array, exponents: jax.Array, counts: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
     """Each row's weight as `value * 2**shift`, from the Gram matrices of the scaled rows."""
     leaves, rows, _ = matrix.shape
     nodes = 1 << (rows - 1).bit_length()
     fill = (0, nodes - rows)
     matrix = jnp.pad(matrix, ((0, 0), fill, fill))
     node_exponents = jnp.pad(exponents, ((0, 0), fill))
+    if counts is not None:
+        counts = jnp.pad(counts.astype(matrix.dtype), ((0, 0), fill))
     weights = jnp.ones_like(node_exponents, matrix.dtype)
     # What a node's norm would be had nothing cancelled, which sets its rounding noise.
     bounds = jnp.sqrt(jnp.diagonal(matrix, axis1=1, axis2=2))
@@ -142,7 +158,11 @@ def _solve_tree(matrix: jax.Array, exponents: jax.Array) -> tuple[jax.Array, jax
         scales = _power_of_two(node_exponents - larger[..., None], matrix.dtype)
         vanishes = (norms <= noise * bounds**2).any(axis=2, keepdims=True)
         overlap = jnp.where(vanishes, 0, dots / (2 * jnp.where(vanishes, 1, norms)))
-        factors = jnp.where(jnp.isfinite(norms), scales - overlap * scales[..., ::-1], jnp.nan)
+        own = scales
+        if counts is not None:
+            shares, counts = _shares(counts.reshape(pairs))
+            own, overlap = scales * shares, overlap * shares.min(axis=2, keepdims=True)
+        factors = jnp.where(jnp.isfinite(norms), own - overlap * scales[..., ::-1], jnp.nan)
         bounds, node_exponents = (abs(factors) * bounds).sum(axis=2), larger
         factors = factors.reshape(leaves, nodes)
         weights *= jnp.repeat(factors, weights.shape[1] // nodes, axis=1)
@@ -152,6 +172,13 @@ def _solve_tree(matrix: jax.Array, exponents: jax.Array) -> tuple[jax.Array, jax
             matrix = (matrix[:, ::2] + matrix[:, 1::2]).mT
         nodes //= 2
     return weights[:, :rows], node_exponents - exponents
+
+
+def _shares(pairs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each count over the larger of its pair, and that larger one."""
+    larger = pairs.max(axis=-1, keepdims=True)
+    # A back end's quotient of two equal numbers need not be exactly 1.
+    return jnp.where(pairs < larger, pairs / jnp.where(larger > 0, larger, 1), 1), larger
 
 
 class _Windows(NamedTuple):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnpar._trees import PyTree, map_per_replica
-from fnpar.collectives import Axes, AxisName
+from fnpar.collectives import Axes, AxisName, scale
 from fnpar.kernels import KernelChoice
 
 
@@ -87,4 +87,4 @@ def ratio(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def scaled(tree: PyTree, factor: jax.Array) -> PyTree:
     """`factor * tree` in the leaves' own dtypes; exactly zero, NaNs too, for a factor of zero."""
-    return jax.tree.map(lambda x: jnp.where(factor == 0, 0, x * factor).astype(x.dtype), tree)
+    return jax.tree.map(lambda x: scale(x, factor), tree)

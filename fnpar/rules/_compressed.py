@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -14,8 +15,15 @@ from jax import lax
 from fnpar import collectives, kernels
 from fnpar._checks import whole_number
 from fnpar._errors import UsageError
-from fnpar._trees import PerReplica, PyTree, flatten, map_per_replica
-from fnpar.collectives import Axes, AxisName, require_floats, split_columns
+from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica, map_per_replica
+from fnpar.collectives import (
+    Axes,
+    AxisName,
+    Counts,
+    adasum_of_leaves,
+    require_floats,
+    split_columns,
+)
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule, all_weights, ratio, scaled
 
@@ -55,8 +63,22 @@ class Compressor(abc.ABC):
         """The state of a leaf that is compressed."""
 
     @abc.abstractmethod
-    def exchange(self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes) -> Exchanged:
-        """`step` counts from the end of the warm-up."""
+    def exchange(
+        self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes, counts: Counts
+    ) -> Exchanged:
+        """`step` counts from the end of the warm-up.
+
+        `counts` are the replicas' weights, for Adasum. A mean's are already in the leaves.
+        """
+
+    def map_unsent(self, function: Callable[..., jax.Array], state: Any, *others: Any) -> Any:
+        """`state`, with `function` mapped over what this replica holds back of its own inputs."""
+        return jax.tree.map(
+            lambda x, *rest: jax.tree.map(function, x, *rest) if is_per_replica(x) else x,
+            state,
+            *others,
+            is_leaf=is_per_replica,
+        )
 
     def residual(self, state: Any) -> jax.Array:
         """What the replicas' mean lacks so far, from a leaf's state with a leading replica axis."""
@@ -68,9 +90,11 @@ class Compressor(abc.ABC):
     def init_dense(self, shape: tuple[int, ...]) -> Any:
         return None
 
-    def exchange_dense(self, leaves: Leaves, states: list[Any], axes: Axes) -> Exchanged:
+    def exchange_dense(
+        self, leaves: Leaves, states: list[Any], axes: Axes, counts: Counts
+    ) -> Exchanged:
         """For the leaves that are not compressed, and for all during the warm-up."""
-        return self.reduce(leaves, axes), states
+        return self.reduce(leaves, axes, counts), states
 
     def resize(self, state: Any, replicas: int) -> Any:
         """Every new replica starts from the mean of the old ones, which keeps the residual."""
@@ -78,10 +102,10 @@ class Compressor(abc.ABC):
             lambda x: jnp.broadcast_to(x.mean(0), (replicas, *x.shape[1:])), state
         )
 
-    def reduce(self, leaves: Leaves, axes: Axes) -> Leaves:
+    def reduce(self, leaves: Leaves, axes: Axes, counts: Counts) -> Leaves:
         if self.combine == "mean":
             return packed_mean(leaves, axes)
-        return collectives.adasum(axes.varying(leaves), axes.name, self.kernel)
+        return adasum_of_leaves(axes.varying(leaves), counts, axes, self.kernel)
 
     def rule(self, name: str, *, uses_kernel: bool = False, conserves: bool = True) -> Rule:
         by_mean = self.combine == "mean"
@@ -135,10 +159,10 @@ class Compressor(abc.ABC):
             x.astype(jnp.float32 if big else jnp.promote_types(x.dtype, jnp.float32))
             for x, big in zip(given, large, strict=True)
         ]
-        if weight is not None:
-            weights = all_weights(weight, axes)
-            unit = weights.mean() if self.combine == "mean" else weights.max()
-            leaves = scaled(leaves, ratio(jnp.asarray(weight, jnp.float32), unit))
+        counts = None if weight is None else all_weights(weight, axes)
+        if counts is not None and self.combine == "mean":
+            leaves = scaled(leaves, ratio(jnp.asarray(weight, jnp.float32), counts.mean()))
+            counts = None
 
         def part(items: list[Any], big: bool) -> list[Any]:
             return [item for item, flag in zip(items, large, strict=True) if flag == big]
@@ -148,10 +172,11 @@ class Compressor(abc.ABC):
 
         def compressed(leaves: Leaves, states: list[Any]) -> Exchanged:
             step = state.step - self.warmup_steps
-            return typed(self.exchange(leaves, states, step, axes) if leaves else ([], []))
+            exchange = self.exchange if counts is None else self._exchange_unequal
+            return typed(exchange(leaves, states, step, axes, counts) if leaves else ([], []))
 
         def dense(leaves: Leaves, states: list[Any]) -> Exchanged:
-            return typed(self.exchange_dense(leaves, states, axes))
+            return typed(self.exchange_dense(leaves, states, axes, counts))
 
         operands = axes.varying(part(leaves, True)), part(states, True)
         if self.warmup_steps:
@@ -164,6 +189,30 @@ class Compressor(abc.ABC):
         results = [new.astype(x.dtype) for (new, _), x in zip(merged, given, strict=True)]
         kept = {name: own for name, (_, own) in zip(names, merged, strict=True)}
         return structure.unflatten(results), CompressedState(state.step + 1, kept)
+
+    def _exchange_unequal(
+        self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes, counts: Counts
+    ) -> Exchanged:
+        """Adasum is given unscaled leaves, but what is held back is stored scaled by its share.
+
+        So it counts for as much as in the exchange that left it, whatever the replica's weight is
+        when it goes out. A replica of weight 0 sends zeros, and keeps it for later.
+        """
+        assert counts is not None
+        share = own_share(counts, axes)
+        leaves = [jnp.where(share > 0, x, 0) for x in leaves]
+        unscaled = [self.map_unsent(lambda x: ratio(x, share), state) for state in states]
+        results, new = self.exchange(leaves, unscaled, step, axes, counts)
+
+        def stored(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.where(share > 0, new * share, old)
+
+        return results, [self.map_unsent(stored, *both) for both in zip(new, states, strict=True)]
+
+
+def own_share(counts: jax.Array, axes: Axes) -> jax.Array:
+    """This replica's weight over the largest."""
+    return ratio(counts, counts.max())[axes.index()]
 
 
 def _names(tree: PyTree) -> list[str]:

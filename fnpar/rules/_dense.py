@@ -13,7 +13,7 @@ from fnpar import collectives, kernels
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.collectives import Axes, AxisName, require_floats, require_groups
+from fnpar.collectives import Axes, AxisName, require_floats
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule, all_weights, ratio, scaled
 from fnpar.rules._compressed import Reduction
@@ -74,11 +74,14 @@ def adasum(
     min_size: int = 1024,
     warmup_steps: int = 0,
 ) -> Rule:
-    """Adasum of the replicas' trees, each scaled by its weight over the largest weight.
+    """Adasum of the replicas' trees, as `fnpar.collectives.adasum` computes it.
 
-    With a `group_size`, each group's weighted mean is scaled by the group's total weight over the
-    largest total. `kernel`, `group_size` and `bucket_bytes` are as in `fnpar.collectives.adasum`,
-    and the other arguments as in `mean`. `wire` does not work with `group_size` or `bucket_bytes`.
+    Equal trees give that tree whatever their weights. Orthogonal ones give their sum, each scaled
+    by its weight over the largest weight. With a `group_size`, a group counts as its weighted mean,
+    and weighs as much as its replicas together.
+
+    `kernel`, `group_size` and `bucket_bytes` are as in `fnpar.collectives.adasum`, and the other
+    arguments as in `mean`. `wire` does not work with `group_size` or `bucket_bytes`.
     """
     kernels.require_known(kernel)
     positive_int("group_size", group_size)
@@ -97,10 +100,8 @@ def adasum(
     def combine(
         tree: PyTree, state: PyTree, *, axis_name: AxisName, weight: jax.Array | None = None
     ) -> tuple[PyTree, PyTree]:
-        if weight is not None:
-            tree, _ = _by_largest_weight(tree, weight, axis_name, group_size)
         combined = collectives.adasum(
-            tree, axis_name, kernel, group_size=group_size, bucket_bytes=bucket_bytes
+            tree, axis_name, kernel, group_size=group_size, bucket_bytes=bucket_bytes, weight=weight
         )
         return combined, state
 
@@ -126,14 +127,12 @@ def _require_no_warm_up(warmup_steps: int) -> None:
 
 
 def _by_largest_weight(
-    tree: PyTree, weight: jax.Array, axis_name: AxisName, group_size: int = 1
+    tree: PyTree, weight: jax.Array, axis_name: AxisName
 ) -> tuple[PyTree, jax.Array]:
-    """`tree` scaled by its weight over the heaviest group's mean weight, and all the weights."""
+    """`tree` scaled by its weight over the largest weight, and all the weights."""
     axes = Axes.of(axis_name)
     # Scaling would make these two mistakes invisible to the collective.
     require_floats(tree, "A weighted rule", complex_too=True)
     axes.require_varying(tree)
-    require_groups(group_size, axes.size)
     weights = all_weights(weight, axes)
-    largest = weights.reshape(-1, group_size).mean(1).max()
-    return scaled(tree, ratio(jnp.asarray(weight, jnp.float32), largest)), weights
+    return scaled(tree, ratio(jnp.asarray(weight, jnp.float32), weights.max())), weights

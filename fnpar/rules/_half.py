@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnpar.collectives import Axes
+from fnpar.collectives import Axes, Counts
 from fnpar.rules._compressed import Compressor, Exchanged, Leaves
 
 
@@ -19,10 +19,12 @@ class Half(Compressor):
     def init(self, shape: tuple[int, ...]) -> None:
         return None
 
-    def exchange(self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes) -> Exchanged:
+    def exchange(
+        self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes, counts: Counts
+    ) -> Exchanged:
         scales = [1.0] * len(leaves) if self.dtype == "bfloat16" else _into_range(leaves, axes)
         narrow = [(x * scale).astype(self.dtype) for x, scale in zip(leaves, scales, strict=True)]
-        pairs = zip(self.reduce(narrow, axes), scales, strict=True)
+        pairs = zip(self.reduce(narrow, axes, counts), scales, strict=True)
         return [x.astype(jnp.float32) / scale for x, scale in pairs], states
 
 

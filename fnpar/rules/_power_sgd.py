@@ -11,15 +11,16 @@ import jax.numpy as jnp
 
 from fnpar._checks import positive_int
 from fnpar._trees import PerReplica
-from fnpar.collectives import Axes
+from fnpar.collectives import Axes, Counts
 from fnpar.kernels import KernelChoice
-from fnpar.rules._base import Rule
+from fnpar.rules._base import Rule, scaled
 from fnpar.rules._compressed import (
     Compressor,
     Exchanged,
     Leaves,
     Reduction,
     matrix_shape,
+    own_share,
     own_zeros,
     packed_mean,
 )
@@ -75,16 +76,20 @@ class LowRank(Compressor):
         rows, columns = matrix_shape(shape)
         return Factored(own_zeros(rows, columns), jnp.zeros((columns, self.rank), jnp.float32))
 
-    def exchange(self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes) -> Exchanged:
+    def exchange(
+        self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes, counts: Counts
+    ) -> Exchanged:
         pairs = zip(leaves, states, strict=True)
         matrices = [x.reshape(s.residual.value.shape) + s.residual.value for x, s in pairs]
         with jax.named_scope("fnpar/left_factor"):
             starts = [_orthonormal(_revived(state.factor)) for state in states]
-            sketches = packed_mean(list(map(_product, matrices, starts)), axes)
-            lefts = list(map(_orthonormal, sketches))
+            sketches = list(map(_product, matrices, starts))
+            if counts is not None:
+                sketches = scaled(sketches, own_share(counts, axes))
+            lefts = list(map(_orthonormal, packed_mean(sketches, axes)))
         with jax.named_scope("fnpar/right_factor"):
             own = [_product(m.T, left) for m, left in zip(matrices, lefts, strict=True)]
-            rights = self.reduce(own, axes)
+            rights = self.reduce(own, axes, counts)
         results, states = [], []
         for leaf, matrix, left, mine, right in zip(
             leaves, matrices, lefts, own, rights, strict=True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnpar._trees import PerReplica
-from fnpar.collectives import Axes, Reducer, plan, split_columns
+from fnpar.collectives import Axes, Counts, Reducer, plan, split_columns
 from fnpar.kernels import Block, KernelChoice
 from fnpar.kernels import one_bit as one_bit_kernel
 from fnpar.rules._base import Rule
@@ -74,12 +75,14 @@ class Quantizer(Compressor):
         rows, columns = _columns(shape)
         return Residuals(own_zeros(rows, columns), own_zeros(rows, -(-columns // 2)))
 
-    def exchange(self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes) -> Exchanged:
+    def exchange(
+        self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes, counts: Counts
+    ) -> Exchanged:
         if axes.size == 1:  # Nothing to send. A residual may be left from a run with more replicas.
             whole = [
                 x + s.sender.value.reshape(x.shape) for x, s in zip(leaves, states, strict=True)
             ]
-            return self.reduce(whole, axes), jax.tree.map(jnp.zeros_like, states)
+            return self.reduce(whole, axes, counts), jax.tree.map(jnp.zeros_like, states)
         axes.require_contiguous("A quantized rule")
         matrices = [x.reshape(_columns(x.shape)) for x in leaves]
         with jax.named_scope("fnpar/quantize"):
@@ -88,7 +91,7 @@ class Quantizer(Compressor):
             received = _deal([message for message, _ in sent], axes)
         with jax.named_scope("fnpar/reduce_owned"):
             decoded = [self.decode(m, len(x)) for m, x in zip(received, matrices, strict=True)]
-            totals = self._reduce_owned(decoded, axes)
+            totals = self._reduce_owned(decoded, axes, counts)
             owned = [self._encode_owned(x, s, axes) for x, s in zip(totals, states, strict=True)]
         with jax.named_scope("fnpar/all_gather"):
             final = _collect([message for message, _ in owned], axes)
@@ -98,6 +101,13 @@ class Quantizer(Compressor):
             ]
         pairs = zip(sent, owned, strict=True)
         return results, [Residuals(PerReplica(a), PerReplica(b)) for (_, a), (_, b) in pairs]
+
+    def map_unsent(
+        self, function: Callable[..., jax.Array], state: Residuals, *others: Residuals
+    ) -> Residuals:
+        """An owner's residual is of the result, and so goes out whatever the owner's weight."""
+        senders = (x.sender for x in (state, *others))
+        return state._replace(sender=jax.tree.map(function, *senders))
 
     def residual(self, state: Residuals) -> jax.Array:
         return state.sender.value.mean(0) + _owners_residual(state)
@@ -113,7 +123,7 @@ class Quantizer(Compressor):
         owner = jnp.pad(stripes, ((0, 0), (0, 0), (0, room - stripes.shape[2])))
         return Residuals(super().resize(state.sender, replicas), PerReplica(owner))
 
-    def _reduce_owned(self, decoded: Leaves, axes: Axes) -> Leaves:
+    def _reduce_owned(self, decoded: Leaves, axes: Axes, counts: Counts) -> Leaves:
         """From every replica's values of the columns that are owned on this device."""
         if self.combine == "mean":
             return [_sum_in_order(x) / axes.size for x in decoded]
@@ -121,7 +131,7 @@ class Quantizer(Compressor):
         sizes = tuple(x.shape[1] for x in rows)
         block = Block((lax.concatenate(rows, 1),), sizes, jnp.dtype("float32"))
         (row,) = Reducer(self.kernel, axes.devices).reduce(
-            [block], plan(axes.size, 1)[0].reductions
+            [block], plan(axes.size, 1)[0].reductions, counts
         )
         pairs = zip(split_columns(row, sizes), decoded, strict=True)
         return [flat.reshape(x.shape[1:]) for flat, x in pairs]

@@ -16,7 +16,7 @@ from fnpar import collectives
 from fnpar._checks import fraction, positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica
-from fnpar.collectives import Axes, split_columns
+from fnpar.collectives import Axes, Counts, split_columns
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule
 from fnpar.rules._compressed import Compressor, Exchanged, Leaves, Reduction, own_zeros
@@ -94,9 +94,11 @@ class TopK(Compressor):
     def init_dense(self, shape: tuple[int, ...]) -> Unsent | None:
         return Unsent(None, jnp.zeros(int(np.prod(shape)), jnp.float32)) if self.momentum else None
 
-    def exchange_dense(self, leaves: Leaves, states: list[Any], axes: Axes) -> Exchanged:
+    def exchange_dense(
+        self, leaves: Leaves, states: list[Any], axes: Axes, counts: Counts
+    ) -> Exchanged:
         """Ordinary momentum. The velocity of a warm-up carries over."""
-        combined = self.reduce(leaves, axes)
+        combined = self.reduce(leaves, axes, counts)
         if not self.momentum:
             return combined, states
         results, new_states = [], []
@@ -111,10 +113,12 @@ class TopK(Compressor):
             new_states.append(state._replace(velocity=kept))
         return results, new_states
 
-    def exchange(self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes) -> Exchanged:
+    def exchange(
+        self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes, counts: Counts
+    ) -> Exchanged:
         states = [self._accumulate(x.reshape(-1), s) for x, s in zip(leaves, states, strict=True)]
         # k is an array's length, so each level of the ramp is a branch of its own.
-        branches = [functools.partial(self._send, level, axes) for level in self.levels]
+        branches = [functools.partial(self._send, level, axes, counts) for level in self.levels]
         level = jnp.minimum(step, self.ramp_steps) * len(self.levels) // self.ramp_steps
         flat, states = lax.switch(level, branches, states)
         return [x.reshape(leaf.shape) for x, leaf in zip(flat, leaves, strict=True)], states
@@ -128,7 +132,7 @@ class TopK(Compressor):
         velocity = self.momentum * state.velocity.value + x
         return Unsent(PerReplica(state.residual.value + velocity), PerReplica(velocity))
 
-    def _send(self, sparsity: float, axes: Axes, states: list[Any]) -> Exchanged:
+    def _send(self, sparsity: float, axes: Axes, counts: Counts, states: list[Any]) -> Exchanged:
         words, kept = [], []
         with jax.named_scope("fnpar/select"):
             for state in states:
@@ -139,7 +143,9 @@ class TopK(Compressor):
         with jax.named_scope("fnpar/all_gather"):
             received = split_columns(axes.all_rows(jnp.concatenate(words)), list(map(len, words)))
         combine = (
-            _mean if self.combine == "mean" else functools.partial(_adasum, kernel=self.kernel)
+            _mean
+            if self.combine == "mean"
+            else functools.partial(_adasum, counts=counts, kernel=self.kernel)
         )
         results = [
             combine(indices, lax.bitcast_convert_type(bits, jnp.float32), len(state.residual.value))
@@ -163,11 +169,13 @@ def _mean(indices: jax.Array, values: jax.Array, size: int) -> jax.Array:
     return lax.scan(add, zeros, (indices, values / len(values)))[0]
 
 
-def _adasum(indices: jax.Array, values: jax.Array, size: int, kernel: KernelChoice) -> jax.Array:
+def _adasum(
+    indices: jax.Array, values: jax.Array, size: int, counts: Counts, kernel: KernelChoice
+) -> jax.Array:
     """On the positions that some replica sent, which are far fewer than the leaf's."""
     used = min(indices.size, size)
     positions, columns = jnp.unique(indices, return_inverse=True, size=used, fill_value=size)
     rows = jnp.zeros_like(values, shape=(len(values), used))
     rows = rows.at[jnp.arange(len(values))[:, None], columns.reshape(indices.shape)].set(values)
-    combined = collectives.adasum_stacked(rows, kernel)
+    combined = collectives.adasum_stacked(rows, kernel, weights=counts)
     return jnp.zeros_like(values, shape=size).at[positions].set(combined, mode="drop")

@@ -15,11 +15,13 @@ LARGE = {"b": (7,), "w": (200, 300)}
 
 
 def expected(rows, weights=None, group_size=1):
-    """By the definition, in float64, for what Adasum is given: the groups' scaled means."""
+    """By the definition, in float64, in which each group's mean is scaled by its share."""
     weights = np.ones(len(rows)) if weights is None else weights.astype(np.float64)
+    result = reference.weighted_adasum(rows, weights, group_size)
+    weights = weights / weights.reshape(-1, group_size).sum(1).max()
     rows = np.nan_to_num(rows.reshape(len(rows), -1).astype(np.float64)) * weights[:, None]
     inputs = rows.reshape(-1, group_size, rows.shape[1]).sum(1)
-    return np.sum(reference.adasum(inputs) ** 2) / np.sum(inputs**2)
+    return np.sum(result**2) / np.sum(inputs**2)
 
 
 def assert_figures(state, grads, *args, tolerance=1e-4):
@@ -70,6 +72,12 @@ def test_a_period_measures_displacements_before_the_outer_optimizer_and_only_at_
     first["b"][2] = first["w"][2] = second["b"][3] = second["w"][3] = 0
     assert_figures(state, jax.tree.map(np.add, first, second), weights.sum(0))
     assert "noise_scale" not in state.insight.record()
+
+
+def test_orthogonal_inputs_give_one_whatever_their_weights():
+    state = create(strategies.adasum(SGD), 1, shapes={"b": (7,)})
+    batch = {"b": np.eye(4, 7, dtype=np.float32)}, np.array([900, 90, 0, 1], np.float32)
+    assert_close(given_step(state, batch)[0].insight.orthogonality, {"b": 1})
 
 
 def test_leaves_that_are_split_in_different_ways_are_not_resharded_to_match():

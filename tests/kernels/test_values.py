@@ -108,6 +108,37 @@ def test_partners_get_the_same_bits(ops):
         assert_is_adasum(np.asarray(result)[:50], [first])
 
 
+@pytest.mark.parametrize(("rows", "group"), [(7, 3), *slow((13, 13), (35, 35))])
+def test_unequal_counts(ops, rows, group):
+    leaves = [random_leaves(rows, sizes, seed=len(sizes)) for sizes in ([37, 5], [9])]
+    counts = np.random.default_rng(0).integers(1, 100, rows).astype(np.float32)
+    results = ops.adasum([block(x) for x in leaves], counts, group=group)
+    for result, own in zip(results, leaves, strict=True):
+        for index, row in enumerate(np.asarray(result)):
+            run = slice(index * group, (index + 1) * group)
+            expected = np.concatenate([reference.weighted_adasum(x[run], counts[run]) for x in own])
+            assert reference.relative_error(row, expected) < 1e-5
+
+
+def test_each_leaf_is_solved_with_its_own_counts(ops):
+    leaves = random_leaves(3, [20, 20])
+    counts = np.array([[5, 1, 9], [2, 7, 3]], np.float32)
+    weights = ops.solve(ops.gram([block(leaves)])[None], counts, rows=3, wide=False)
+    (result,) = ops.weighted_sum(weights, [block(leaves)], overwrite=False)
+    expected = np.concatenate(list(map(reference.weighted_adasum, leaves, counts)))
+    assert reference.relative_error(result, expected) < 1e-5
+
+
+def test_partners_of_unequal_counts_get_the_same_bits(ops):
+    leaves, counts = random_leaves(2, [50] * 20), np.array([3, 7], np.float32)
+    run = jax.jit(ops.pair)
+    lower = run([block(leaves, cuts=[1])], False, counts)
+    upper = run([block([x[::-1] for x in leaves], cuts=[1])], True, counts[::-1])
+    assert bits(lower) == bits(upper)
+    expected = np.concatenate([reference.weighted_adasum(x, counts) for x in leaves])
+    assert reference.relative_error(lower[0], expected) < 1e-5
+
+
 def test_edge_cases_stay_within_their_leaves(ops):
     a, b, c = random_leaves(3, [40])[0]
     zero = np.zeros_like(a)

@@ -70,8 +70,7 @@ def test_two_levels_on_any_layout(devices, replicas):
     groups = weight.reshape(-1, size)
 
     def by_adasum_then_mean(x):
-        scaled = (x.T * (groups / groups.max(1, keepdims=True)).ravel()).T
-        inner = [reference.adasum(rows) for rows in np.split(scaled, len(groups))]
+        inner = list(map(reference.weighted_adasum, np.split(x, len(groups)), groups))
         return np.average(inner, axis=0, weights=groups.sum(1))
 
     rule = rules.two_level(rules.adasum(), rules.mean(), group_size=size)

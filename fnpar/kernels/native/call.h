@@ -20,6 +20,8 @@ namespace ffi = xla::ffi;
 constexpr int kInterface = 1;
 
 using Layout = ffi::Span<const int64_t>;
+using Counts1 = ffi::BufferR1<ffi::F32>;
+using Counts2 = ffi::BufferR2<ffi::F32>;
 using Words2 = ffi::BufferR2<ffi::U32>;
 using Words3 = ffi::BufferR3<ffi::U32>;
 
@@ -175,6 +177,24 @@ inline SolveProblem ReadSolve(const ffi::RemainingRets& results, const Words3& p
   return {partials.typed_data(), weights, shape[0], shape[1], rows};
 }
 
+inline Problem ReadCountedAdasum(const ffi::RemainingRets& results, const Counts1& counts,
+                                 const ffi::RemainingArgs& pieces, Layout layout, int64_t group) {
+  Problem problem = ReadAdasum(results, pieces, layout, group);
+  const size_t n = problem.rows.size() / ReadLayout(layout).size();
+  Require(counts.element_count() == n, "the counts do not match the number of rows");
+  for (Leaf& leaf : problem.leaves) leaf.counts = counts.typed_data() + leaf.first_row % n;
+  return problem;
+}
+
+inline SolveProblem ReadCountedSolve(const ffi::RemainingRets& results, const Counts2& counts,
+                                     const Words3& partials, int64_t rows) {
+  SolveProblem problem = ReadSolve(results, partials, rows);
+  Require(counts.dimensions()[0] == problem.leaves && counts.dimensions()[1] == rows,
+          "the counts do not match the leaves and rows");
+  problem.counts = counts.typed_data();
+  return problem;
+}
+
 // Defines a library's exports. Each handler reads its problem and passes it, with the results and
 // what `Context` decodes to, to the library's own `Run`. The loader reads `fnpar_versions` first.
 #define FNPAR_DEFINE_HANDLERS(Context, traits)                                                  \
@@ -184,7 +204,11 @@ inline SolveProblem ReadSolve(const ffi::RemainingRets& results, const Words3& p
   FNPAR_HANDLER(fnpar_weighted_sum, ReadWeightedSum, Context, traits,                           \
                 Arg<Words2>().RemainingArgs().Attr<Layout>("layout"))                           \
   FNPAR_HANDLER(fnpar_adasum, ReadAdasum, Context, traits,                                      \
-                RemainingArgs().Attr<Layout>("layout").Attr<int64_t>("group"))
+                RemainingArgs().Attr<Layout>("layout").Attr<int64_t>("group"))                  \
+  FNPAR_HANDLER(fnpar_counted_solve, ReadCountedSolve, Context, traits,                         \
+                Arg<Counts2>().Arg<Words3>().Attr<int64_t>("rows"))                             \
+  FNPAR_HANDLER(fnpar_counted_adasum, ReadCountedAdasum, Context, traits,                       \
+                Arg<Counts1>().RemainingArgs().Attr<Layout>("layout").Attr<int64_t>("group"))
 
 #define FNPAR_HANDLER(symbol, Read, Context, traits, arguments)                               \
   constexpr auto symbol##_body = [](auto context, ffi::RemainingRets results, auto... rest) { \

@@ -152,7 +152,7 @@ class Job {
   // Hands out a leaf's finished matrix, or solves it and returns the weights.
   const double* Finish(int64_t leaf, double* work) const {
     const int n = problem_.leaves[leaf].rows;
-    if (!problem_.partials) return SolveTree(n, work);
+    if (!problem_.partials) return SolveTree(n, work, problem_.leaves[leaf].counts);
     WriteWords(problem_.partials + leaf * PartialWords(n), work, Entries(n), n);
     return nullptr;
   }
@@ -268,7 +268,8 @@ void RunOnCpu(const SolveProblem& problem, const Pool& pool) {
         const uint32_t* partial = problem.partials + (slice * problem.leaves + leaf) * words;
         for (int64_t i = 0; i < Entries(n); ++i) total[i] += ReadPartial(partial, n, i);
       }
-      WriteWords(problem.weights + leaf * WeightWords(n), SolveTree(n, total), n, n);
+      const float* counts = problem.counts ? problem.counts + leaf * n : nullptr;
+      WriteWords(problem.weights + leaf * WeightWords(n), SolveTree(n, total, counts), n, n);
     }
   });
 }

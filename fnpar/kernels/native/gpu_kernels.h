@@ -187,7 +187,8 @@ __global__ void __launch_bounds__(kSolveThreads)
   if (partials) {
     WriteWords(partials + blockIdx.x * PartialWords(n), total, Entries(n), n);
   } else {
-    WriteWords(weights + blockIdx.x * WeightWords(problem.group), SolveTree(n, total), n, n);
+    const double* solved = SolveTree(n, total, leaf.counts);
+    WriteWords(weights + blockIdx.x * WeightWords(problem.group), solved, n, n);
   }
 }
 
@@ -206,7 +207,8 @@ __global__ void __launch_bounds__(kSolveThreads) SolveLeaves(SolveProblem proble
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
-  WriteWords(problem.weights + blockIdx.x * WeightWords(n), SolveTree(n, total), n, n);
+  const float* counts = problem.counts ? problem.counts + blockIdx.x * n : nullptr;
+  WriteWords(problem.weights + blockIdx.x * WeightWords(n), SolveTree(n, total, counts), n, n);
 }
 
 // A thread reads its columns of every row before it writes them, so the result may be a row.

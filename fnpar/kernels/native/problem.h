@@ -14,7 +14,8 @@ struct Leaf {
   int64_t first_row;  // in `Problem::rows`
   int64_t offset;     // bytes from the start of a row
   int64_t size;
-  char* result;  // may be the leaf's own part of a row
+  char* result;                   // may be the leaf's own part of a row
+  const float* counts = nullptr;  // of each row's examples, unless all rows count alike
 };
 
 // The Gram matrices if `partials` is set, the weighted sums if `weights` is, else all of Adasum.
@@ -30,6 +31,7 @@ struct SolveProblem {
   const uint32_t* partials;  // [slices, leaves, PartialWords(rows)]
   uint32_t* weights;         // [leaves, WeightWords(rows)]
   int64_t slices, leaves, rows;
+  const float* counts = nullptr;  // [leaves, rows], unless all rows count alike
 };
 
 }  // namespace fnpar

@@ -43,9 +43,23 @@ constexpr double kNoise = 0x1p-48;
 // The doubles that `SolveTree` works in: the matrix, then the weights, then a bound for each row.
 FNPAR_INLINE int64_t SolverDoubles(int64_t n) { return Entries(n) + 2 * n; }
 
+// What the subtree of the rows from `first` weighs: the largest of their counts, or 1 without any.
+FNPAR_INLINE double SubtreeCount(const float* counts, int64_t n, int64_t first, int64_t span) {
+  if (!counts) return 1;
+  float largest = 0;
+  for (int64_t i = first; i < first + span && i < n; ++i) {
+    if (counts[i] > largest) largest = counts[i];
+  }
+  return largest;
+}
+
+// With r and s the counts of two subtrees over the larger of them,
+//
+//   pair(a, b) = r a + s b - min(r, s) (a.b / 2) (a / a.a + b / b.b)
+//
 // Consumes the matrix at the start of `work`, and returns the weights that follow it. A subtree
 // lives in the row and column of its first replica. If any weight is not finite, all are NaN.
-FNPAR_INLINE double* SolveTree(int64_t n, double* work) {
+FNPAR_INLINE double* SolveTree(int64_t n, double* work, const float* counts) {
   double *gram = work, *weights = work + Entries(n), *bounds = weights + n;
   for (int64_t i = 0; i < n; ++i) {
     weights[i] = 1;
@@ -58,7 +72,10 @@ FNPAR_INLINE double* SolveTree(int64_t n, double* work) {
       finite = finite && IsFinite(aa) && IsFinite(bb);
       const bool vanishes =
           aa <= kNoise * bounds[a] * bounds[a] || bb <= kNoise * bounds[b] * bounds[b];
-      const double ca = vanishes ? 1 : 1 - ab / aa / 2, cb = vanishes ? 1 : 1 - ab / bb / 2;
+      const double na = SubtreeCount(counts, n, a, span), nb = SubtreeCount(counts, n, b, span);
+      const double r = na < nb ? na / nb : 1, s = nb < na ? nb / na : 1, least = r < s ? r : s;
+      const double ca = vanishes ? r : r - least * (ab / aa / 2);
+      const double cb = vanishes ? s : s - least * (ab / bb / 2);
       for (int64_t i = a; i < b + span && i < n; ++i) weights[i] *= i < b ? ca : cb;
       for (int64_t k = 0; k < n; k += k < a ? 2 * span : span) {
         if (k == a || k == b) continue;
