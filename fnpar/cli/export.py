@@ -23,6 +23,5 @@ def run(args: argparse.Namespace) -> int:
 
     # The accelerators may be the run's own, and a TPU takes one process at a time.
     jax.config.update("jax_platforms", "cpu")
-    chosen, out = export_folder(args.run, args.out, args.step)
-    print(f"Exported step {chosen.step}, {chosen.reason}, to {out}")
+    print(export_folder(args.run, args.out, args.step))
     return 0

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import pydantic
 from etils import epath
 
@@ -19,7 +20,9 @@ REWRITTEN = "Delete it, and it is written again."
 
 
 def write(path: epath.Path, record: Any) -> None:
-    write_atomically(path, (json.dumps(record, indent=2) + "\n").encode())
+    """Of several processes, the first does it for all."""
+    if jax.process_index() == 0:
+        write_atomically(path, (json.dumps(record, indent=2) + "\n").encode())
 
 
 @contextlib.contextmanager

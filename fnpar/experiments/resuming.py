@@ -44,18 +44,13 @@ def continue_from(earlier: Table, config: Config, *, folder: epath.Path, resize:
     config = config.model_copy(deep=True)
     config.run.replicas = config.run.replicas or earlier.get("run.replicas")
     config.schedule.steps = config.schedule.steps or earlier.get("schedule.steps")
-    before, now = earlier, jsonable(config.flat())
-    changed = [
-        key
-        for key in before | now
-        if before.get(key) != now.get(key) and _fixed(key) and not (resize and key in _RESIZABLE)
-    ]
-    if changed:
-        changes = _listed(changed, before, now)
+    changes = _changes(earlier, jsonable(config.flat()), ignoring=_RESIZABLE if resize else ())
+    if changes:
         remedy = "Change it back, or start a new run with another --out."
-        if set(changed) <= set(_RESIZABLE):
+        if set(changes) <= set(_RESIZABLE):
             remedy = f"Pass --resize to go on at the new size. Otherwise: {remedy.lower()}"
-        raise UsageError(f"{folder} holds a run with another config: {changes}. {remedy}")
+        listed = "; ".join(changes.values())
+        raise UsageError(f"{folder} holds a run with another config: {listed}. {remedy}")
     return config
 
 
@@ -63,16 +58,9 @@ def require_same(
     before: Table, now: Table, folder: epath.Path, *, ignoring: tuple[str, ...] = ()
 ) -> None:
     """As for resuming, but the length may not change either: results are to be compared."""
-    changed = [
-        key
-        for key in before | now
-        if before.get(key) != now.get(key)
-        and (_fixed(key) or key in ("run.epochs", "run.steps", "run.microbatches"))
-        and not key.startswith(ignoring)
-    ]
-    if changed:
+    if changes := _changes(before, now, ignoring, ("run.epochs", "run.steps", "run.microbatches")):
         raise UsageError(
-            f"{folder} holds results for another config: {_listed(changed, before, now)}. Change "
+            f"{folder} holds results for another config: {'; '.join(changes.values())}. Change "
             "it back, or start a new comparison with another --out."
         )
 
@@ -91,6 +79,19 @@ def require_same_data(folder: epath.Path, description: Table) -> None:
         )
 
 
+def _changes(
+    before: Table, now: Table, ignoring: tuple[str, ...], also: tuple[str, ...] = ()
+) -> dict[str, str]:
+    """How each key that is fixed, or among `also`, has changed, unless it starts as `ignoring`."""
+    changes = {}
+    for key in before | now:
+        matters = (_fixed(key) or key in also) and not key.startswith(ignoring)
+        if matters and before.get(key) != now.get(key):
+            old, new = (show(x[key]) if key in x else "unset" for x in (before, now))
+            changes[key] = f"{key} was {old}, now {new}"
+    return changes
+
+
 def _fixed(key: str) -> bool:
     """Whether the key decides what the steps compute. The others say where, when and how."""
     free = key.startswith(("run.", "mesh.", "early_stopping.")) or key == "model.remat"
@@ -107,11 +108,3 @@ def _alike(a: Any, b: Any) -> bool:
     if isinstance(a, float) and isinstance(b, float):
         return math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-12)
     return bool(a == b)
-
-
-def _listed(keys: list[str], before: Table, now: Table) -> str:
-    return "; ".join(f"{key} was {_state(before, key)}, now {_state(now, key)}" for key in keys)
-
-
-def _state(values: Table, key: str) -> str:
-    return show(values[key]) if key in values else "unset"

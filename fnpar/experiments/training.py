@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 
@@ -12,7 +13,7 @@ import fnpar
 from fnpar import _formats, kernels
 from fnpar.cluster import agreement, notes, on_first_process, watchdog
 from fnpar.experiments import records, resuming
-from fnpar.experiments.building import Setup, Workload, last_step, meshes
+from fnpar.experiments.building import Workload, build_strategy, last_step, meshes, resolve
 from fnpar.experiments.config import Config, Table, better
 from fnpar.loop import EarlyStopping, Position, RunFolder, jsonable, tree_sha256, write_atomically
 from fnpar.step import exchange_cost
@@ -41,48 +42,50 @@ def train(
         if on_first_process(folder.path.exists):
             held.enter_context(folder)
         config = checked(config)
-        experiment = Experiment(Workload(config).prepare(config, jax.device_count()), folder)
+        experiment = Experiment(Workload(config), config, jax.device_count())
         held.enter_context(folder)
         checked(experiment.config)  # Another run may have come and gone meanwhile.
         experiment.announce()
-        return experiment.train(resize=resize, profile=profile)
+        return experiment.train(folder, resize=resize, profile=profile)
 
 
 class Experiment:
-    """A run in its folder, and the files there that `fit` does not write."""
+    """A config on some devices, with its state's shapes and its step, which its seeds can share."""
 
-    def __init__(self, setup: Setup, folder: RunFolder) -> None:
-        self.config, self.state, self.step = setup.config, setup.shapes, setup.step
-        self.workload, self.folder = setup.workload, folder
-        strategy = self.state.strategy
+    def __init__(self, workload: Workload, config: Config, devices: int) -> None:
+        self.workload = workload
+        self.config = resolve(config, devices=devices, epoch_size=workload.epoch_size)
+        strategy, mesh = build_strategy(self.config), meshes.real_mesh(config, devices)
+        self.shapes = workload.task.abstract_state(strategy, mesh, self.config.run.replicas)
+        self.step = fnpar.parallelize(workload.task.train_step)
         self.kernel = kernels.resolve(strategy.kernel) if strategy.kernel else "xla"
-        notes.declare_replicas(self.state.replicas, devices=self.state.layout.devices)
-        folder.on_start = self._begin
-        self._evaluation: Mapping[str, float] | None = None
 
     def announce(self) -> None:
-        strategy, mesh = self.state.strategy, self.state.mesh
+        strategy, mesh = self.shapes.strategy, self.shapes.mesh
         say(
             f"Training {self.config.model.name} on {self.config.data.name} with {strategy.name}. "
-            f"Replicas: {self.state.replicas}, devices: {mesh.size} ({jax.default_backend()}), "
+            f"Replicas: {self.shapes.replicas}, devices: {mesh.size} ({jax.default_backend()}), "
             f"processes: {jax.process_count()}, kernel: {self.kernel}."
         )
         say(self.workload.outline())
-        if self.state.layout.params:
+        if self.shapes.layout.params:
             say(f"Mesh: {meshes.describe(mesh)}.")
         if warning := meshes.warning(self.config):
             say(warning)
         if strategy.kernel == "auto" and self.kernel == "xla" and kernels.unavailable_reason():
             say(f"Using the portable path: {kernels.unavailable_reason()}")
 
-    def train(
-        self, *, resize: bool = False, profile: tuple[int, int] | None = None, quiet: bool = False
-    ) -> Table:
-        """Trains to the end, and writes and returns the summary."""
-        run, description = self.config.run, self.workload.description
-        on_first_process(lambda: resuming.require_same_data(self.folder.path, description))
+    def train(self, folder: RunFolder, **options: Any) -> Table:
+        """Trains to the end, and writes and returns the summary. `options` are for `fit`."""
+        run, state, stopping = self.config.run, self.shapes, None
+        if section := self.config.early_stopping:
+            stopping = EarlyStopping(**section.model_dump(), mode=better(section.metric))
+        notes.declare_replicas(state.replicas, devices=state.layout.devices)
+        on_first_process(lambda: resuming.require_same_data(folder.path, self.workload.description))
+        folder.on_start = lambda steps: self._begin(folder, steps)
+        self._evaluation: Mapping[str, float] | None = None
         with fnpar.Checkpointer(
-            self.folder.path / "checkpoints",
+            folder.path / "checkpoints",
             keep_last=run.keep_last,
             keep_every=run.keep_every,
             keep_best=run.keep_best,
@@ -90,35 +93,27 @@ class Experiment:
         ) as checkpointer:
             # Shapes are enough to restore into, which spares a restart two compilations.
             if not on_first_process(checkpointer.steps):
-                self.state = self.workload.task.initial_state(self.state, run.seed)
-            self.state = fnpar.fit(
+                state = self.workload.task.initial_state(state, run.seed)
+            state = fnpar.fit(
                 self.step,
-                self.state,
+                state,
                 dict(self.workload.dataset.train),
                 batch_size_per_replica=self.config.data.batch_size_per_replica,
                 steps=run.steps,
                 epochs=run.epochs,
                 evaluation=self._evaluate,
                 eval_every=run.eval_every,
-                early_stopping=self._early_stopping(),
-                directory=self.folder,
+                early_stopping=stopping,
+                directory=folder,
                 checkpointer=checkpointer,
                 checkpoint_every=run.checkpoint_every,
                 checkpoint_seconds=run.checkpoint_seconds,
-                resize=resize,
                 max_skipped=run.max_skipped,
                 check_drift_every=run.check_drift_every,
-                profile=profile,
                 tensorboard=run.tensorboard,
-                progress=not quiet,
+                **options,
             )
-            evaluation = self._evaluation or self._evaluate(self.state)
-            return self._summarize(evaluation, checkpointer)
-
-    def _early_stopping(self) -> EarlyStopping | None:
-        if (section := self.config.early_stopping) is None:
-            return None
-        return EarlyStopping(**section.model_dump(), mode=better(section.metric))
+            return self._summarize(folder, state, checkpointer)
 
     def _evaluate(self, state: fnpar.TrainState) -> Mapping[str, float]:
         self._evaluation = fnpar.evaluate(
@@ -129,13 +124,13 @@ class Experiment:
         )
         return self._evaluation
 
-    def _begin(self, steps: int) -> None:
+    def _begin(self, folder: RunFolder, steps: int) -> None:
         """Records the config once a step has run, and so once `fit` has nothing left to refuse."""
         if jax.process_index():
             return
-        (self.folder.path / "summary.json").unlink(missing_ok=True)
-        write_atomically(self.folder.path / "config.toml", self.config.to_toml().encode())
-        records.write(self.folder.path / "data.json", self.workload.description)
+        (folder.path / "summary.json").unlink(missing_ok=True)
+        write_atomically(folder.path / "config.toml", self.config.to_toml().encode())
+        records.write(folder.path / "data.json", self.workload.description)
         schedule = self.config.schedule
         if schedule.decay != "none" and schedule.steps and steps > schedule.steps:
             say(
@@ -145,9 +140,9 @@ class Experiment:
             )
 
     def _summarize(
-        self, evaluation: Mapping[str, float], checkpointer: fnpar.Checkpointer
+        self, folder: RunFolder, state: fnpar.TrainState, checkpointer: fnpar.Checkpointer
     ) -> Table:
-        state, size = self.state, self.workload.description["train_examples"]
+        evaluation, size = self._evaluation or self._evaluate(state), self.workload.epoch_size
         planned = last_step(self.config, size, Position.from_extra(checkpointer.extra, size))
         with watchdog.excused("hashing the parameters"):
             params_sha256 = tree_sha256(state.params)
@@ -168,8 +163,7 @@ class Experiment:
         }
         if self.config.run.keep_best:
             summary["best_step"] = on_first_process(checkpointer.best_step)
-        if jax.process_index() == 0:
-            records.write(self.folder.path / "summary.json", jsonable(summary))
+        records.write(folder.path / "summary.json", jsonable(summary))
         return summary
 
 

@@ -15,8 +15,9 @@ from fnpar.exporting import manifest
 _OURS = {manifest.FILE, manifest.FUNCTION, manifest.WEIGHTS, manifest.DATA, manifest.CONFIG}
 
 
-def check_free(name: str | os.PathLike[str]) -> Path:
+def destination(name: str | os.PathLike[str]) -> Path:
     """The real path, provided that writing an export there would lose nothing but an export."""
+    manifest.libraries("Exporting")
     name = os.fspath(name)
     if not name or "://" in name:
         raise UsageError(f"Cannot export to {name!r}; give a folder on this machine.")
@@ -58,7 +59,7 @@ def drafting(folder: Path) -> Iterator[Path]:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         try:
-            if check_free(folder).exists():
+            if destination(folder).exists():
                 folder.rename(old)
             draft.rename(folder)
         except BaseException:

@@ -1,4 +1,4 @@
-"""An export, verified and ready to run on batches."""
+"""Reading an export: to run it on batches, or to renew it once JAX can no longer run it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ import jax.export
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.exporting import manifest
+from fnpar._trees import PyTree
+from fnpar.exporting import lowering, manifest
 
 _VALUES_IN_A_BATCH = 1 << 21
 _LARGEST_BATCH = 1024
@@ -60,6 +61,36 @@ class Model:
             except (ValueError, NotImplementedError) as error:
                 raise _incompatible(self._folder, self._fields, error) from None
             yield outputs
+
+
+def read_source(folder: Path) -> dict[str, Any] | None:
+    """The "step" and "eval" of a run's export, which is verified; None if `folder` is no export."""
+    if not (folder / manifest.FILE).exists():
+        return None
+    fields = manifest.read_verified(folder)
+    if manifest.CONFIG not in fields["files"]:
+        raise UsageError(
+            f"{folder} was written by fnpar.export, so only your code has its model. Load "
+            f"{manifest.WEIGHTS} there, and call fnpar.export again."
+        )
+    source = fields.get("source")
+    if not isinstance(source, dict) or not {"step", "eval"} <= source.keys():
+        raise manifest.damaged(folder, f"{manifest.FILE} does not name its source")
+    return {"step": source["step"], "eval": source["eval"]}
+
+
+def read_weights(folder: Path, like: PyTree, model: str) -> PyTree:
+    """In the structure of `like`, which has the shapes of the model called `model`."""
+    stored = manifest.libraries("Exporting").numpy.load_file(folder / manifest.WEIGHTS)
+    wanted = dict(zip(lowering.names(like), jax.tree.leaves(like), strict=True))
+    for name in sorted(wanted.keys() | stored.keys()):
+        old, new = (x[name].shape if name in x else "missing" for x in (stored, wanted))
+        if old != new:
+            raise UsageError(
+                f"The weight {name} is {old} in the export, but {new} in the model {model} as it "
+                "is now; restore the model's earlier code."
+            )
+    return jax.tree.unflatten(jax.tree.structure(like), [stored[name] for name in wanted])
 
 
 def _description(folder: Path, inputs: Any, outputs: Any) -> dict[str, Any]:

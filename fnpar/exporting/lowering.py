@@ -82,9 +82,8 @@ def lower(forward: Forward, arrays: Arrays, example: PyTree) -> jax.export.Expor
             return exporter(weights, _batch_like(example, batch))
 
     def one_by_one(weights: PyTree, inputs: PyTree) -> PyTree:
-        outputs = jax.vmap(lambda row: forward(weights, jax.tree.map(lambda x: x[None], row)))(
-            inputs
-        )
+        batches_of_one = jax.tree.map(lambda x: x[:, None], inputs)
+        outputs = jax.vmap(forward, (None, 0))(weights, batches_of_one)
         return jax.tree.map(lambda x: x.squeeze(1), outputs)
 
     jax.eval_shape(forward, weights, _batch_like(example, 2))  # A plain mistake is raised as it is.
@@ -151,17 +150,15 @@ def _agree(first: Forward, second: Forward, weights: Arrays, example: PyTree) ->
 
     def made_up(like: jax.ShapeDtypeStruct) -> np.ndarray:
         values = random.normal(size=like.shape)
-        return (values if jnp.issubdtype(like.dtype, jnp.inexact) else values > 0).astype(
-            like.dtype
-        )
+        inexact = jnp.issubdtype(like.dtype, jnp.inexact)
+        return (values if inexact else values > 0).astype(like.dtype)
 
     inputs = jax.tree.map(made_up, _batch_like(example, 3))
     results = jax.jit(lambda *args: (first(*args), second(*args)))(weights, inputs)
-    for pair in zip(*map(jax.tree.leaves, results), strict=True):
-        ours, theirs = (np.asarray(x, np.float64) for x in pair)
-        tolerance = 0.02 * np.abs(ours[np.isfinite(ours)]).max(initial=0)
-        if ours.shape != theirs.shape or not np.allclose(
-            ours, theirs, 0, tolerance, equal_nan=True
-        ):
-            return False
-    return True
+
+    def close(*pair: jax.Array) -> bool:
+        a, b = (np.asarray(x, np.float64) for x in pair)
+        tolerance = 0.02 * np.abs(a[np.isfinite(a)]).max(initial=0)
+        return a.shape == b.shape and np.allclose(a, b, 0, tolerance, equal_nan=True)
+
+    return jax.tree.all(jax.tree.map(close, *results))

@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.data import Dataset, describe
 from fnpar.exporting import lowering, manifest
-from fnpar.exporting.folder import check_free, drafting
+from fnpar.exporting.folder import destination, drafting
 from fnpar.exporting.lowering import Forward
 
 
@@ -46,12 +45,6 @@ def export(
     if dataset is not None:
         files[manifest.DATA] = (json.dumps(describe(dataset), indent=2) + "\n").encode()
     write(forward, weights, example, directory, files=files, source=None)
-
-
-def destination(folder: str | os.PathLike[str]) -> Path:
-    """The real path, provided that an export can be written there. Worth asking early."""
-    manifest.libraries("Exporting")
-    return check_free(folder)
 
 
 def write(

@@ -2,15 +2,6 @@
 
 from fnpar.experiments.building.optimization import build_strategy
 from fnpar.experiments.building.task import Task, load_dataset
-from fnpar.experiments.building.workload import Setup, Workload, last_step, resolve
+from fnpar.experiments.building.workload import Workload, last_step, resolve
 
-__all__ = [
-    "Setup",
-    "Task",
-    "Workload",
-    "build_strategy",
-    "last_step",
-    "load_dataset",
-    "meshes",
-    "resolve",
-]
+__all__ = ["Task", "Workload", "build_strategy", "last_step", "load_dataset", "meshes", "resolve"]

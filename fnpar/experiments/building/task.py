@@ -58,7 +58,6 @@ class Task:
     def __init__(self, config: Config, description: Mapping[str, Any]) -> None:
         """`description` is that of the data, from `describe`; the data itself is not needed."""
         self._config, self._section, self._data = config, config.model, description
-        self._insight = config.run.model_dump(include={"insight", "insight_every"})
         self._precision = build_precision(config)
         self._factory = factories.find("model", config.model.name, factories.exported(models))
         # Jitted, so that the model is built once however often its shapes are asked for.
@@ -68,8 +67,12 @@ class Task:
         self.initialize: Callable[[jax.Array], tuple[PyTree, PyTree]] = (
             self._load if self._pretrained else traced
         )
-        self._param_specs = meshes.param_specs(config, self.shapes[0])
-        example = {f"{part}s": self._example(part) for part in ("input", "label")}
+        self._options: dict[str, Any] = {
+            "param_specs": meshes.param_specs(config, self.shapes[0]),
+            "precision": self._precision,
+            **config.run.model_dump(include={"insight", "insight_every"}),
+        }
+        example = {f"{part}s": self.example(part) for part in ("input", "label")}
         jax.eval_shape(self._measure, *self.shapes, example)
 
     def abstract_state(
@@ -77,14 +80,7 @@ class Task:
     ) -> TrainState:
         params, model_state = self.shapes
         return TrainState.abstract(
-            params,
-            strategy,
-            mesh=mesh,
-            replicas=replicas,
-            param_specs=self._param_specs,
-            model_state=model_state,
-            precision=self._precision,
-            **self._insight,
+            params, strategy, mesh=mesh, replicas=replicas, model_state=model_state, **self._options
         )
 
     def initial_state(self, like: TrainState, seed: int) -> TrainState:
@@ -94,17 +90,8 @@ class Task:
             params, model_state = self.initialize(jax.random.key(seed))
         elif jax.tree.leaves(model_state):  # XLA drops the parameters, which this does not return.
             model_state = jax.jit(lambda: self.initialize(jax.random.key(seed))[1])()
-        return TrainState.create(
-            params,
-            like.strategy,
-            mesh=like.mesh,
-            replicas=like.replicas,
-            param_specs=self._param_specs,
-            model_state=model_state,
-            precision=like.precision,
-            seed=seed,
-            **self._insight,
-        )
+        options = dict(self._options, mesh=like.mesh, replicas=like.replicas, seed=seed)
+        return TrainState.create(params, like.strategy, model_state=model_state, **options)
 
     def train_step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree]:
         """One replica's step, for `parallelize`."""
@@ -126,6 +113,11 @@ class Task:
         model.eval()
         return model(self._cast(inputs))
 
+    def example(self, part: str) -> jax.ShapeDtypeStruct:
+        """A small batch of the "input" or the "label"."""
+        dtype = jax.dtypes.canonicalize_dtype(self._data[f"{part}_dtype"])
+        return jax.ShapeDtypeStruct((2, *self._data[f"{part}_shape"]), dtype)
+
     def _loss(
         self, params: PyTree, batch: PyTree, key: jax.Array, model_state: PyTree
     ) -> tuple[jax.Array, PyTree]:
@@ -139,10 +131,6 @@ class Task:
 
     def _cast(self, tree: PyTree) -> PyTree:
         return self._precision.cast(tree) if self._precision else tree
-
-    def _example(self, part: str) -> jax.ShapeDtypeStruct:
-        dtype = jax.dtypes.canonicalize_dtype(self._data[f"{part}_dtype"])
-        return jax.ShapeDtypeStruct((2, *self._data[f"{part}_shape"]), dtype)
 
     def _initialize(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         """The model's `params` and `model_state`. Tracing this also records its structure."""
@@ -172,7 +160,7 @@ class Task:
                 "model", name, self._factory, self._section.arguments, supplied=supplied
             )
         if isinstance(model, linen.Module):
-            return FromLinen(model, jnp.zeros_like(self._example("input")), rngs=rngs)
+            return FromLinen(model, jnp.zeros_like(self.example("input")), rngs=rngs)
         if not isinstance(model, nnx.Module):
             raise UsageError(
                 f"model.name {show(name)} returned {type(model).__name__}, but must return a "

@@ -1,23 +1,19 @@
-"""The objects that a config describes, built so that the runs of a comparison can share them."""
+"""A config's data and model, which the runs of a comparison share, and the length of its run."""
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 
 import jax
 
-import fnpar
 from fnpar._errors import UsageError
 from fnpar._extras import require
 from fnpar.data import describe
 from fnpar.experiments.building import meshes
-from fnpar.experiments.building.optimization import build_strategy
 from fnpar.experiments.building.task import Task, load_dataset
 from fnpar.experiments.config import Config
 from fnpar.experiments.wording import show
 from fnpar.loop import Position
-from fnpar.step import ParallelStep, TrainState
 
 
 def resolve(config: Config, *, devices: int, epoch_size: int) -> Config:
@@ -53,6 +49,7 @@ class Workload:
             logging.getLogger("fnpar.data").setLevel(logging.ERROR)
         self.dataset = load_dataset(config.data)
         self.description = describe(self.dataset)
+        self.epoch_size = self.description["train_examples"]
         watched = {
             "run.keep_best": config.run.keep_best,
             "early_stopping.metric": config.early_stopping and config.early_stopping.metric,
@@ -73,26 +70,3 @@ class Workload:
             f"Data: {train:,} examples to train on and {held:,} held out, inputs of shape "
             f"{list(data.input_shape)}, {task}."
         )
-
-    def prepare(self, config: Config, devices: int) -> Setup:
-        """For a `config` with this data and model, on the first `devices` devices."""
-        epoch_size = self.description["train_examples"]
-        config = resolve(config, devices=devices, epoch_size=epoch_size)
-        mesh = meshes.real_mesh(config, devices)
-        shapes = self.task.abstract_state(build_strategy(config), mesh, config.run.replicas)
-        return Setup(self, config, shapes, fnpar.parallelize(self.task.train_step))
-
-
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    """A resolved config, with its state's shapes and its step. Neither depends on the seed."""
-
-    workload: Workload
-    config: Config
-    shapes: TrainState
-    step: ParallelStep
-
-    def with_seed(self, seed: int) -> Setup:
-        config = self.config.model_copy(deep=True)
-        config.run.seed = seed
-        return dataclasses.replace(self, config=config)

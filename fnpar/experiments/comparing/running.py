@@ -7,9 +7,9 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+from etils import epath
 
 from fnpar import _formats
 from fnpar._errors import Diverged, UsageError
@@ -22,13 +22,14 @@ from fnpar.experiments.config import Config, Table
 from fnpar.experiments.training import Experiment, say
 from fnpar.loop import RunFolder, format_metrics, jsonable
 
+_RECORD = "compare.json"
+
 
 def compare(config: Config, out: str) -> list[Table]:
     """Trains the runs that `out` does not hold yet, and returns the record of each in the sweep."""
     config = config.model_copy(deep=True)
     folder = RunFolder(out)
-    record = _Record(folder)
-    on_disk = on_first_process(record.read)
+    on_disk = on_first_process(lambda: _read_record(folder.path))
     side_by_side = meshes.axis_sizes(config, jax.device_count())["data"]
     config.run.replicas = (
         config.run.replicas or (on_disk and on_disk["config"]["run.replicas"]) or side_by_side
@@ -36,112 +37,88 @@ def compare(config: Config, out: str) -> list[Table]:
     trials = sweep.trials(config, fewest=side_by_side if jax.process_count() > 1 else 1)
     agreement.require_same({"the comparison": repr(trials)})
     workload = Workload(config)
-    groups = [list(seeds) for _, seeds in itertools.groupby(trials, _setting)]
+    groups = [list(x) for _, x in itertools.groupby(trials, lambda t: t.point | {"seed": None})]
     for first, *_ in groups:  # A mistake in the last run should not cost the hours before it.
         try:
-            workload.prepare(first.config, _devices(first.config))
+            _experiment(workload, first.config)
         except UsageError as error:
             raise UsageError(f"In the run {first.folder}: {error}") from None
 
     with folder:
-        record.begin(config, trials, workload.description)
-        if pending := sum(record.runs[trial.folder]["status"] == "pending" for trial in trials):
+        base = jsonable(config.flat())
+        runs = on_first_process(lambda: _merged(folder.path, base, trials, workload.description))
+        record = {"format": _formats.COMPARISON, "config": base, "runs": list(runs.values())}
+        records.write(folder.path / _RECORD, record)
+        pending = {t.folder for t in trials if runs[t.folder]["status"] == "pending"}
+        if pending:
             say(workload.outline())
-            say(f"Runs to train: {pending} of {len(trials)}. The same command again resumes.")
+            say(f"Runs to train: {len(pending)} of {len(trials)}. The same command again resumes.")
             if config.early_stopping:
                 say("[early_stopping] is left out, so that all runs see equally many examples.")
         for group in groups:
-            setup = None
-            for trial in group:
-                if record.runs[trial.folder]["status"] != "pending":
-                    continue
-                setup = setup or workload.prepare(trial.config, _devices(trial.config))
-                began, run = time.monotonic(), RunFolder(folder.path / trial.folder)
+            experiment = None
+            for trial in [trial for trial in group if trial.folder in pending]:
+                experiment = experiment or _experiment(workload, trial.config)
+                experiment.config.run.seed, began = trial.config.run.seed, time.monotonic()
                 try:
-                    with run:
-                        experiment = Experiment(setup.with_seed(trial.config.run.seed), run)
-                        scores = experiment.train(quiet=True)["eval"]
+                    with RunFolder(folder.path / trial.folder) as run:
+                        scores = experiment.train(run, progress=False)["eval"]
                 except Diverged:
                     scores = None
-                record.finish(trial, scores)
-                done = sum(record.runs[t.folder]["status"] != "pending" for t in trials)
+                runs[trial.folder].update(_result(jsonable(scores)))
+                records.write(folder.path / _RECORD, record)
+                pending.remove(trial.folder)
+                done, seconds = len(trials) - len(pending), time.monotonic() - began
                 result = format_metrics(scores) if scores else "diverged"
-                seconds = time.monotonic() - began
                 say(f"[{done}/{len(trials)}] {trial.folder}: {result} ({seconds:.0f} s)")
-    return [record.runs[trial.folder] for trial in trials]
+    return [runs[trial.folder] for trial in trials]
 
 
-def _setting(trial: Trial) -> Table:
-    return {**trial.point, "seed": None}
-
-
-def _devices(config: Config) -> int:
-    """As many as the replicas fill evenly. With several processes all must take part."""
+def _experiment(workload: Workload, config: Config) -> Experiment:
+    """On as many devices as the replicas fill evenly. With several processes all must take part."""
     devices, span = jax.device_count(), config.mesh.fsdp * config.mesh.model
-    if jax.process_count() > 1 or devices % span:
-        return devices
-    assert config.run.replicas
-    return span * math.gcd(devices // span, config.run.replicas)
+    if jax.process_count() == 1 and devices % span == 0:
+        assert config.run.replicas
+        devices = span * math.gcd(devices // span, config.run.replicas)
+    return Experiment(workload, config, devices)
 
 
-class _Record:
-    """The config that all runs vary, and what became of each, those of earlier sweeps included."""
+def _read_record(folder: epath.Path) -> Table | None:
+    """The "config" that all runs vary, and the "runs" by their folders."""
+    if not (folder / _RECORD).exists():
+        if (folder / "config.toml").exists():
+            raise UsageError(f"{folder} holds a single run; choose another folder with --out.")
+        return None
+    remedy = "Delete it, and the same command will find the finished runs again."
+    with records.reading(folder / _RECORD, _formats.COMPARISON, remedy) as stored:
+        int(stored["config"]["run.replicas"])
+        runs = {os.fspath(x["folder"]): {**x, "status": x["status"]} for x in stored["runs"]}
+        return {"config": stored["config"], "runs": runs}
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._path = folder.path, folder.path / "compare.json"
-        self._config: Table = {}
-        self.runs: dict[str, Table] = {}
 
-    def read(self) -> Table | None:
-        if not self._path.exists():
-            if (self._folder / "config.toml").exists():
-                raise UsageError(
-                    f"{self._folder} holds a single run; choose another folder with --out."
-                )
-            return None
-        remedy = "Delete it, and the same command will find the finished runs again."
-        with records.reading(self._path, _formats.COMPARISON, remedy) as stored:
-            int(stored["config"]["run.replicas"])
-            runs = {os.fspath(x["folder"]): {**x, "status": x["status"]} for x in stored["runs"]}
-            return {"config": stored["config"], "runs": runs}
-
-    def begin(self, config: Config, trials: Sequence[Trial], data: Table) -> None:
-        """Adds the trials, provided that they are comparable with the runs in the folder."""
-        self._config = jsonable(config.flat())
-        self.runs = on_first_process(lambda: self._merged(trials, data))
-        self._write()
-
-    def finish(self, trial: Trial, scores: Any) -> None:
-        self.runs[trial.folder] |= _result(jsonable(scores))
-        self._write()
-
-    def _merged(self, trials: Sequence[Trial], data: Table) -> dict[str, Table]:
-        stored = self.read() or {"config": self._config, "runs": {}}
-        # Only where the length is in steps does the base's size decide the number of examples.
-        varied: tuple[str, ...] = ("strategy.", "optimizer.learning_rate", "run.seed")
-        varied += () if "run.steps" in self._config else ("run.replicas",)
-        resuming.require_same(stored["config"], self._config, self._folder, ignoring=varied)
-        runs = {name: run for name, run in stored["runs"].items() if run["status"] != "pending"}
-        for trial in trials:
-            folder = self._folder / trial.folder
-            run = {"folder": trial.folder, **trial.point, "status": "pending", "eval": None}
-            if earlier := resuming.read_earlier(folder):
-                now = {"schedule.steps": earlier["schedule.steps"], **jsonable(trial.config.flat())}
-                resuming.require_same(earlier, now, folder)
-                if runs.get(trial.folder, run)["status"] == "diverged":
-                    continue
-                if (path := folder / "summary.json").exists():
-                    with records.reading(path, _formats.RUN, records.REWRITTEN) as summary:
-                        run |= _result({**summary["eval"]})
-            runs[trial.folder] = run
-        for name in runs:
-            resuming.require_same_data(self._folder / name, data)
-        return runs
-
-    def _write(self) -> None:
-        if jax.process_index() == 0:
-            stored = {"config": self._config, "runs": list(self.runs.values())}
-            records.write(self._path, {"format": _formats.COMPARISON, **stored})
+def _merged(root: epath.Path, base: Table, trials: Sequence[Trial], data: Table) -> Table:
+    """The runs of earlier sweeps and the trials, provided that they are comparable."""
+    stored = _read_record(root) or {"config": base, "runs": {}}
+    # Only where the length is in steps does the base's size decide the number of examples.
+    varied: tuple[str, ...] = ("strategy.", "optimizer.learning_rate", "run.seed")
+    varied += () if "run.steps" in base else ("run.replicas",)
+    resuming.require_same(stored["config"], base, root, ignoring=varied)
+    runs = {name: run for name, run in stored["runs"].items() if run["status"] != "pending"}
+    for trial in trials:
+        folder = root / trial.folder
+        run = {"folder": trial.folder, **trial.point, "status": "pending", "eval": None}
+        if earlier := resuming.read_earlier(folder):
+            now = {"schedule.steps": earlier["schedule.steps"], **jsonable(trial.config.flat())}
+            resuming.require_same(earlier, now, folder)
+            if runs.get(trial.folder, run)["status"] == "diverged":
+                continue
+            if (path := folder / "summary.json").exists():
+                with records.reading(path, _formats.RUN, records.REWRITTEN) as summary:
+                    run |= _result({**summary["eval"]})
+        runs[trial.folder] = run
+    for name in runs:
+        resuming.require_same_data(root / name, data)
+    return runs
 
 
 def _result(scores: Table | None) -> Table:

@@ -70,7 +70,11 @@ def _givable(annotation: Any) -> Any:
     if origin in (tuple, list, Sequence, Iterable):
         items = items if origin is tuple and items else (*(items or [Any]), ...)
         return types.GenericAlias(tuple, tuple(map(_givable, items)))
-    return annotation if origin is Literal else _GIVEN_AS.get(origin)
+    if origin is Literal:  # pydantic goes by equality, under which 8.0 is 8 and true is 1.
+        typed = [(type(item), item) for item in items]
+        exact = pydantic.BeforeValidator(lambda x: x if (type(x), x) in typed else object())
+        return Annotated[annotation, exact]
+    return _GIVEN_AS.get(origin)
 
 
 def _accepts(adapter: pydantic.TypeAdapter, value: Any) -> bool:

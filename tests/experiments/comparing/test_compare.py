@@ -22,11 +22,11 @@ def test_a_comparison_resumes_grows_and_equals_single_runs(cli, monkeypatch):
     command = ["compare", "digits", "--out", "c", "--strategies", "adasum", "--replicas", "1,4"]
     train, trained = Experiment.train, []
 
-    def interrupted(self, **options):
-        trained.append(self.folder.path.name)
+    def interrupted(self, folder, **options):
+        trained.append(folder.path.name)
         if len(trained) == 2:
             raise KeyboardInterrupt
-        return train(self, **options)
+        return train(self, folder, **options)
 
     monkeypatch.setattr(Experiment, "train", interrupted)
     assert cli(*command, **SMALL)[0] == 130

@@ -1,0 +1,125 @@
+"""From the folder of a run, or of an earlier export, to an export.
+
+The model is built anew on one device, whatever mesh trained it. None of a run's files is written,
+moved or locked.
+"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pydantic
+
+from fnpar import _formats, exporting
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree
+from fnpar.checkpoints import read_snapshot
+from fnpar.experiments import records
+from fnpar.experiments.building import Task, build_strategy, meshes
+from fnpar.experiments.config import Config, Mesh, Table, better, parse_config, parse_tables
+
+_FILES = ("config.toml", "data.json")
+_Dtype = Annotated[str, pydantic.AfterValidator(np.dtype)]
+
+
+class _Description(pydantic.BaseModel, strict=True):
+    """What a model needs of `data.json`."""
+
+    input_shape: list[pydantic.PositiveInt]
+    label_shape: list[pydantic.PositiveInt]
+    input_dtype: _Dtype
+    label_dtype: _Dtype
+    classes: pydantic.PositiveInt | None
+
+
+def export_folder(name: str, out: str | None, step: int | None) -> str:
+    """Exports a run, or renews an export. Returns a sentence on which step it took, and why."""
+    folder = Path(name).expanduser()
+    if not name or "://" in name or not folder.is_dir():
+        raise UsageError(f"{name!r} is not a folder on this machine; give a run's folder.")
+    earlier = exporting.read_source(folder)
+    files = _read_files(folder)
+    config = parse_config(parse_tables(files["config.toml"], str(folder / "config.toml")))
+    config.mesh = Mesh()
+    if not (config.schedule.steps and config.run.replicas):
+        raise UsageError(f"{folder / 'config.toml'} is not as fnpar train wrote it.")
+    remedy = "Put back a copy, or take that of a new run of the same config."
+    with records.reading(folder / "data.json", _formats.DATA, remedy) as description:
+        _Description.model_validate(description)
+    task = Task(config, description)
+
+    if out is None:
+        out = str(folder if earlier else folder / "export")
+    if exporting.destination(out).is_relative_to((folder / "checkpoints").resolve()):
+        raise UsageError(f"--out is {out}, among the run's checkpoints; choose another folder.")
+    if not earlier:
+        weights, source, reason = _from_checkpoint(folder, config, task, step)
+    elif step in (None, earlier["step"]):
+        weights = exporting.read_weights(folder, _named(*task.shapes), config.model.name)
+        source, reason = earlier, f"anew for JAX {jax.__version__}"
+    else:
+        raise UsageError(f"The export holds step {earlier['step']} alone; leave --step out.")
+
+    def forward(weights: PyTree, inputs: jax.Array) -> jax.Array:
+        outputs = task.forward(weights["params"], weights["model_state"], inputs)
+        if not description["classes"]:
+            outputs = outputs.reshape(outputs.shape[0], *description["label_shape"])
+        return outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
+
+    source = {"model": config.model.name, "compute": config.precision.compute} | source
+    exporting.write(forward, weights, task.example("input"), out, files=files, source=source)
+    return f"Exported step {source['step']}, {reason}, to {out}"
+
+
+def _read_files(folder: Path) -> dict[str, bytes]:
+    """Those that describe the model, which an export carries along."""
+    if (folder / "compare.json").exists():
+        one = min(folder.glob("*/*/config.toml"), default=None)
+        such = f", such as {one.parent}" if one else ""
+        raise UsageError(f"{folder} holds a comparison; give the folder of one run{such}.")
+    for name in _FILES:
+        if not (folder / name).is_file():
+            raise UsageError(
+                f"{folder} has no {name}, so the model is unknown. Give the folder of a run of "
+                "fnpar train; for a run of your own code, call fnpar.export."
+            )
+    return {name: (folder / name).read_bytes() for name in _FILES}
+
+
+def _from_checkpoint(
+    folder: Path, config: Config, task: Task, step: int | None
+) -> tuple[PyTree, Table, str]:
+    """The weights, their "step" and "eval", and why it is that step."""
+    strategy, metric = build_strategy(config), config.run.keep_best
+    periodic = strategy.period > 1  # A period may be half done, and finishing it takes all.
+    saved = read_snapshot(
+        folder / "checkpoints",
+        lambda replicas: task.abstract_state(strategy, meshes.real_mesh(config, 1), replicas),
+        step=step,
+        best=metric,
+        best_mode=better(metric),
+        weights_only=not periodic,
+    )
+    if saved is None:
+        raise UsageError(f"{folder} has no checkpoint yet; export once it has saved one.")
+    for bad, problem in saved.damaged.items():
+        print(f"Warning: step {bad} is damaged, and was passed over: {problem}.", file=sys.stderr)
+    if step is not None:
+        reason = "as asked"
+    elif saved.is_best:
+        reason = f"the best by validation {metric}"
+    else:
+        unranked = f" (no checkpoint has a validation {metric})" if metric else ""
+        reason = f"the newest sound checkpoint{unranked}"
+    state = saved.state.synchronized() if periodic else saved.state
+    source = {"step": saved.step, "eval": saved.metrics or None}
+    return _named(state.params, state.model_state), source, reason
+
+
+def _named(params: PyTree, model_state: PyTree) -> PyTree:
+    return {"params": params, "model_state": model_state}
