@@ -12,9 +12,9 @@ from fnpar.data._arrays import array_inputs
 from fnpar.data._files import PathLike
 from fnpar.data._rows import Array
 from fnpar.data._tables import table_inputs
-from fnpar.data._text import text_inputs, token_inputs
+from fnpar.data._text import text_inputs
 
-_READERS: dict[Any, Any] = {"table": table_inputs, "text": text_inputs, "tokens": token_inputs}
+_READERS: dict[Any, Any] = {"table": table_inputs, "text": text_inputs, "tokens": text_inputs}
 
 
 def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Array:

@@ -22,11 +22,8 @@ class Rows:
         """Row i is the one that `read` gives for `rows[i]`."""
         self._read, self._rows = read, rows
         sample = read(np.zeros(0, np.intp))
-        self.shape, self.dtype, self.ndim = (
-            (len(rows), *sample.shape[1:]),
-            sample.dtype,
-            sample.ndim,
-        )
+        self.shape = (len(rows), *sample.shape[1:])
+        self.dtype, self.ndim = sample.dtype, sample.ndim
 
     def __len__(self) -> int:
         return self.shape[0]

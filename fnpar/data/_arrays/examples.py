@@ -16,21 +16,12 @@ from fnpar.data._arrays.labels import Convert, Pair, as_classes, as_targets, inf
 from fnpar.data._dataset import Dataset
 from fnpar.data._files import PathLike
 from fnpar.data._labels import Task, check_choice
-from fnpar.data._rows import (
-    Array,
-    Rows,
-    check_finite,
-    first_where,
-    moments,
-    parts,
-    select,
-    standardized,
-)
+from fnpar.data._rows import Array, Rows, check_finite, first_where, moments, select, standardized
 from fnpar.data._splits import split
 
 _log = logging.getLogger("fnpar.data")
 
-_FAR = 20
+_FAR, _SAMPLE = 20, 1 << 20  # Standard deviations, on average over the first values.
 INPUT_KEYS = ("x", "inputs", "images", "features", "data")
 _LABEL_KEYS = ("y", "labels", "targets", "target")
 
@@ -131,10 +122,9 @@ def arrays(
         convert, preprocessing["target"] = as_targets(train, held, rows[0])
 
     def part(pair: Pair, rows: np.ndarray) -> dict[str, Array]:
+        read = converter(pair.inputs, preprocessing, shape, dtype, pair.source)
         return {
-            "inputs": select(
-                converter(pair.inputs, preprocessing, shape, dtype, pair.source), rows
-            ),
+            "inputs": select(read, rows),
             "labels": select(lambda rows: convert(pair.labels[rows]), rows),
         }
 
@@ -227,9 +217,7 @@ def _read_pair(
         alone=labels_path is not None,
     )
     source = f"{path} with {labels_path}" if labels_path else str(path)
-    if not (inputs.ndim and labels.ndim and inputs.size and labels.size) or len(inputs) != len(
-        labels
-    ):
+    if not all(x.ndim and x.size for x in (inputs, labels)) or len(inputs) != len(labels):
         raise UsageError(
             f"{source} has inputs of shape {inputs.shape} and labels of shape {labels.shape}; both "
             "need one row for each example, and neither may be empty."
@@ -249,7 +237,7 @@ def array_inputs(path: Path, description: Mapping[str, Any]) -> Array:
     check_finite(np.atleast_1d(raw), path)
     inputs = select(converter(raw, preprocessing, shape, dtype, path), len(raw))
     if len(inputs) and preprocessing["scale"] != [1]:
-        distance = abs(next(parts(inputs))[1]).mean(dtype=np.float64)
+        distance = abs(inputs[: _SAMPLE // math.prod(shape) + 1]).mean(dtype=np.float64)
         if distance > _FAR:
             _log.warning(
                 f"The first values of {path} are {distance:,.0f} standard deviations from the "

@@ -78,17 +78,13 @@ def read_array(
             raise UsageError(f"{path} is a damaged .npz file ({error}); fetch it again.") from None
     if key is not None:
         raise UsageError(f"{path} is not an .npz file, and so has no array called {key!r}.")
-    npy, size = start.startswith(_NPY_MAGIC), path.stat().st_size
-    header = _npy_header(start, path) if npy else _idx_header(start, path)
-    if is_packed(path):
-        check_unpacked(path, size, header.size)
-        # Asking for a byte more reaches the end, where the checksum is verified.
-        content = first_bytes(path, header.length + header.size + 1)
-        return _view(np.frombuffer(content, np.uint8), header, path)
-    if npy:
-        _check_size(header, size, path)
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
-    return _view(mapped(path), header, path)
+    header = _npy_header(start, path) if start.startswith(_NPY_MAGIC) else _idx_header(start, path)
+    if not is_packed(path):
+        return _view(mapped(path), header, path)
+    check_unpacked(path, path.stat().st_size, header.size)
+    # Asking for a byte more reaches the end, where the checksum is verified.
+    content = first_bytes(path, header.length + header.size + 1)
+    return _view(np.frombuffer(content, np.uint8), header, path)
 
 
 def _member(path: Path, archive: Any, name: str) -> np.ndarray:

@@ -9,13 +9,7 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar.data._labels import FEW, MAX_CLASSES, Task, evident_task
-from fnpar.data._rows import (
-    Rows,
-    first_where,
-    moments,
-    parts,
-    standardized,
-)
+from fnpar.data._rows import Rows, first_where, moments, parts, standardized
 
 Convert = Callable[[np.ndarray], np.ndarray]
 

@@ -58,15 +58,14 @@ class Columns:
     delimiter: str | None = None
 
     def __post_init__(self) -> None:
-        self._exact: dict[str, list[int]] = {}
         self._folded: dict[str, list[int]] = {}
         for column, name in enumerate(self.names):
-            self._exact.setdefault(name, []).append(column)
             self._folded.setdefault(fold_name(name), []).append(column)
 
     def find(self, name: str, role: str) -> int:
         """The column that is called `name`, or else the one whose name is only spelt otherwise."""
-        found = self._exact.get(name) or self._folded.get(fold_name(name), [])
+        alike = self._folded.get(fold_name(name), [])
+        found = [column for column in alike if self.names[column] == name] or alike
         if len(found) > 1:
             raise UsageError(
                 f"Columns {found[0] + 1} and {found[1] + 1} of {self.source} are both called "

@@ -155,7 +155,10 @@ def _find_header(
         usual = statistics.median_high([len(row) for row in sample.values()][-9:] or [0])
         # A title may mention a column's name too, but is narrower than the rows below it.
         scores = {
-            line: (len(names & {*map(fold_name, row)}), len(row) >= min(usual, max(usual - 1, 2)))
+            line: (
+                len(names & {*map(fold_name, row)}),
+                len(row) >= min(usual, max(usual - 1, 2)),
+            )
             for line, row in sample.items()
         }
         if top := max(scores, key=scores.__getitem__, default=0):  # The first of equals.
@@ -176,17 +179,12 @@ def _find_header(
 
 def _sample(text: str, source: str, delimiter: str) -> dict[int, list[str]]:
     """The first rows by line, each up to its last cell that holds something."""
-    rows = dict(itertools.islice(_rows(text, source, delimiter), _HEADER_WITHIN))
-    if not rows:
-        return {}
-    counts = _split(list(rows.values()), delimiter, 1)[1]
-    width = max(counts.values(), default=1)
-    if width > 3 * MAX_COLUMNS:  # With room for the commas inside numbers.
-        raise UsageError(f"{source} has {width:,} columns, but the limit is {MAX_COLUMNS:,}.")
-    padded = [row + delimiter * (width - counts.get(i, 1)) for i, row in enumerate(rows.values())]
-    columns = [column.to_pylist() for column in _split(padded, delimiter, width)[0].columns]
-    sample = dict(zip(rows, map(list, zip(*columns, strict=True)), strict=True))
-    for row in sample.values():
-        while row and not row[-1].strip():
-            row.pop()
+    mark, sample = re.escape(delimiter), {}
+    cell = re.compile(rf'(?:"((?:[^"]++|"")*+)")?([^{mark}]*+){mark}?')
+    for line, row in itertools.islice(_rows(text, source, delimiter), _HEADER_WITHIN):
+        cells = sample[line] = [x.replace('""', '"') + bare for x, bare in cell.findall(row)]
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if len(cells) > 3 * MAX_COLUMNS:  # With room for the commas inside numbers.
+            raise UsageError(f"{source} has {len(cells):,} columns; the limit is {MAX_COLUMNS:,}.")
     return sample

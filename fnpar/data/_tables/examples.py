@@ -16,7 +16,7 @@ from fnpar.data._labels import Task, check_choice, evident_task
 from fnpar.data._rows import moments, select, standardized
 from fnpar.data._splits import split
 from fnpar.data._tables.columns import fold_name, listed, quote
-from fnpar.data._tables.features import encode_file, encoder, positions, read_like
+from fnpar.data._tables.features import encode_file, encoder, positions
 from fnpar.data._tables.files import read_columns, refuse_summaries, refuse_sums
 from fnpar.data._tables.inference import (
     categorical_feature,
@@ -180,11 +180,11 @@ def _names(names: str | Sequence[str]) -> list[str]:
 def _read_validation(
     path: PathLike, preprocessing: Mapping[str, Any], classes: list[str] | None, *, counted: bool
 ) -> dict[str, Any]:
-    columns = read_like(Path(path).expanduser(), preprocessing)
-    for feature in preprocessing["features"]:
-        columns.find(feature["name"], "a feature")
-    labels = [columns.find(name, "the label") for name in preprocessing["labels"]]
-    inputs, numbers = encode_file(columns, preprocessing, also=labels if counted else ())
+    names = preprocessing["labels"]
+    inputs, columns, numbers = encode_file(
+        Path(path).expanduser(), preprocessing, also=names if counted else ()
+    )
+    labels = [columns.find(name, "the label") for name in names]
     if classes is None:
         targets = read_targets(columns, labels, numbers)
         return {"inputs": inputs, "labels": standardized(targets, **preprocessing["target"])}

@@ -98,10 +98,15 @@ def _report(columns: Columns, kind: str, gaps: list[tuple[int, int, int]], *, re
 
 
 def encode_file(
-    columns: Columns, preprocessing: Mapping[str, Any], also: Sequence[int] = ()
-) -> tuple[Array, dict[int, np.ndarray]]:
-    """The inputs for a table other than the training one, and its numbers, with those of `also`."""
+    path: Path, preprocessing: Mapping[str, Any], also: Sequence[str] = ()
+) -> tuple[Array, Columns, dict[int, np.ndarray]]:
+    """A table other than the training one: its inputs, its columns, and its numbers.
+
+    Those are the numeric features', and those of the labels that `also` names.
+    """
     features = preprocessing["features"]
+    options = {key: preprocessing[key] for key in ("delimiter", "encoding")}
+    columns = read_columns(path, [x["name"] for x in features], training=False, **options)
     places = [columns.find(feature["name"], "a feature of the model") for feature in features]
     if len(set(places)) < len(places):
         name = columns.names[collections.Counter(places).most_common(1)[0][0]]
@@ -114,23 +119,11 @@ def encode_file(
     trusted += [x for x, name in enumerate(columns.names) if name in preprocessing["labels"]]
     refuse_summaries(columns, trusted)
     numeric = [place for place, feature in pairs if feature["type"] == "numeric"]
-    decimal = preprocessing["decimal"]
-    numbers = read_numbers(columns, [*numeric, *also], decimal=decimal, training=False)
+    numeric += [columns.find(name, "the label") for name in also]
+    numbers = read_numbers(columns, numeric, decimal=preprocessing["decimal"], training=False)
     refuse_sums(columns, numbers)
-    return select(encoder(columns, places, numbers, preprocessing), columns.count), numbers
-
-
-def read_like(path: Path, preprocessing: Mapping[str, Any]) -> Columns:
-    """The columns of a table other than the training one."""
-    return read_columns(
-        path,
-        [feature["name"] for feature in preprocessing["features"]],
-        delimiter=preprocessing["delimiter"],
-        encoding=preprocessing["encoding"],
-        training=False,
-    )
+    return select(encoder(columns, places, numbers, preprocessing), columns.count), columns, numbers
 
 
 def table_inputs(path: Path, description: Mapping[str, Any]) -> Array:
-    preprocessing = description["preprocessing"]
-    return encode_file(read_like(path, preprocessing), preprocessing)[0]
+    return encode_file(path, description["preprocessing"])[0]

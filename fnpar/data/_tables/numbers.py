@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -57,11 +56,7 @@ def looks_numeric(columns: Columns, column: int) -> bool:
 
 
 def read_numbers(
-    columns: Columns,
-    wanted: Iterable[int],
-    *,
-    decimal: str | None,
-    training: bool = True,
+    columns: Columns, wanted: list[int], *, decimal: str | None, training: bool = True
 ) -> dict[int, np.ndarray]:
     """The `wanted` columns in float64, with NaN for what is missing. A file has one decimal mark.
 
@@ -71,7 +66,6 @@ def read_numbers(
         decimal: The mark that the user named.
         training: If not, `decimal` was named for another file, and only settles an ambiguity.
     """
-    wanted = list(wanted)
     written = [column for column in wanted if not columns.has_numbers(column)]
     if decimal and training:
         mark, reason = decimal, f"decimal is {decimal!r}"

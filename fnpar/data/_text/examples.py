@@ -49,7 +49,6 @@ def text(
         validation_fraction: The share of the file, at its end, that is held out; at least one row.
         validation_path: A file to hold out instead.
     """
-    _check(context, validation_fraction)
     if tokenizer is not None and encoding == "bytes":
         raise UsageError('A tokenizer needs text, but encoding is "bytes"; remove one of them.')
     if path is None:
@@ -92,7 +91,6 @@ def tokens(
         validation_fraction: The share of the file, at its end, that is held out; at least one row.
         validation_path: A file to hold out instead.
     """
-    _check(context, validation_fraction)
     check_choice("dtype", dtype, "uint8", "uint16", "uint32", "int32", "int64", None)
     if classes is not None and not 1 < classes <= _MAX_VOCABULARY:
         raise UsageError(f"classes is {classes}, but must be from 2 to {_MAX_VOCABULARY:,}.")
@@ -114,10 +112,8 @@ def tokens(
 def read_text(
     path: Path, tokenizer: Tokenizer | None, encoding: str | None, *, training: bool = True
 ) -> np.ndarray:
-    if encoding == "bytes":
-        return mapped(path)
     utf8 = not training or encoding in (None, "utf-8")
-    if tokenizer is None and utf8 and _is_clean(path):
+    if encoding == "bytes" or (tokenizer is None and utf8 and _is_clean(path)):
         return mapped(path)
     remedy = "tokenize it beforehand" if tokenizer else 'set encoding to "bytes" to map it as it is'
     content = decode(
@@ -161,28 +157,6 @@ def read_tokens(path: Path, dtype: str | None, classes: int, *, dimensions: int 
     return values
 
 
-def prompts(values: np.ndarray, description: Mapping[str, Any], source: object) -> Array:
-    """Rows that cover all of `values`. The last ends with them, and so may overlap another."""
-    (context,), dtype = description["input_shape"], description["input_dtype"]
-    if values.ndim == 2 and values.shape[1] == context:
-        return select(lambda rows: values[rows].astype(dtype), len(values))
-    if values.ndim == 2 or len(values) < context:
-        size = f"rows of {values.shape[1]:,}" if values.ndim == 2 else f"{len(values):,}"
-        raise UsageError(f"{source} has {size} tokens, but the model reads {context:,} at a time.")
-
-    def read(rows: np.ndarray) -> np.ndarray:
-        starts = np.minimum(rows * context, len(values) - context)
-        return values[starts[:, None] + np.arange(context)].astype(dtype)
-
-    return select(read, -(-len(values) // context))
-
-
-def _check(context: int, fraction: float) -> None:
-    if context < 1:
-        raise UsageError(f"context is {context}, but must be 1 or more.")
-    check_fraction(fraction)
-
-
 def _split(
     read: Callable[[Path], np.ndarray],
     paths: tuple[PathLike, PathLike | None],
@@ -191,6 +165,9 @@ def _split(
     *,
     unit: str,
 ) -> tuple[np.ndarray, np.ndarray]:
+    if context < 1:
+        raise UsageError(f"context is {context}, but must be 1 or more.")
+    check_fraction(fraction)
     contents = [read(Path(path).expanduser()) for path in paths if path is not None]
     if len(contents) == 2:
         for path, content in zip(paths, contents, strict=True):
@@ -213,20 +190,15 @@ def _split(
 
 def _is_clean(path: Path) -> bool:
     """Whether decoding the file and encoding it in UTF-8 would change nothing."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
     with opened(path) as file:
         if isinstance(file, gzip.GzipFile) or file.read(3) == codecs.BOM_UTF8:
             return False
         file.seek(0)
+        pieces = codecs.iterdecode(iter(lambda: file.read(CHUNK_BYTES), b""), "utf-8")
         try:
-            while chunk := file.read(CHUNK_BYTES):
-                if b"\0" in chunk or b"\r" in chunk:
-                    return False
-                decoder.decode(chunk)
-            decoder.decode(b"", final=True)
+            return not any("\0" in piece or "\r" in piece for piece in pieces)
         except UnicodeDecodeError:
             return False
-    return True
 
 
 def _rows(content: np.ndarray, context: int, dtype: type | None = None) -> dict[str, Array]:
@@ -240,16 +212,21 @@ def _rows(content: np.ndarray, context: int, dtype: type | None = None) -> dict[
 
 
 def text_inputs(path: Path, description: Mapping[str, Any]) -> Array:
-    definition, encoding = (description["preprocessing"][key] for key in ("tokenizer", "encoding"))
-    if encoding != "bytes" and is_npy(path):
-        values = read_tokens(path, None, description["classes"], dimensions=2)
-        return prompts(values, description, path)
-    tokenizer = None if definition is None else Tokenizer(definition, "The stored tokenizer")
-    values = read_text(path, tokenizer, encoding, training=False)
-    return prompts(values, description, path)
+    """Rows that cover all of a file. The last ends with it, and so may overlap another."""
+    stored, (context,) = description["preprocessing"], description["input_shape"]
+    if stored["kind"] == "tokens" or (stored["encoding"] != "bytes" and is_npy(path)):
+        values = read_tokens(path, stored.get("dtype"), description["classes"], dimensions=2)
+    else:
+        tokenizer = stored["tokenizer"] and Tokenizer(stored["tokenizer"], "The stored tokenizer")
+        values = read_text(path, tokenizer, stored["encoding"], training=False)
+    if values.ndim == 2 and values.shape[1] == context:
+        return select(lambda rows: values[rows].astype(description["input_dtype"]), len(values))
+    if values.ndim == 2 or len(values) < context:
+        size = f"rows of {values.shape[1]:,}" if values.ndim == 2 else f"{len(values):,}"
+        raise UsageError(f"{path} has {size} tokens, but the model reads {context:,} at a time.")
 
+    def read(rows: np.ndarray) -> np.ndarray:
+        starts = np.minimum(rows * context, len(values) - context)
+        return values[starts[:, None] + np.arange(context)].astype(description["input_dtype"])
 
-def token_inputs(path: Path, description: Mapping[str, Any]) -> Array:
-    dtype = description["preprocessing"]["dtype"]
-    values = read_tokens(path, dtype, description["classes"], dimensions=2)
-    return prompts(values, description, path)
+    return select(read, -(-len(values) // context))
