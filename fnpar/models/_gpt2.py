@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
@@ -83,24 +84,16 @@ def gpt2(
     rate = _gpt2_config.dropout(path, config) if dropout is None else dropout
     rngs = nnx.Rngs(0) if rngs is None else rngs
 
-    def build(rngs: nnx.Rngs) -> Any:
-        return transformer(
-            input_shape=(context,),
-            classes=vocabulary,
-            rngs=rngs,
-            dropout=rate,
-            remat=remat,
-            **sizes,
-        )
-
+    build = functools.partial(
+        transformer, input_shape=(context,), classes=vocabulary, dropout=rate, remat=remat, **sizes
+    )
     if load_weights:
         # Unlike `nnx.eval_shape`, this needs no mesh for the annotations.
-        model = jax.eval_shape(lambda: build(nnx.Rngs(0)))
-        model = _filled(model, source)
+        model = _filled(jax.eval_shape(lambda: build(rngs=nnx.Rngs(0))), source)
         if rate:
             model.stream = rngs["dropout"].fork()
     else:
-        model = build(rngs)
+        model = build(rngs=rngs)
     model.eval()
     return model
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
 
+from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 
 _AXIS = "model"
@@ -98,25 +99,17 @@ class Block(nnx.Module):
 
 
 class Transformer(nnx.Module):
+    """`embeddings` are those of the tokens and of the positions."""
+
     def __init__(
-        self,
-        *,
-        context: int,
-        vocabulary: int,
-        layers: int,
-        width: int,
-        heads: int,
-        dropout: float,
-        remat: bool,
-        rngs: nnx.Rngs,
+        self, embeddings: Sequence[jax.Array], blocks: list[Block], remat: bool, rngs: nnx.Rngs
     ) -> None:
         # By width, because a vocabulary such as GPT-2's 50,257 divides by nothing useful.
-        self.tokens = _param(_normal(rngs, (vocabulary, width)), None, _AXIS)
-        self.positions = _param(_normal(rngs, (context, width), _DEVIATION / 2), None, _AXIS)
-        self.blocks = nnx.List([Block(width, heads, layers, dropout, rngs) for _ in range(layers)])
-        self.norm = _layer_norm(width, rngs)
-        self.dropout, self.remat, self.deterministic = dropout, remat, False
-        if dropout:
+        self.tokens, self.positions = (_param(x, None, _AXIS) for x in embeddings)
+        self.blocks = nnx.List(blocks)
+        self.norm = _layer_norm(self.tokens.shape[1], rngs)
+        self.dropout, self.remat, self.deterministic = blocks[0].dropout, remat, False
+        if self.dropout:
             self.stream = rngs["dropout"].fork()
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -180,8 +173,7 @@ def transformer(
             "use data such as text, or another model."
         )
     for name, value in (("layers", layers), ("width", width), ("heads", heads)):
-        if value < 1:
-            raise UsageError(f"{name} is {value}, but must be 1 or more.")
+        positive_int(name, value)
     if width % heads:
         raise UsageError(
             f"width {width} does not split over {heads} heads; use a width of "
@@ -189,13 +181,7 @@ def transformer(
         )
     if not 0 <= dropout < 1:
         raise UsageError(f"dropout is {dropout}, but must be at least 0 and less than 1.")
-    return Transformer(
-        context=input_shape[0],
-        vocabulary=classes,
-        layers=layers,
-        width=width,
-        heads=heads,
-        dropout=dropout,
-        remat=remat,
-        rngs=rngs,
-    )
+    tokens = _normal(rngs, (classes, width))
+    positions = _normal(rngs, (input_shape[0], width), _DEVIATION / 2)
+    blocks = [Block(width, heads, layers, dropout, rngs) for _ in range(layers)]
+    return Transformer((tokens, positions), blocks, remat, rngs)
