@@ -8,10 +8,12 @@ import io
 import re
 import xml.etree.ElementTree as ET
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from markupsafe import Markup
 from matplotlib import colormaps, colors, image
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from fnpar.reporting.plots import Pen, Plot
@@ -19,8 +21,14 @@ from fnpar.reporting.plots import Pen, Plot
 _BOX = 1000
 _STRETCHED = {"viewBox": f"0 0 {_BOX} {_BOX}", "preserveAspectRatio": "none"}
 
-# A label is drawn as a dot at its tick. The style sheet gives it its size and its offset.
-STYLE = {"font.size": 1, "xtick.major.pad": -3.5, "ytick.major.pad": -3.5, "axes.titley": 1}
+
+class Picture(NamedTuple):
+    """A chart's marks as SVG, and its labels by their places along each axis."""
+
+    marks: Markup
+    xticks: dict[float, str]
+    yticks: dict[float, str]
+    xlabel: str
 
 
 class Canvas:
@@ -31,34 +39,31 @@ class Canvas:
 
     def __init__(self) -> None:
         self._figure = Figure((_BOX / 72, _BOX / 72), frameon=False)
-        self._axes = self._figure.add_axes((0, 0, 1, 1), facecolor="none", autoscale_on=False)
-        self._axes.xaxis.set_label_coords(0.5, 0)
-        self._axes.yaxis.set_label_coords(0, 0.5)
+        self._axes = self._figure.add_axes((0, 0, 1, 1), autoscale_on=False)
+        self._axes.set_axis_off()  # Drawing the ticks would take most of the time.
         self.shapes: dict[str, str] = {}
         self.swatch = functools.cache(self._swatch)
 
-    def draw(self, draw: Callable[[Plot], None]) -> Markup:
-        """The content of an `<svg>` of any size, for what `draw` puts on a plot."""
-        for artist in [*self._axes.lines, *self._axes.patches]:
+    def draw(self, draw: Callable[[Plot], object]) -> Picture:
+        """What `draw` puts on a plot, for an `<svg>` of any size."""
+        axes = self._axes
+        for artist in [*axes.lines, *axes.patches]:
             artist.remove()
-        self._axes.set(xscale="linear", yscale="linear", xlim=(0, 1), ylim=(0, 1), yticks=[])
-        self._axes.set_axis_on()
-        draw(plot := Plot(self._axes))
+        draw(plot := Plot(axes))
         self._figure.savefig(file := io.StringIO(), format="svg")
         picture, root = ET.Element("g"), ET.fromstring(file.getvalue())
         for shape in root.iterfind(".//{*}defs/{*}path"):
             self.shapes[shape.attrib["id"]] = _rounded(shape.attrib["d"], 1)
             shape.clear()
         for part in root.iterfind("{*}g/{*}g/{*}g"):
-            _fit(part, picture, *plot.names.get(part.attrib["id"], ("", [])))
-        return Markup(ET.tostring(picture, encoding="unicode"))
+            _fit(part, picture, *plot.names[part.attrib["id"]])
+        marks = Markup(ET.tostring(picture, encoding="unicode"))
+        return Picture(marks, _ticks(axes.xaxis), _ticks(axes.yaxis), axes.get_xlabel())
 
     def _swatch(self, colour: int, dashed: bool) -> Markup:
-        def sample(plot: Plot) -> None:
-            plot.axes.set_axis_off()
-            plot.line(Pen("", colour, dashed=dashed), [0, 0.5, 1], [0.5] * 3, {1: ""})
-
-        return self.draw(sample)
+        self._axes.set(xscale="linear", yscale="linear", xlim=(0, 1), ylim=(0, 1))
+        pen = Pen("", colour, dashed=dashed)
+        return self.draw(lambda plot: plot.line(pen, [0, 0.5, 1], [0.5] * 3, {1: ""})).marks
 
 
 def heat_map(cells: np.ndarray, low: float) -> str:
@@ -71,9 +76,9 @@ def heat_map(cells: np.ndarray, low: float) -> str:
 
 
 def _fit(part: ET.Element, picture: ET.Element, label: str, tips: Sequence[str]) -> None:
-    """Copies an axis or an artist so that it takes any width while its text keeps its size.
+    """Copies an artist so that it takes any width while its markers keep their size.
 
-    Paths go into a box that stretches. Markers and labels are placed in percent.
+    Paths go into a box that stretches. Markers are placed in percent.
     """
     group = ET.SubElement(picture, "g", {"data-line": label} if label else {})
     if label:
@@ -83,12 +88,10 @@ def _fit(part: ET.Element, picture: ET.Element, label: str, tips: Sequence[str])
         ET.SubElement(box, "path", _style(path), d=_rounded(path.attrib["d"], 0))
     for index, use in enumerate(part.iterfind(".//{*}use")):
         href = use.attrib["{http://www.w3.org/1999/xlink}href"]
-        marker = ET.SubElement(group, "use", _style(use) | _place(use), href=href)
+        place = {axis: f"{float(use.attrib[axis]) / _BOX:.1%}" for axis in "xy"}
+        marker = ET.SubElement(group, "use", _style(use) | place, href=href)
         if label:
             ET.SubElement(marker, "title").text = tips[index]
-    for text in part.iterfind(".//{*}text"):
-        anchor = {"text-anchor": _style(text)["text-anchor"]}
-        ET.SubElement(group, "text", anchor | _place(text)).text = text.text
 
 
 def _style(element: ET.Element) -> dict[str, str]:
@@ -96,8 +99,12 @@ def _style(element: ET.Element) -> dict[str, str]:
     return dict(re.findall(r"([\w-]+): ([^;]+)", element.get("style", "")))
 
 
-def _place(element: ET.Element) -> dict[str, str]:
-    return {axis: f"{float(element.attrib[axis]) / _BOX:.1%}" for axis in "xy"}
+def _ticks(axis: Axis) -> dict[float, str]:
+    """The labels that are in view, by their places from 0 to 1."""
+    values, spell = axis.get_majorticklocs(), axis.get_major_formatter()
+    low, high, *places = axis.get_transform().transform([*axis.get_view_interval(), *values])
+    shares = (round((place - low) / (high - low), 3) + 0.0 for place in places)
+    return {share: spell(x) for share, x in zip(shares, values, strict=True) if 0 <= share <= 1}
 
 
 def _rounded(path: str, digits: int) -> str:

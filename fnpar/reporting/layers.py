@@ -11,6 +11,7 @@ from fnpar.reporting import canvas, numbers
 from fnpar.reporting.plots import Plot
 from fnpar.reporting.runs import Column, Run
 from fnpar.reporting.settings import Setting, natural
+from fnpar.reporting.thinning import means
 
 _CELLS = 200_000  # In all maps together, which bounds the page's size.
 _ROWS_IN_A_PART = 56
@@ -23,7 +24,7 @@ def mean_over_layers(run: Run) -> Column | None:
     steps, values = np.concatenate(list(run.orthogonality.values()), axis=1)
     finite = np.isfinite(values)
     distinct, bins = np.unique(steps[finite], return_inverse=True)
-    return distinct, np.bincount(bins, values[finite]) / np.bincount(bins)
+    return distinct, means(bins, values[finite])
 
 
 def heat_maps(settings: Sequence[Setting]) -> list[HeatMap]:
@@ -43,12 +44,8 @@ class HeatMap:
         columns = min(columns, len(distinct))
         self._cells = np.empty((len(names), columns))
         for row, (steps, values) in zip(self._cells, points, strict=True):
-            sound = np.isfinite(values)
-            bins = np.searchsorted(distinct, steps[sound]) * columns // len(distinct)
-            with np.errstate(invalid="ignore"):
-                row[:] = np.bincount(bins, values[sound], columns) / np.bincount(
-                    bins, None, columns
-                )
+            bins = np.searchsorted(distinct, steps) * columns // len(distinct)
+            row[:] = means(bins, values, columns)
         # A column reaches from the step before its first measurement to its last.
         self._ends = distinct[(np.arange(1, columns + 1) * len(distinct) - 1) // columns]
         self.low = 1 / max(max(run.count("replicas") or 0 for run in setting.runs) or 64, 2)

@@ -28,6 +28,7 @@ def render(runs: Sequence[Run]) -> str:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         extensions=["jinja2.ext.do"],
+        optimized=False,  # Each template is used once, and compiles sooner so.
         trim_blocks=True,
         lstrip_blocks=True,
     )
@@ -36,6 +37,7 @@ def render(runs: Sequence[Run]) -> str:
         differing=settings.differing,
         digest=_digest,
         lack=curves.lack,
+        percent="{:.1%}".format,
         prefixed=lambda text, prefix: prefix + text,
         tally=lambda items: collections.Counter(items).most_common(),
         thousands="{:,}".format,
@@ -44,7 +46,7 @@ def render(runs: Sequence[Run]) -> str:
     title = ", ".join(origins) if len(origins) <= 3 else numbers.counted(len(runs), "run")
     found = settings.find_settings(runs)
     panels = settings.find_panels(found)
-    with matplotlib.style.context(["default", plots.STYLE, canvas.STYLE]):
+    with matplotlib.style.context(["default", plots.STYLE]):
         templates.globals.update(curves=curves, layers=layers, scaling=scaling, tables=tables)
         templates.globals.update(canvas=canvas.Canvas(), colours=plots.COLOURS)
         page = templates.get_template("page.html").render(

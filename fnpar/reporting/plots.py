@@ -24,23 +24,12 @@ _MARKERS = "os^dvP><"
 CROSS = {"marker": "x", "markersize": 10, "markeredgewidth": 2}
 PEAK = {"marker": Path([(-4, -3), (0, 3), (4, -3)]), "markeredgewidth": 2, "fillstyle": "none"}
 
-GREY = "#727a84"  # Legible on a light page and on a dark one.
 STYLE = {
-    **dict.fromkeys(["axes.spines.left", "axes.spines.right", "axes.spines.top"], False),
-    **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor", "grid.color"], GREY),
-    **dict.fromkeys(["xtick.color", "ytick.color"], GREY),
-    "axes.axisbelow": True,
-    "axes.grid": True,
-    "axes.grid.axis": "y",
-    "grid.alpha": 0.3,
     "lines.linewidth": 1.6,
     "lines.markeredgewidth": 1.4,
     "lines.markersize": 7,
     "lines.solid_capstyle": "round",
-    "svg.fonttype": "none",
     "svg.hashsalt": "fnpar",  # The same runs give the same bytes.
-    "text.parse_math": False,
-    "ytick.left": False,
 }
 _ROUND = (1, 2, 5, 10)
 
@@ -95,8 +84,8 @@ class Plot:
             if count / ticks[-1] > margin**1.9:
                 ticks.append(count)
         self.axes.set(xlim=(low / margin, high * margin), xscale="log", xlabel="Replicas")
-        self.axes.set_xticks(ticks, map(numbers.tick, ticks))
-        self.axes.minorticks_off()
+        self.axes.xaxis.set_major_locator(ticker.FixedLocator(ticks))
+        self.axes.xaxis.set_major_formatter(lambda x, _: numbers.tick(x))
 
     def vertical(
         self, values: Sequence[float], metric: str = "", *, zero: bool = False, intervals: int = 5
@@ -122,7 +111,6 @@ class Plot:
             locator = ticker.FixedLocator(ticks)
         self.axes.yaxis.set_major_locator(locator)
         self.axes.yaxis.set_major_formatter(lambda y, _: self._spell(y))
-        self.axes.minorticks_off()
 
     def value(self, y: float) -> str:
         """For a tooltip, in the manner of the vertical axis."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from fnpar.reporting.files import Record, is_count, number
 FILES = ("metrics.jsonl", "events.jsonl", "config.toml", "summary.json")
 
 _ENDINGS = {"finish": "finished", "early_stop": "stopped early", "stop": "interrupted"}
-_NOT_METRICS = {"step", "examples", "seconds", "eval", "skipped", "orthogonality", "outliers"}
+_CLOCK = ("step", "examples", "seconds")
+_NOT_METRICS = {*_CLOCK, "eval", "skipped", "orthogonality", "outliers"}
 _DIVERGED_AFTER = 3  # Fewer non-finite losses at a log's end may be float16 finding its scale.
 
 Column = tuple[np.ndarray, np.ndarray]
@@ -108,36 +110,33 @@ class Run:
         return float(self.axes[axis][-1]) if self.steps.size else math.nan
 
     def _read_metrics(self, path: Path) -> None:
-        clock: list[tuple[int, float, float]] = []
-        training, validation, layers = (_Columns() for _ in range(3))
+        records: list[Record] = []
         self.skips: dict[int, int] = {}  # By step, the updates skipped since the last such step.
         self.outliers: dict[int, list[int]] = {}  # By step of each check.
         skipped = 0
 
         def objection(record: Record) -> str | None:
-            if clock and record["step"] <= clock[-1][0]:
-                return f"has step {record['step']} after step {clock[-1][0]}"
+            if records and record["step"] <= records[-1]["step"]:
+                return f"has step {record['step']} after step {records[-1]['step']}"
             for name, value in record.items():
                 if isinstance(value, str) and name in ("loss", "examples", "seconds"):
                     return f'has text for its "{name}"'
             return None
 
         for record in files.read_lines(path, self.notes, objection=objection):
+            records.append(record)
             step = record["step"]
-            clock.append((step, number(record.get("examples")), number(record.get("seconds"))))
-            training.add(step, {k: v for k, v in record.items() if k not in _NOT_METRICS})
-            validation.add(step, record.get("eval"))
-            layers.add(step, record.get("orthogonality"))
             if is_count(record.get("skipped")) and record["skipped"] > skipped:
                 self.skips[step], skipped = record["skipped"] - skipped, record["skipped"]
             if isinstance(record.get("outliers"), list):
                 self.outliers[step] = list(filter(is_count, record["outliers"]))
-        self.steps, examples, seconds = np.array(clock, float).reshape(-1, 3).T
-        self.axes = {"step": self.steps, "examples": examples, "seconds": seconds}
-        self.training, self.validation = training.arrays(), validation.arrays()
+        self.axes = {axis: np.array([number(x.get(axis)) for x in records]) for axis in _CLOCK}
+        self.steps = self.axes["step"]
+        self.training = _columns(records, lambda x: {k: x[k] for k in x if k not in _NOT_METRICS})
+        self.validation = _columns(records, lambda x: x.get("eval"))
         # A single replica's is always 1, and would only crowd out the others.
         alone = self.count("replicas") == 1 and all(x.get("replicas") == 1 for x in self.starts)
-        self.orthogonality = {} if alone else layers.arrays()
+        self.orthogonality = {} if alone else _columns(records, lambda x: x.get("orthogonality"))
         self.noise_scale = self.training.pop("noise_scale", None)
         self.validation.pop("examples", None)
 
@@ -167,17 +166,14 @@ class Run:
         return "unfinished" if self.steps.size or self.events else "not started"
 
 
-class _Columns:
-    def __init__(self) -> None:
-        self._points: dict[str, list[tuple[int, float]]] = collections.defaultdict(list)
-
-    def add(self, step: int, fields: Any) -> None:
-        if isinstance(fields, dict):
+def _columns(records: list[Record], pick: Callable[[Record], Any]) -> dict[str, Column]:
+    """By name, the scalars in the part of each record that `pick` gives."""
+    points = collections.defaultdict(list)
+    for record in records:
+        if isinstance(fields := pick(record), dict):
             for name, value in _scalars(fields).items():
-                self._points[name].append((step, value))
-
-    def arrays(self) -> dict[str, Column]:
-        return {name: tuple(np.array(points).T) for name, points in self._points.items()}
+                points[name].append((record["step"], value))
+    return {name: tuple(np.array(found).T) for name, found in points.items()}
 
 
 def _scalars(fields: Record) -> dict[str, float]:

@@ -76,11 +76,8 @@ def restarts(run: Run) -> Iterator[str]:
 
 def out_of_line(run: Run) -> list[tuple[int, list[int]]]:
     """Each replica that was an outlier, with the steps at which it was."""
-    flagged: dict[int, list[int]] = {}
-    for step, replicas in run.outliers.items():
-        for replica in set(replicas):
-            flagged.setdefault(replica, []).append(step)
-    return sorted(flagged.items())
+    flagged = sorted(set().union(*run.outliers.values()))
+    return [(x, [step for step, found in run.outliers.items() if x in found]) for x in flagged]
 
 
 def places(steps: Iterable[int], end: int, width: int) -> list[int]:

@@ -22,6 +22,14 @@ class Curve(NamedTuple):
     """Whether any value was not finite."""
 
 
+def means(bins: np.ndarray, values: np.ndarray, count: int = 0) -> np.ndarray:
+    """The mean of the finite values in each bin, or NaN if it has none."""
+    finite = np.isfinite(values)
+    sums = np.bincount(bins, np.where(finite, values, 0), count)
+    with np.errstate(invalid="ignore"):
+        return sums / np.bincount(bins, finite, count)
+
+
 def thin(runs: Sequence[Points], most: int) -> Curve:
     """At most `most` points. Seeds are matched by step, since their clocks differ.
 
@@ -34,13 +42,11 @@ def thin(runs: Sequence[Points], most: int) -> Curve:
     distinct, ranks = np.unique(steps, return_inverse=True)
     count = min(most, len(distinct))
     bins = ranks * count // len(distinct)
-    finite = np.isfinite(values)
     low, high = np.full(count, np.nan), np.full(count, np.nan)
     np.fmin.at(low, bins, values)
     np.fmax.at(high, bins, values)
-    with np.errstate(invalid="ignore"):
-        mean = np.bincount(bins[finite], values[finite], count) / np.bincount(bins, finite)
+    broken = np.bincount(bins, ~np.isfinite(values)) > 0
     # Where a slow seed ends early, the mean of the others' times would otherwise step back.
     x = np.maximum.accumulate(np.bincount(bins, xs) / np.bincount(bins))
     x[-1] = max(x[-1], xs[steps == distinct[-1]].mean())
-    return Curve(x, mean, low, high, np.bincount(bins, ~finite) > 0)
+    return Curve(x, means(bins, values, count), low, high, broken)
