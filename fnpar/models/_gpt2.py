@@ -68,7 +68,7 @@ def gpt2(
     """
     source = Source(weights)
     path, config = source.config()
-    sizes = _gpt2_config.sizes(path, config)
+    sizes: dict[str, Any] = _gpt2_config.sizes(path, config)
     context, vocabulary = sizes.pop("context"), sizes.pop("vocabulary")
     if input_shape is not None and not (len(input_shape) == 1 and input_shape[0] <= context):
         raise UsageError(

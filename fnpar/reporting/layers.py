@@ -44,7 +44,7 @@ class HeatMap:
         columns = min(columns, len(distinct))
         self._cells = np.empty((len(names), columns))
         for row, (steps, values) in zip(self._cells, points, strict=True):
-            bins = np.searchsorted(distinct, steps) * columns // len(distinct)
+            bins = np.digitize(steps, distinct, right=True) * columns // len(distinct)
             row[:] = means(bins, values, columns)
         # A column reaches from the step before its first measurement to its last.
         self._ends = distinct[(np.arange(1, columns + 1) * len(distinct) - 1) // columns]

@@ -75,7 +75,8 @@ def _call_with_parts(
             rule = validate(Component, arguments.pop(key), where)
             maker = factories.find(where, rule.name, factories.exported(rules))
             parts[key] = _call_with_parts(where, rule, maker, {})
-    return factories.call(path, section.name, factory, arguments, supplied=supplied | parts)
+    rest = Component(name=section.name, **arguments)
+    return factories.call(path, rest, factory, **supplied | parts)
 
 
 def _is_optimizer(parameter: inspect.Parameter) -> bool:
@@ -100,14 +101,7 @@ def _build_optimizer(
     if "learning_rate" not in factories.parameters(factory):
         raise UsageError(f"{path}.name is {show(section.name)}, which takes no learning_rate.")
     try:
-        optimizer = factories.call(
-            path,
-            section.name,
-            factory,
-            section.arguments,
-            supplied={"learning_rate": rate},
-            own_keys=Optimizer.model_fields,
-        )
+        optimizer = factories.call(path, section, factory, learning_rate=rate)
         # Optax looks at most of its arguments only when it first updates.
         trial = {"weights": jax.ShapeDtypeStruct((2, 2), jnp.float32)}
         jax.eval_shape(lambda x: optimizer.update(x, optimizer.init(x), x), trial)

@@ -25,9 +25,7 @@ from fnpar.strategies import Strategy
 def load_dataset(section: Data) -> data.Dataset:
     choices = factories.returning(data.Dataset, factories.exported(data))
     factory = factories.find("data", section.name, choices)
-    dataset = factories.call(
-        "data", section.name, factory, section.arguments, own_keys=Data.model_fields
-    )
+    dataset = factories.call("data", section, factory)
     if not isinstance(dataset, data.Dataset):
         raise UsageError(
             f"data.name {show(section.name)} returned {type(dataset).__name__}, but must return "
@@ -90,8 +88,15 @@ class Task:
             params, model_state = self.initialize(jax.random.key(seed))
         elif jax.tree.leaves(model_state):  # XLA drops the parameters, which this does not return.
             model_state = jax.jit(lambda: self.initialize(jax.random.key(seed))[1])()
-        options = dict(self._options, mesh=like.mesh, replicas=like.replicas, seed=seed)
-        return TrainState.create(params, like.strategy, model_state=model_state, **options)
+        return TrainState.create(
+            params,
+            like.strategy,
+            mesh=like.mesh,
+            replicas=like.replicas,
+            model_state=model_state,
+            seed=seed,
+            **self._options,
+        )
 
     def train_step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree]:
         """One replica's step, for `parallelize`."""
@@ -156,9 +161,7 @@ class Task:
             "load_weights": load_weights,
         }
         with nnx.use_eager_sharding(False):  # Annotations must not need a mesh to be made.
-            model = factories.call(
-                "model", name, self._factory, self._section.arguments, supplied=supplied
-            )
+            model = factories.call("model", self._section, self._factory, **supplied)
         if isinstance(model, linen.Module):
             return FromLinen(model, jnp.zeros_like(self.example("input")), rngs=rngs)
         if not isinstance(model, nnx.Module):

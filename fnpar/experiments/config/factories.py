@@ -11,12 +11,12 @@ import os
 import sys
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fnpar._errors import UsageError
 from fnpar.experiments.config.annotations import UNIONS, check, frozen
-from fnpar.experiments.config.sections import Table
+from fnpar.experiments.config.sections import Component
 from fnpar.experiments.config.validation import misplaced
 from fnpar.experiments.wording import show, unknown
 
@@ -73,42 +73,30 @@ def parameters(factory: Factory) -> dict[str, inspect.Parameter]:
     }
 
 
-def call(
-    section: str,
-    name: str,
-    factory: Factory,
-    arguments: Table,
-    *,
-    supplied: Mapping[str, Any] | None = None,
-    own_keys: Collection[str] = (),
-) -> Any:
-    """Calls `factory` with a table's `arguments`, and whichever of `supplied` it takes.
+def call(path: str, section: Component, factory: Factory, /, **supplied: Any) -> Any:
+    """Calls `factory` with the arguments of `section`, which stands at `path` in the config.
 
-    Args:
-        section: Where the table stands in the config.
-        name: The factory's name there.
-        factory: What to call.
-        arguments: The user's values, which are checked against the signature.
-        supplied: Values that fnpar has built; they are not the user's to give.
-        own_keys: The table's other keys, as candidates for a misspelt one.
+    Those are checked against its signature. It also gets whichever of `supplied` it takes: values
+    that fnpar has built, and that are not the user's to give.
     """
-    known = parameters(factory)
-    supplied = {key: value for key, value in (supplied or {}).items() if key in known}
+    known, arguments, name = parameters(factory), section.arguments, show(section.name)
+    supplied = {key: value for key, value in supplied.items() if key in known}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in _signature(factory).values())
     settable = [key for key in known if key not in supplied]
     for key, value in arguments.items():
         if key in settable:
-            check(f"{section}.{key}", value, known[key])
+            check(f"{path}.{key}", value, known[key])
         elif key in supplied or not takes_any:
-            problem = f"There is no key {section}.{key} for {show(name)}"
-            raise misplaced(f"{section}.{key}") or unknown(problem, key, [*settable, *own_keys])
+            problem = f"There is no key {path}.{key} for {name}"
+            choices = {*settable, *type(section).model_fields}
+            raise misplaced(f"{path}.{key}") or unknown(problem, key, choices)
     for key in settable:
         if key not in arguments and known[key].default is inspect.Parameter.empty:
-            raise UsageError(f"The config needs {section}.{key} for {show(name)}.")
+            raise UsageError(f"The config needs {path}.{key} for {name}.")
     try:
         return factory(**supplied, **{key: frozen(value) for key, value in arguments.items()})
     except UsageError as error:
-        raise UsageError(f"[{section}] {error}") from None
+        raise UsageError(f"[{path}] {error}") from None
 
 
 def mentions(annotation: Any, kind: type) -> bool:
