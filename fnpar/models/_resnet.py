@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar.models._batch_norm import BatchNorm, Scope
 
@@ -85,7 +84,8 @@ class ResNet(nnx.Module):
             )
         if stem not in get_args(Stem):
             raise UsageError(f"stem is {stem!r}, but must be one of {get_args(Stem)}.")
-        positive_int("width", width)
+        if width < 1:
+            raise UsageError(f"width is {width}, but must be 1 or more.")
         self.pooled = stem == "imagenet"
         size, stride = (7, 2) if self.pooled else (3, 1)
         self.stem = Unit(input_shape[-1], width, size, stride, scope, rngs)

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
 
-from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 
 _AXIS = "model"
@@ -173,7 +172,8 @@ def transformer(
             "use data such as text, or another model."
         )
     for name, value in (("layers", layers), ("width", width), ("heads", heads)):
-        positive_int(name, value)
+        if value < 1:
+            raise UsageError(f"{name} is {value}, but must be 1 or more.")
     if width % heads:
         raise UsageError(
             f"width {width} does not split over {heads} heads; use a width of "
