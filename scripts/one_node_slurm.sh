@@ -72,7 +72,7 @@ sys.exit(7) if jax.process_index() == $rank else time.sleep(600)" >exit.log 2>&1
   ((code != 0))
 done
 
-arguments=(digits --set run.steps=1500)
+arguments=(digits --set run.steps=500)
 submit() { sbatch --parsable --nodes 1 --ntasks-per-node 2 "$example" "${arguments[@]}" --out slurm; }
 queue_is_empty='[[ -z $(squeue --noheader) ]]'
 
