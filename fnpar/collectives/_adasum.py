@@ -23,6 +23,7 @@ from fnpar.collectives._axes import Axes, AxisName
 from fnpar.collectives._buckets import from_wire, to_wire
 from fnpar.collectives._counts import Counts, as_counts, by_stage, member_factors, scale
 from fnpar.collectives._devices import Devices
+from fnpar.collectives._layers import Mask, count_layers, stacked_leaves
 from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
 from fnpar.collectives._schedule import Reduction, Stage, plan
 from fnpar.collectives._shards import on_shards
@@ -44,6 +45,7 @@ def adasum(
     group_size: int = 1,
     bucket_bytes: int | None = None,
     weight: jax.Array | None = None,
+    stacked: Mask = None,
 ) -> PyTree:
     """Combines the replicas' trees with Adasum (Maleki et al., arXiv:2006.02924), leaf by leaf.
 
@@ -76,6 +78,10 @@ def adasum(
             of it goes alone. The default depends on the platform and the device count.
         weight: This replica's count of real examples, or None if all count alike. A replica of
             weight 0 is ignored, whatever it holds. The weights travel in one small all-gather.
+        stacked: Marks the leaves that hold a layer for each index of their leading axis, as a model
+            that scans over its layers has them. Each such layer is combined as if it were a leaf.
+            Like an Optax mask, this is a prefix of the tree whose leaves are booleans, such as
+            `{"blocks": True, "embed": False}`, or a function that makes one from the tree.
     """
     kernels.resolve(kernel)
     require_floats(tree, "Adasum")
@@ -84,6 +90,7 @@ def adasum(
     require_groups(group_size, axes.size)
     if bucket_bytes is not None:
         positive_int("bucket_bytes", bucket_bytes)
+    axes = dataclasses.replace(axes, stacked=stacked_leaves(stacked, tree))
     leaves, structure = as_arrays(tree)
     counts = None if weight is None else axes.all_rows(as_counts("weight", weight, ()))[:, 0]
     return structure.unflatten(_over_axes(leaves, counts, axes, group_size, bucket_bytes, kernel))
@@ -129,7 +136,12 @@ def combine(
 
     `counts` are those of all replicas, whose leaves `member_factors` has already scaled.
     """
-    devices, reducer = axes.devices, Reducer(kernel, shards=Devices.along(axes.shards))
+    every = zip(leaves, count_layers(leaves, axes.stacked), strict=True)
+    layers = tuple(count for leaf, count in every if leaf.size)
+    devices, reducer = (
+        axes.devices,
+        Reducer(kernel, shards=Devices.along(axes.shards), layers=layers),
+    )
     rows = [axes.local_rows(axes.varying(leaf)) for leaf in leaves if leaf.size]
     if devices.size == 1:
         flat = reduce_stacked(rows, counts, group_size, reducer)
@@ -147,7 +159,8 @@ def combine(
         flat = list(rows)
         size = bucket_bytes or buckets.default_bucket_bytes(devices.size)
         for bucket in buckets.assign(rows, size):
-            results = exchange([rows[i] for i in bucket], reducer=reducer)
+            for_bucket = dataclasses.replace(reducer, layers=tuple(layers[i] for i in bucket))
+            results = exchange([rows[i] for i in bucket], reducer=for_bucket)
             for i, result in zip(bucket, results, strict=True):
                 flat[i] = result
     filled = iter(flat)
@@ -174,9 +187,10 @@ def _gather(
         arrived = axes.mesh + axes.mapped
         grid = rows.reshape(*map(lax.axis_size, arrived), -1)
         rows = grid.transpose(*map(arrived.index, axes.names), -1).reshape(rows.shape)
-    block = Block((rows,), tuple(leaf.shape[1] for leaf in leaves), leaves[0].dtype)
+    widths = [leaf.shape[1] for leaf in leaves]
+    block = Block((rows,), reducer.sizes(widths), leaves[0].dtype)
     (row,) = reducer.reduce([block], plan(axes.size, 1, group_size)[0].reductions, counts)
-    return buckets.split_columns(from_wire(row, block.dtype), block.sizes)
+    return buckets.split_columns(from_wire(row, block.dtype), widths)
 
 
 # Jitted so that buckets of equal shapes, which most models repeat, are traced and lowered once.
@@ -195,7 +209,7 @@ def _exchange(
         leaves = reducer.reduce_leaves(leaves, local.reductions, counts[0])
         one_pair = later == [Stage(2, (Reduction("adasum", 2),))] and len(leaves[0]) == 1
         if one_pair and reducer.shards.size == 1:
-            return _swap(leaves, counts[1], devices, reducer.kernel)
+            return _swap(leaves, counts[1], devices, reducer)
         return _deal(leaves, counts[1:], later, devices, reducer)
 
     if not buckets.on_cpu():
@@ -206,19 +220,19 @@ def _exchange(
     return lax.cond(always, exchange, lambda leaves: [jnp.zeros_like(x[0]) for x in leaves], leaves)
 
 
-def _swap(leaves: Leaves, counts: Counts, partners: Devices, kernel: KernelChoice) -> Leaves:
+def _swap(leaves: Leaves, counts: Counts, partners: Devices, reducer: Reducer) -> Leaves:
     """Two devices trade whole vectors: an all-reduce's bytes in one round."""
-    sizes = tuple(leaf.shape[1] for leaf in leaves)
+    widths = [leaf.shape[1] for leaf in leaves]
     with jax.named_scope("fnpar/swap"):
         mine = lax.concatenate(leaves, 1)
         theirs = partners.swap(to_wire(mine))
     with jax.named_scope("fnpar/pair"):
-        block = Block((mine, theirs), sizes, mine.dtype)
+        block = Block((mine, theirs), reducer.sizes(widths), mine.dtype)
         swapped = partners.index() == 1
         if counts is not None:
             counts = jnp.where(swapped, counts[::-1], counts)
-        (row,) = kernels.pair([block], swapped, counts, kernel=kernel)
-    return buckets.split_columns(row, sizes)
+        (row,) = kernels.pair([block], swapped, counts, kernel=reducer.kernel)
+    return buckets.split_columns(row, widths)
 
 
 def _deal(
@@ -234,17 +248,18 @@ def _deal(
     group = devices.split(count, sharing)
     reducer = dataclasses.replace(reducer, sharers=devices.split(sharing * count))
     with jax.named_scope("fnpar/all_to_all"):
-        parts, widths = buckets.stripe([to_wire(leaf) for leaf in leaves], count)
+        parts, widths = buckets.stripe([to_wire(leaf) for leaf in leaves], count, reducer.layers)
         dealt = group.all_to_all(parts)
     # XLA's CPU all-to-all fills a buffer for each sender, and joining them would be one more copy.
     pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, dealt.shape[2]),)
-    (row,) = reducer.reduce([Block(pieces, widths, dtype)], reductions, counts[0])
+    (row,) = reducer.reduce([Block(pieces, reducer.sizes(widths), dtype)], reductions, counts[0])
     if later:
         slices = buckets.split_columns(from_wire(row, dtype), widths)
         row = lax.concatenate(_deal(slices, counts[1:], later, devices, reducer), 0)
     with jax.named_scope("fnpar/all_gather"):
         whole = group.all_gather(to_wire(row.reshape(-1))).reshape(count, -1)
-        return buckets.unstripe(from_wire(whole, dtype), widths, [x.shape[1] for x in leaves])
+        sizes = [leaf.shape[1] for leaf in leaves]
+        return buckets.unstripe(from_wire(whole, dtype), widths, sizes, reducer.layers)
 
 
 def without_derivative(function: Callable[..., Leaves]) -> Callable[..., Leaves]:

@@ -52,6 +52,8 @@ class Axes:
     """The parameters' shapes and specs, from `split_like`, where a replica spans devices."""
     shards: tuple[Hashable, ...] = ()
     """Where the arrays at hand are shards: the mesh axes along which the rest of them lie."""
+    stacked: tuple[bool, ...] = ()
+    """For each array at hand, whether its leading axis numbers layers; empty if none does."""
 
     @classmethod
     def of(cls, axis_name: AxisName) -> Axes:

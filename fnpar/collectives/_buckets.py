@@ -50,27 +50,39 @@ def assign(leaves: Sequence[jax.Array], bucket_bytes: int) -> list[list[int]]:
     return buckets
 
 
-def stripe(leaves: Sequence[jax.Array], parts: int) -> tuple[jax.Array, tuple[int, ...]]:
+def stripe(
+    leaves: Sequence[jax.Array], parts: int, layers: Sequence[int]
+) -> tuple[jax.Array, tuple[int, ...]]:
     """Cuts each `[rows, size]` leaf into `parts`, zero-padded, and packs part with part.
 
     Returns `[parts, rows, columns]` and each leaf's columns. Every part has a share of every leaf,
-    so all devices run the same program on the part they are dealt.
+    so all devices run the same program on the part they are dealt. A leaf of several `layers` is
+    cut layer by layer, so that each share is again that many layers of one size.
     """
     rows = len(leaves[0])
-    widths = tuple(-(-leaf.shape[1] // parts) for leaf in leaves)
     cut = []
-    for leaf, width in zip(leaves, widths, strict=True):
-        if padding := parts * width - leaf.shape[1]:
-            leaf = jnp.pad(leaf, ((0, 0), (0, padding)))
-        cut.append(leaf.reshape(rows, parts, width))
-    return lax.concatenate(cut, 2).swapaxes(0, 1), widths
+    for leaf, count in zip(leaves, layers, strict=True):
+        x = leaf.reshape(rows * count, -1)
+        if padding := -x.shape[1] % parts:
+            x = jnp.pad(x, ((0, 0), (0, padding)))
+        if count > 1:
+            x = x.reshape(rows, count, parts, -1).swapaxes(1, 2)
+        cut.append(x.reshape(rows, parts, -1))
+    return lax.concatenate(cut, 2).swapaxes(0, 1), tuple(x.shape[2] for x in cut)
 
 
-def unstripe(packed: jax.Array, widths: Sequence[int], sizes: Sequence[int]) -> list[jax.Array]:
+def unstripe(
+    packed: jax.Array, widths: Sequence[int], sizes: Sequence[int], layers: Sequence[int]
+) -> list[jax.Array]:
     """The leaves of the given sizes, from the `[parts, columns]` of one striped row."""
-    return [
-        x.reshape(-1)[:size] for x, size in zip(split_columns(packed, widths), sizes, strict=True)
-    ]
+
+    def join(x: jax.Array, size: int, count: int) -> jax.Array:
+        if count == 1:
+            return x.reshape(-1)[:size]
+        by_layer = x.reshape(len(x), count, -1).swapaxes(0, 1).reshape(count, -1)
+        return by_layer[:, : size // count].reshape(-1)
+
+    return [join(*leaf) for leaf in zip(split_columns(packed, widths), sizes, layers, strict=True)]
 
 
 def split_columns(packed: jax.Array, widths: Sequence[int]) -> list[jax.Array]:

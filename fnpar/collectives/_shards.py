@@ -30,13 +30,20 @@ def on_shards(function: Callable[..., Leaves], leaves: Leaves, axes: Axes, *whol
         return function(leaves, dataclasses.replace(axes, leaves=()), *whole)
     specs = [spec for _, spec in axes.leaves]
     mesh = jax.sharding.get_abstract_mesh()
-    split = [tuple(n for n in mesh.axis_names if n in axes_of(spec)) for spec in specs]
+    stacked = axes.stacked or (False,) * len(leaves)
+    # Devices that hold other layers of a stack hold no part of this device's.
+    within = [
+        PartitionSpec(*spec[1:]) if mark else spec
+        for spec, mark in zip(specs, stacked, strict=True)
+    ]
+    split = [tuple(n for n in mesh.axis_names if n in axes_of(spec)) for spec in within]
 
     def on_device(shards: Leaves, whole: tuple[Any, ...]) -> Leaves:
         results = list(shards)
         for names in dict.fromkeys(split):
             alike = [i for i, own in enumerate(split) if own == names]
-            inner = dataclasses.replace(axes, leaves=(), shards=names)
+            marks = tuple(stacked[i] for i in alike)
+            inner = dataclasses.replace(axes, leaves=(), shards=names, stacked=marks)
             combined = function([shards[i] for i in alike], inner, *whole)
             for i, result in zip(alike, combined, strict=True):
                 results[i] = result

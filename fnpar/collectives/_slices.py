@@ -28,6 +28,13 @@ class Reducer:
     """Those among which an exchange has dealt the columns out."""
     shards: Devices = ALONE
     """Those among which each replica is split in the first place."""
+    layers: tuple[int, ...] = ()
+    """How many layers of one size lie side by side in each of the leaves at hand."""
+
+    def sizes(self, widths: Sequence[int]) -> tuple[int, ...]:
+        """For a block that packs leaves of these widths. To the kernels, each layer is a leaf."""
+        pairs = zip(widths, self.layers, strict=True)
+        return tuple(width // count for width, count in pairs for _ in range(count))
 
     def reduce(
         self, blocks: Sequence[Block], reductions: Sequence[Reduction], counts: Counts
@@ -49,7 +56,10 @@ class Reducer:
     def reduce_leaves(
         self, leaves: Sequence[jax.Array], reductions: Sequence[Reduction], counts: Counts
     ) -> list[jax.Array]:
-        blocks = [Block((leaf,), (leaf.shape[1],), leaf.dtype) for leaf in leaves]
+        blocks = [
+            Block((leaf,), (leaf.shape[1] // count,) * count, leaf.dtype)
+            for leaf, count in zip(leaves, self.layers, strict=True)
+        ]
         return self.reduce(blocks, reductions, counts) if blocks else []
 
     def _adasum_of_parts(

@@ -13,6 +13,7 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 from fnpar.collectives._adasum import Leaves, reduce_stacked, without_derivative
 from fnpar.collectives._counts import Counts, as_counts, member_factors, scale
+from fnpar.collectives._layers import Mask, count_layers, stacked_leaves
 from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
 from fnpar.collectives._slices import Reducer
 from fnpar.kernels import KernelChoice
@@ -24,6 +25,7 @@ def adasum_stacked(
     *,
     group_size: int = 1,
     weights: jax.Array | None = None,
+    stacked: Mask = None,
 ) -> PyTree:
     """`adasum` over the leading axis of every leaf, on one device.
 
@@ -36,6 +38,8 @@ def adasum_stacked(
         kernel: As for `adasum`.
         group_size: As for `adasum`.
         weights: A vector with each replica's `weight`, or None if all count alike.
+        stacked: As for `adasum`. It describes one replica's tree, so the layers are along the
+            second axis here, and a function is given the shapes without the first.
     """
     kernels.resolve(kernel)
     require_floats(tree, "Adasum")
@@ -51,18 +55,23 @@ def adasum_stacked(
     replicas = len(leaves[0])
     require_groups(group_size, replicas)
     counts = None if weights is None else as_counts("weights", weights, (replicas,))
-    return structure.unflatten(_over_rows(leaves, counts, group_size, kernel))
+    shapes = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in leaves]
+    layers = count_layers(shapes, stacked_leaves(stacked, structure.unflatten(shapes)))
+    return structure.unflatten(_over_rows(leaves, counts, layers, group_size, kernel))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _over_rows(leaves: Leaves, counts: Counts, group_size: int, kernel: KernelChoice) -> Leaves:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _over_rows(
+    leaves: Leaves, counts: Counts, layers: tuple[int, ...], group_size: int, kernel: KernelChoice
+) -> Leaves:
     def reduce(leaves: Leaves, counts: Counts) -> Leaves:
         rows = [_whole(leaf).reshape(len(leaf), -1) for leaf in leaves if leaf.size]
         if counts is not None:
             counts = _whole(counts)
             factors = member_factors(counts, group_size)[:, None]
             rows = [scale(x, factors) for x in rows]
-        reduced = iter(reduce_stacked(rows, counts, group_size, Reducer(kernel)))
+        kept = tuple(count for leaf, count in zip(leaves, layers, strict=True) if leaf.size)
+        reduced = iter(reduce_stacked(rows, counts, group_size, Reducer(kernel, layers=kept)))
         return [
             next(reduced).reshape(x.shape[1:]) if x.size else jnp.zeros(x.shape[1:], x.dtype)
             for x in leaves

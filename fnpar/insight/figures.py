@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnpar._trees import PyTree
+from fnpar.collectives import stacked_leaves
 from fnpar.insight.averages import Average
 from fnpar.insight.outliers import Scores
 from fnpar.rules import ratio
+from fnpar.strategies import Strategy
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +40,8 @@ class Insight:
         """`|adasum(x)|^2 / sum |x_i|^2` by the leaves' names; NaN where there is no figure.
 
         It is 1 for orthogonal inputs, and `1 / replicas` for equal ones of equal weight. In the
-        sum, each input is scaled by its weight over the largest weight.
+        sum, each input is scaled by its weight over the largest weight. A leaf that the rule has as
+        `stacked` has a figure for each layer, such as "blocks/w/3".
         """
         values = jnp.where(self.by_leaf.mass > 0, self.by_leaf.mean, jnp.nan)
         return dict(zip(self.names, values, strict=True))
@@ -69,9 +72,16 @@ class Insight:
         return record
 
 
-def start(params: PyTree, replicas: int, every: int) -> Insight:
-    """Before any measurement. The shapes do not depend on the strategy."""
-    names = _names(params)
+def start(params: PyTree, strategy: Strategy, replicas: int, every: int) -> Insight:
+    """Before any measurement. Of the strategy, only its rule's `stacked` changes the shapes."""
+    marks = stacked_leaves(strategy.rule.stacked if strategy.rule else None, params)
+    names: list[str] = []
+    for name, leaf, mark in zip(_names(params), jax.tree.leaves(params), marks, strict=True):
+        names += [f"{name}/{layer}" for layer in range(leaf.shape[0])] if mark else [name]
+    return _empty(tuple(names), replicas, every)
+
+
+def _empty(names: tuple[str, ...], replicas: int, every: int) -> Insight:
     return Insight(
         wait=jnp.int32(0),
         by_leaf=Average.empty(len(names)),
@@ -82,11 +92,13 @@ def start(params: PyTree, replicas: int, every: int) -> Insight:
     )
 
 
-def resize(insight: Insight, params: PyTree, replicas: int) -> Insight:
+def resize(insight: Insight, replicas: int) -> Insight:
     """Only the noise scale means the same for another set of replicas."""
     if replicas == len(insight.scores.named):
         return insight
-    return dataclasses.replace(start(params, replicas, insight.every), moments=insight.moments)
+    return dataclasses.replace(
+        _empty(insight.names, replicas, insight.every), moments=insight.moments
+    )
 
 
 def _names(params: PyTree) -> tuple[str, ...]:

@@ -70,7 +70,7 @@ def _measured(insight: Insight, step: Step, outcome: Outcome) -> Insight:
     by_leaf, moments = insight.by_leaf, insight.moments
     if outcome.exchange and rule and rule.adasum_group:
         weight = jnp.float32(1) if outcome.weight is None else outcome.weight
-        values = orthogonality(outcome.exchange, rule.adasum_group, weight, axes, step.number)
+        values = orthogonality(outcome.exchange, rule, weight, axes, step.number)
         by_leaf = by_leaf.after(values, jnp.isfinite(values), _ORTHOGONALITY_DECAY)
 
     own = sketch(jax.tree.leaves(step.grads), _SKETCH_WIDTH, step.number)

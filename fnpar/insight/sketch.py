@@ -16,9 +16,18 @@ Leaves = list[jax.Array]
 _LARGEST_FLATTENED = 16
 
 
-def squared_norm(x: jax.Array) -> jax.Array:
-    """In float32, whatever the dtype."""
-    return jnp.stack([jnp.sum(jnp.square(part)) for part in _real_parts(x)]).sum()
+def squared_norms(x: jax.Array, stacked: bool) -> jax.Array:
+    """A vector with that of each layer, in float32. A leaf that is not `stacked` is one layer."""
+    within = range(int(stacked), jnp.ndim(x))
+    total = jnp.stack([jnp.square(part).sum(within) for part in _real_parts(x)]).sum(0)
+    return _whole(total) if stacked else total[None]
+
+
+def sketches(x: jax.Array, stacked: bool, width: int, seed: jax.Array) -> jax.Array:
+    """A row for each layer, which is the sketch that it has as a leaf."""
+    if not stacked:
+        return sketch([x], width, seed)[None]
+    return _whole(jax.vmap(lambda layer: sketch([layer], width, seed))(x))
 
 
 def sketch(leaves: Leaves, width: int, seed: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnpar._trees import PyTree, map_per_replica
-from fnpar.collectives import Axes, AxisName, scale
+from fnpar.collectives import Axes, AxisName, Mask, scale
 from fnpar.kernels import KernelChoice
 
 
@@ -30,7 +30,7 @@ def inherit(state: PyTree, replicas: int) -> PyTree:
 class Rule:
     """Pure functions over explicit state that turn the replicas' trees into one.
 
-    `by_slices`, `on_shards`, `kernel` and `adasum_group` are experimental.
+    `by_slices`, `on_shards`, `kernel`, `adasum_group` and `stacked` are experimental.
 
     >>> import jax, fnpar
     >>> def combine(tree, state, *, axis_name, weight=None):
@@ -58,6 +58,7 @@ class Rule:
         kernel: The kernel that the rule asks for, if it uses one. Runs report it.
         adasum_group: If the result is Adasum of the means of groups of replicas, their size. It
             is 1 for plain Adasum.
+        stacked: The mask of the leaves whose layers the rule combines one by one, if it has one.
     """
 
     name: str
@@ -69,6 +70,7 @@ class Rule:
     on_shards: bool = True
     kernel: KernelChoice | None = None
     adasum_group: int | None = None
+    stacked: Mask = None
 
 
 def require_rule(rule: Any, role: str = "rule") -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -20,9 +20,11 @@ from fnpar.collectives import (
     Axes,
     AxisName,
     Counts,
+    Mask,
     adasum_of_leaves,
     require_floats,
     split_columns,
+    stacked_leaves,
 )
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule, all_weights, ratio, scaled
@@ -50,6 +52,8 @@ class Compressor(abc.ABC):
     min_size: int
     warmup_steps: int
     kernel: KernelChoice
+    stacked: Mask = None
+    """For Adasum. The `Axes` of an exchange say which of its leaves this marks."""
 
     def __post_init__(self) -> None:
         if self.combine not in ("mean", "adasum"):
@@ -87,6 +91,10 @@ class Compressor(abc.ABC):
     def pays_for(self, shape: tuple[int, ...]) -> bool:
         return True
 
+    def keeps_layers(self, shape: tuple[int, ...]) -> bool:
+        """Whether the exchange can tell the layers of a stack of this shape apart."""
+        return True
+
     def init_dense(self, shape: tuple[int, ...]) -> Any:
         return None
 
@@ -122,14 +130,17 @@ class Compressor(abc.ABC):
             kernel=self.kernel if uses_kernel or not by_mean else None,
         )
 
-    def _compresses(self, leaf: Any) -> bool:
-        return jnp.size(leaf) >= max(self.min_size, 1) and self.pays_for(jnp.shape(leaf))
+    def _compresses(self, leaf: Any, stacked: bool = False) -> bool:
+        shape = jnp.shape(leaf)
+        is_large = math.prod(shape) >= max(self.min_size, 1)
+        return is_large and self.pays_for(shape) and (not stacked or self.keeps_layers(shape))
 
     def _init(self, tree: PyTree) -> CompressedState:
         require_floats(tree, "A compressed rule")
+        marks = stacked_leaves(self.stacked, tree)
         states = {
-            name: (self.init if self._compresses(leaf) else self.init_dense)(jnp.shape(leaf))
-            for name, leaf in zip(_names(tree), jax.tree.leaves(tree), strict=True)
+            name: (self.init if self._compresses(leaf, mark) else self.init_dense)(jnp.shape(leaf))
+            for name, leaf, mark in zip(_names(tree), jax.tree.leaves(tree), marks, strict=True)
         }
         return CompressedState(jnp.int32(0), states)
 
@@ -154,7 +165,8 @@ class Compressor(abc.ABC):
         given, structure = flatten(tree)
         names = _names(tree)
         states = [state.leaves[name] for name in names]
-        large = [self._compresses(x) for x in given]
+        marks = stacked_leaves(self.stacked, tree)
+        large = list(map(self._compresses, given, marks))
         leaves = [
             x.astype(jnp.float32 if big else jnp.promote_types(x.dtype, jnp.float32))
             for x, big in zip(given, large, strict=True)
@@ -164,8 +176,11 @@ class Compressor(abc.ABC):
             leaves = scaled(leaves, ratio(jnp.asarray(weight, jnp.float32), counts.mean()))
             counts = None
 
-        def part(items: list[Any], big: bool) -> list[Any]:
+        def part(items: Sequence[Any], big: bool) -> list[Any]:
             return [item for item, flag in zip(items, large, strict=True) if flag == big]
+
+        def marking(big: bool) -> Axes:
+            return dataclasses.replace(axes, stacked=tuple(part(marks, big)))
 
         def typed(exchanged: Exchanged) -> Exchanged:
             return exchanged[0], map_per_replica(axes.varying, exchanged[1])
@@ -173,17 +188,19 @@ class Compressor(abc.ABC):
         def compressed(leaves: Leaves, states: list[Any]) -> Exchanged:
             step = state.step - self.warmup_steps
             exchange = self.exchange if counts is None else self._exchange_unequal
-            return typed(exchange(leaves, states, step, axes, counts) if leaves else ([], []))
+            return typed(
+                exchange(leaves, states, step, marking(True), counts) if leaves else ([], [])
+            )
 
-        def dense(leaves: Leaves, states: list[Any]) -> Exchanged:
-            return typed(self.exchange_dense(leaves, states, axes, counts))
+        def dense(leaves: Leaves, states: list[Any], big: bool = True) -> Exchanged:
+            return typed(self.exchange_dense(leaves, states, marking(big), counts))
 
         operands = axes.varying(part(leaves, True)), part(states, True)
         if self.warmup_steps:
             big = lax.cond(state.step >= self.warmup_steps, compressed, dense, *operands)
         else:
             big = compressed(*operands)
-        small = dense(part(leaves, False), part(states, False))
+        small = dense(part(leaves, False), part(states, False), big=False)
         sources = {True: zip(*big, strict=True), False: zip(*small, strict=True)}
         merged = [next(sources[flag]) for flag in large]
         results = [new.astype(x.dtype) for (new, _), x in zip(merged, given, strict=True)]

@@ -13,7 +13,7 @@ from fnpar import collectives, kernels
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.collectives import Axes, AxisName, require_floats
+from fnpar.collectives import Axes, AxisName, Mask, require_floats, stacked_leaves
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule, all_weights, ratio, scaled
 from fnpar.rules._compressed import Reduction
@@ -70,6 +70,7 @@ def adasum(
     kernel: KernelChoice = "auto",
     group_size: int = 1,
     bucket_bytes: int | None = None,
+    stacked: Mask = None,
     wire: Wire | None = None,
     min_size: int = 1024,
     warmup_steps: int = 0,
@@ -80,8 +81,9 @@ def adasum(
     by its weight over the largest weight. With a `group_size`, a group counts as its weighted mean,
     and weighs as much as its replicas together.
 
-    `kernel`, `group_size` and `bucket_bytes` are as in `fnpar.collectives.adasum`, and the other
-    arguments as in `mean`. `wire` does not work with `group_size` or `bucket_bytes`.
+    `kernel`, `group_size`, `bucket_bytes` and `stacked` are as in `fnpar.collectives.adasum`, and
+    the other arguments as in `mean`. `wire` does not work with `group_size` or `bucket_bytes`. Its
+    `min_size` and its scales apply to a stacked leaf as a whole.
     """
     kernels.require_known(kernel)
     positive_int("group_size", group_size)
@@ -93,30 +95,56 @@ def adasum(
                 f"wire={wire!r} has an exchange of its own, without group_size or bucket_bytes. "
                 "For groups: rules.two_level(rules.mean(), rules.adasum(wire=...), group_size=)."
             )
-        narrowed = _narrowed(wire, "adasum", min_size, warmup_steps, kernel)
-        return dataclasses.replace(narrowed, adasum_group=1)
+        narrowed = _narrowed(wire, "adasum", min_size, warmup_steps, kernel, stacked)
+        return dataclasses.replace(narrowed, adasum_group=1, stacked=stacked)
     _require_no_warm_up(warmup_steps)
+
+    def init(tree: PyTree) -> PyTree:
+        stacked_leaves(stacked, tree)  # Refuses a mask that does not fit, before the first step.
+        return ()
 
     def combine(
         tree: PyTree, state: PyTree, *, axis_name: AxisName, weight: jax.Array | None = None
     ) -> tuple[PyTree, PyTree]:
         combined = collectives.adasum(
-            tree, axis_name, kernel, group_size=group_size, bucket_bytes=bucket_bytes, weight=weight
+            tree,
+            axis_name,
+            kernel,
+            group_size=group_size,
+            bucket_bytes=bucket_bytes,
+            weight=weight,
+            stacked=stacked,
         )
         return combined, state
 
     name = "adasum" if group_size == 1 else f"adasum(group_size={group_size})"
-    return Rule(name=name, combine=combine, kernel=kernel, adasum_group=group_size)
+    return Rule(
+        name=name,
+        init=init,
+        combine=combine,
+        kernel=kernel,
+        adasum_group=group_size,
+        stacked=stacked,
+    )
 
 
 def _narrowed(
-    wire: Wire, combine: Reduction, min_size: int, warmup_steps: int, kernel: KernelChoice
+    wire: Wire,
+    combine: Reduction,
+    min_size: int,
+    warmup_steps: int,
+    kernel: KernelChoice,
+    stacked: Mask = None,
 ) -> Rule:
     if wire not in get_args(Wire):
         raise UsageError(f"wire={wire!r} must be one of {get_args(Wire)}, or None.")
     narrow = EightBit if wire == "int8" else functools.partial(Half, dtype=wire)
     compressor = narrow(
-        combine=combine, min_size=min_size, warmup_steps=warmup_steps, kernel=kernel
+        combine=combine,
+        min_size=min_size,
+        warmup_steps=warmup_steps,
+        kernel=kernel,
+        stacked=stacked,
     )
     return compressor.rule(wire, conserves=wire == "int8")
 

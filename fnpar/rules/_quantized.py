@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnpar._trees import PerReplica
-from fnpar.collectives import Axes, Counts, Reducer, plan, split_columns
+from fnpar.collectives import Axes, Counts, Reducer, count_layers, plan, split_columns
 from fnpar.kernels import Block, KernelChoice
 from fnpar.kernels import one_bit as one_bit_kernel
 from fnpar.rules._base import Rule
@@ -71,6 +71,9 @@ class Quantizer(Compressor):
     def pays_for(self, shape: tuple[int, ...]) -> bool:
         return _columns(shape)[0] > 2
 
+    def keeps_layers(self, shape: tuple[int, ...]) -> bool:
+        return _columns(shape)[0] % shape[0] == 0
+
     def init(self, shape: tuple[int, ...]) -> Residuals:
         rows, columns = _columns(shape)
         return Residuals(own_zeros(rows, columns), own_zeros(rows, -(-columns // 2)))
@@ -91,7 +94,7 @@ class Quantizer(Compressor):
             received = _deal([message for message, _ in sent], axes)
         with jax.named_scope("fnpar/reduce_owned"):
             decoded = [self.decode(m, len(x)) for m, x in zip(received, matrices, strict=True)]
-            totals = self._reduce_owned(decoded, axes, counts)
+            totals = self._reduce_owned(decoded, count_layers(leaves, axes.stacked), axes, counts)
             owned = [self._encode_owned(x, s, axes) for x, s in zip(totals, states, strict=True)]
         with jax.named_scope("fnpar/all_gather"):
             final = _collect([message for message, _ in owned], axes)
@@ -123,16 +126,17 @@ class Quantizer(Compressor):
         owner = jnp.pad(stripes, ((0, 0), (0, 0), (0, room - stripes.shape[2])))
         return Residuals(super().resize(state.sender, replicas), PerReplica(owner))
 
-    def _reduce_owned(self, decoded: Leaves, axes: Axes, counts: Counts) -> Leaves:
+    def _reduce_owned(
+        self, decoded: Leaves, layers: tuple[int, ...], axes: Axes, counts: Counts
+    ) -> Leaves:
         """From every replica's values of the columns that are owned on this device."""
         if self.combine == "mean":
             return [_sum_in_order(x) / axes.size for x in decoded]
         rows = [x.reshape(axes.size, -1) for x in decoded]
         sizes = tuple(x.shape[1] for x in rows)
-        block = Block((lax.concatenate(rows, 1),), sizes, jnp.dtype("float32"))
-        (row,) = Reducer(self.kernel, axes.devices).reduce(
-            [block], plan(axes.size, 1)[0].reductions, counts
-        )
+        reducer = Reducer(self.kernel, axes.devices, layers=layers)
+        block = Block((lax.concatenate(rows, 1),), reducer.sizes(sizes), jnp.dtype("float32"))
+        (row,) = reducer.reduce([block], plan(axes.size, 1)[0].reductions, counts)
         pairs = zip(split_columns(row, sizes), decoded, strict=True)
         return [flat.reshape(x.shape[1:]) for flat, x in pairs]
 

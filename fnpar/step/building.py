@@ -76,7 +76,7 @@ class Recipe:
             seed=values.seed,
             health=Health(jnp.int32(0), jnp.int32(0), jnp.int32(-1)),
             loss_scale=initial_scale(self.precision),
-            insight=insights.start(params, replicas, every) if every else None,
+            insight=insights.start(params, self.strategy, replicas, every) if every else None,
             local_model_state=own,
             strategy=self.strategy,
             layout=self.layout,

@@ -331,7 +331,7 @@ class TrainState:
             return dataclasses.replace(self, insight=None)
         if self.insight:
             return self
-        new = insights.start(self.params, self.replicas, every)
+        new = insights.start(self.params, self.strategy, self.replicas, every)
         new = jax.tree.map(lambda x: place(np.asarray(x), self.layout.replicated), new)
         return dataclasses.replace(self, insight=new)
 
@@ -421,7 +421,7 @@ def _resize(state: TrainState, replicas: int) -> TrainState:
         state = dataclasses.replace(state, local_model_state=own)
     rest = inherit(dataclasses.replace(state, strategy_state=None), replicas)
     strategy_state = state.strategy.resize(state.strategy_state, replicas)
-    insight = insights.resize(state.insight, state.params, replicas) if state.insight else None
+    insight = insights.resize(state.insight, replicas) if state.insight else None
     return dataclasses.replace(rest, strategy_state=strategy_state, insight=insight, layout=layout)
 
 

@@ -15,7 +15,7 @@ from fnpar import rules
 from fnpar._checks import fraction, is_number, positive_int, whole_number
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.collectives import Axes, AxisName
+from fnpar.collectives import Axes, AxisName, Mask
 from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule
 from fnpar.strategies._base import Strategy, Update, as_optimizer
@@ -37,14 +37,18 @@ def adasum(
     kernel: KernelChoice = "auto",
     group_size: int = 1,
     bucket_bytes: int | None = None,
+    stacked: Mask = None,
 ) -> Strategy:
     """Horovod's Adasum: each replica steps its own optimizer, and the steps are combined.
 
     Keep the learning rate and the weight decay that suit one replica.
 
     `period` and `outer` are those of `local`; the other options, of `fnpar.collectives.adasum`.
+    For a model that scans over its layers, mark their leaves with `stacked`.
     """
-    rule = rules.adasum(kernel=kernel, group_size=group_size, bucket_bytes=bucket_bytes)
+    rule = rules.adasum(
+        kernel=kernel, group_size=group_size, bucket_bytes=bucket_bytes, stacked=stacked
+    )
     return local(optimizer, rule, period, outer)
 
 

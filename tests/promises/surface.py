@@ -34,7 +34,7 @@ INTERNAL = {
     },
     "Strategy": {"__init__", "init", "kernel", "local_params", "resize"}
     | {"progress", "synchronize", "update"},
-    "Rule": {"adasum_group", "by_slices", "kernel", "on_shards"},
+    "Rule": {"adasum_group", "by_slices", "kernel", "on_shards", "stacked"},
     "StepReport": {"__init__"},
     "Stopped": {"__init__"},
     "Insight": {"__init__", "by_leaf", "every", "moments", "names", "scores", "wait"},

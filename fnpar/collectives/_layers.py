@@ -1,0 +1,77 @@
+"""Which leaves are stacks of layers, as a model that scans over its layers holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree
+
+Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree]
+"""A prefix of a tree whose leaves are booleans, or a function from the tree to one, or None."""
+
+_REMEDY = (
+    "Give True or False for each leaf or subtree, such as {'blocks': True, 'embed': False}, or a "
+    "function of the tree that does."
+)
+
+
+def stacked_leaves(stacked: Mask, tree: PyTree) -> tuple[bool, ...]:
+    """For each leaf of `tree`, whether the mask marks it.
+
+    Paths are compared by their names, so that a plain dictionary fits Flax's containers too.
+    """
+    if stacked is None:
+        return (False,) * len(jax.tree.leaves(tree))
+    # A mask in the shape of a model can be called too, if the model can.
+    is_function = callable(stacked) and all(map(callable, jax.tree.leaves(stacked)))
+    marks = _marks(stacked(tree) if is_function else stacked)
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: not jax.tree.leaves(node))
+    paths = {_names(path[:end]) for path, _ in nodes for end in range(len(path) + 1)}
+    if unknown := [path for path in marks if path not in paths]:
+        raise UsageError(f"stacked has {_shown(unknown[0])}, which the tree lacks. {_REMEDY}")
+    return tuple(
+        _is_marked(_names(path), leaf, marks) for path, leaf in jax.tree.leaves_with_path(tree)
+    )
+
+
+def count_layers(leaves: Sequence[Any], stacked: Sequence[bool]) -> tuple[int, ...]:
+    """The layers in each leaf. `stacked` may be empty if none is a stack."""
+    marks = stacked or [False] * len(leaves)
+    return tuple(x.shape[0] if mark else 1 for x, mark in zip(leaves, marks, strict=True))
+
+
+def _marks(mask: PyTree) -> dict[tuple[str, ...], bool]:
+    marks = {}
+    for path, mark in jax.tree.leaves_with_path(mask):
+        if not isinstance(mark, bool | np.bool_):
+            raise UsageError(
+                f"stacked has {mark!r} at {_shown(_names(path))}, which is not a boolean. {_REMEDY}"
+            )
+        marks[_names(path)] = bool(mark)
+    return marks
+
+
+def _is_marked(path: tuple[str, ...], leaf: Any, marks: dict[tuple[str, ...], bool]) -> bool:
+    found = [marks[path[:end]] for end in range(len(path) + 1) if path[:end] in marks]
+    if not found:
+        raise UsageError(f"stacked says nothing of the leaf {_shown(path)}. {_REMEDY}")
+    if found[0] and not jnp.shape(leaf):
+        raise UsageError(
+            f"stacked marks the leaf {_shown(path)}, but that is a scalar, with no leading axis of "
+            "layers. Mark it False."
+        )
+    return found[0]
+
+
+def _names(path: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _shown(path: tuple[str, ...]) -> str:
+    return repr("/".join(path)) if path else "(the root)"
