@@ -28,7 +28,7 @@ from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
 from fnpar.collectives._schedule import Reduction, Stage, plan
 from fnpar.collectives._shards import on_shards
 from fnpar.collectives._slices import Reducer
-from fnpar.kernels import Block, KernelChoice
+from fnpar.kernels import KernelChoice
 
 # Up to this many bytes over all replicas, one round of latency outweighs the redundant traffic,
 # and every device simply gathers everything.
@@ -188,7 +188,7 @@ def _gather(
         grid = rows.reshape(*map(lax.axis_size, arrived), -1)
         rows = grid.transpose(*map(arrived.index, axes.names), -1).reshape(rows.shape)
     widths = [leaf.shape[1] for leaf in leaves]
-    block = Block((rows,), reducer.sizes(widths), leaves[0].dtype)
+    block = reducer.block([rows], widths, leaves[0].dtype)
     (row,) = reducer.reduce([block], plan(axes.size, 1, group_size)[0].reductions, counts)
     return buckets.split_columns(from_wire(row, block.dtype), widths)
 
@@ -227,7 +227,7 @@ def _swap(leaves: Leaves, counts: Counts, partners: Devices, reducer: Reducer) -
         mine = lax.concatenate(leaves, 1)
         theirs = partners.swap(to_wire(mine))
     with jax.named_scope("fnpar/pair"):
-        block = Block((mine, theirs), reducer.sizes(widths), mine.dtype)
+        block = reducer.block([mine, theirs], widths, mine.dtype)
         swapped = partners.index() == 1
         if counts is not None:
             counts = jnp.where(swapped, counts[::-1], counts)
@@ -252,7 +252,7 @@ def _deal(
         dealt = group.all_to_all(parts)
     # XLA's CPU all-to-all fills a buffer for each sender, and joining them would be one more copy.
     pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, dealt.shape[2]),)
-    (row,) = reducer.reduce([Block(pieces, reducer.sizes(widths), dtype)], reductions, counts[0])
+    (row,) = reducer.reduce([reducer.block(pieces, widths, dtype)], reductions, counts[0])
     if later:
         slices = buckets.split_columns(from_wire(row, dtype), widths)
         row = lax.concatenate(_deal(slices, counts[1:], later, devices, reducer), 0)

@@ -42,7 +42,7 @@ def on_shards(function: Callable[..., Leaves], leaves: Leaves, axes: Axes, *whol
         results = list(shards)
         for names in dict.fromkeys(split):
             alike = [i for i, own in enumerate(split) if own == names]
-            marks = tuple(stacked[i] for i in alike)
+            marks = tuple(stacked[i] for i in alike) if axes.stacked else ()
             inner = dataclasses.replace(axes, leaves=(), shards=names, stacked=marks)
             combined = function([shards[i] for i in alike], inner, *whole)
             for i, result in zip(alike, combined, strict=True):

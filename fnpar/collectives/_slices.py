@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from fnpar import kernels
 from fnpar.collectives._buckets import from_wire
@@ -31,10 +32,9 @@ class Reducer:
     layers: tuple[int, ...] = ()
     """How many layers of one size lie side by side in each of the leaves at hand."""
 
-    def sizes(self, widths: Sequence[int]) -> tuple[int, ...]:
-        """For a block that packs leaves of these widths. To the kernels, each layer is a leaf."""
-        pairs = zip(widths, self.layers, strict=True)
-        return tuple(width // count for width, count in pairs for _ in range(count))
+    def block(self, pieces: Sequence[jax.Array], widths: Sequence[int], dtype: DTypeLike) -> Block:
+        """The leaves at hand side by side. To the kernels, each of their layers is a leaf."""
+        return _packed(pieces, widths, self.layers, dtype)
 
     def reduce(
         self, blocks: Sequence[Block], reductions: Sequence[Reduction], counts: Counts
@@ -49,7 +49,7 @@ class Reducer:
                     results = kernels.adasum(blocks, counts, group=run, kernel=self.kernel)
             else:
                 results = self._adasum_of_parts(blocks, run, counts)
-            blocks = [Block((x,), b.sizes, b.dtype) for x, b in zip(results, blocks, strict=True)]
+            blocks = [block.holding(x) for x, block in zip(results, blocks, strict=True)]
             counts = None if counts is None else carried(counts, reduction)
         return [lax.concatenate(block.pieces, 0) for block in blocks]
 
@@ -57,7 +57,7 @@ class Reducer:
         self, leaves: Sequence[jax.Array], reductions: Sequence[Reduction], counts: Counts
     ) -> list[jax.Array]:
         blocks = [
-            Block((leaf,), (leaf.shape[1] // count,) * count, leaf.dtype)
+            _packed([leaf], [leaf.shape[1]], [count], leaf.dtype)
             for leaf, count in zip(leaves, self.layers, strict=True)
         ]
         return self.reduce(blocks, reductions, counts) if blocks else []
@@ -106,6 +106,14 @@ def sum_rows(rows: jax.Array) -> jax.Array:
     return functools.reduce(jnp.add, odd, rows)[0]
 
 
+def _packed(
+    pieces: Sequence[jax.Array], widths: Sequence[int], layers: Sequence[int], dtype: DTypeLike
+) -> Block:
+    pairs = zip(widths, layers, strict=True)
+    sizes = tuple(width // count for width, count in pairs for _ in range(count))
+    return Block(tuple(pieces), sizes, dtype, is_stack=len(layers) == 1 and layers[0] > 1)
+
+
 def _mean_of_runs(block: Block, run: int) -> jax.Array:
     wide = jnp.promote_types(block.dtype, jnp.float32)
     pieces = [from_wire(piece, block.dtype).astype(wide) for piece in block.pieces]
@@ -130,4 +138,4 @@ def _runs(block: Block, run: int) -> list[Block]:
         return [block]
     rows = lax.concatenate(block.pieces, 0)
     rows = jnp.pad(rows, ((0, -len(rows) % run), (0, 0)))
-    return [Block((x,), block.sizes, block.dtype) for x in jnp.split(rows, len(rows) // run)]
+    return [block.holding(x) for x in jnp.split(rows, len(rows) // run)]

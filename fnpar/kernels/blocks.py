@@ -24,11 +24,18 @@ class Block:
             or the unsigned integer type of that width. Results have the type of the first.
         sizes: The number of columns of each leaf; they add up to `m`.
         dtype: What the bits mean: float32, bfloat16, float16 or float64.
+        is_stack: Whether the leaves are the layers of one array, and so of one size. The portable
+            path then reshapes the rows, as a stack may be too long for 32-bit offsets.
     """
 
     pieces: tuple[jax.Array, ...]
     sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: DTypeLike = dataclasses.field(metadata={"static": True})
+    is_stack: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def holding(self, *pieces: jax.Array) -> Block:
+        """The same leaves with other rows."""
+        return dataclasses.replace(self, pieces=pieces)
 
     @property
     def rows(self) -> int:
@@ -55,7 +62,10 @@ def weight_words(rows: int) -> int:
 
 def checked(blocks: Sequence[Block]) -> list[Block]:
     """`blocks` with hashable, canonical fields. Raises ValueError if they do not fit together."""
-    blocks = [Block(tuple(b.pieces), tuple(map(int, b.sizes)), np.dtype(b.dtype)) for b in blocks]
+    blocks = [
+        Block(tuple(b.pieces), tuple(map(int, b.sizes)), np.dtype(b.dtype), b.is_stack)
+        for b in blocks
+    ]
     for index, block in enumerate(blocks):
         dtype = np.dtype(block.dtype)
         if dtype not in DTYPES:
@@ -64,6 +74,8 @@ def checked(blocks: Sequence[Block]) -> list[Block]:
             )
         if min(block.sizes, default=0) < 0:
             raise ValueError(f"Block {index} has a negative size among {block.sizes}.")
+        if block.is_stack and len(set(block.sizes)) != 1:
+            raise ValueError(f"Block {index} is a stack, but its sizes {block.sizes} differ.")
         columns, wire = sum(block.sizes), np.dtype(f"u{dtype.itemsize}")
         for piece in block.pieces:
             if piece.ndim != 2 or piece.shape[1] != columns or piece.dtype not in (dtype, wire):

@@ -123,14 +123,13 @@ def _in_groups(block: Block, group: int) -> Block:
     """Gives the block a leading axis of groups. Rows of zeros, which change nothing, fill it."""
     groups = -(-block.rows // group)
     rows = jnp.pad(_rows(block), ((0, groups * group - block.rows), (0, 0)))
-    return Block((rows.reshape(groups, group, block.columns),), block.sizes, block.dtype)
+    return block.holding(rows.reshape(groups, group, block.columns))
 
 
 @jax.jit
 def _in_order(block: Block, swapped: jax.Array) -> Block:
     mine, theirs = (_view(piece, block.pieces[0].dtype) for piece in block.pieces)
-    pieces = jnp.where(swapped, theirs, mine), jnp.where(swapped, mine, theirs)
-    return Block(pieces, block.sizes, block.dtype)
+    return block.holding(jnp.where(swapped, theirs, mine), jnp.where(swapped, mine, theirs))
 
 
 @jax.jit
@@ -225,6 +224,8 @@ def _block_gram(block: Block, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     rows = _rows(block).astype(dtype)
     if len(block.sizes) == 1 or not block.columns:
         return _scaled_gram(lax.broadcast(rows, [len(block.sizes)]))
+    if block.is_stack:
+        return _scaled_gram(_layers(rows, block))
     octaves = list(_windows(block.sizes))
     parts = [_scaled_gram(_masked(w.read(rows), w.spans)) for w in octaves]
     order = np.argsort(np.concatenate([w.leaves for w in octaves]))
@@ -279,6 +280,8 @@ def _block_sum(factors: jax.Array, block: Block) -> jax.Array:
         total = rows[0]
     elif len(block.sizes) == 1:
         total = lax.squeeze(_combine(factors, lax.expand_dims(rows, [0])), [0])
+    elif block.is_stack:
+        total = _combine(factors, _layers(rows, block)).reshape(-1)
     else:
         # Where windows overlap, all but one add zero, so the order of the additions is immaterial.
         total = lax.full_like(rows, 0, shape=[block.columns])
@@ -321,6 +324,11 @@ def _working_dtype(block: Block) -> np.dtype:
 
 def _rows(block: Block) -> jax.Array:
     return lax.concatenate([_view(piece, block.dtype) for piece in block.pieces], 0)
+
+
+def _layers(rows: jax.Array, stack: Block) -> jax.Array:
+    """`[layers, n, size]`."""
+    return rows.reshape(len(rows), len(stack.sizes), -1).swapaxes(0, 1)
 
 
 def _view(array: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -14,7 +14,7 @@ from jax import lax
 
 from fnpar._trees import PerReplica
 from fnpar.collectives import Axes, Counts, Reducer, count_layers, plan, split_columns
-from fnpar.kernels import Block, KernelChoice
+from fnpar.kernels import KernelChoice
 from fnpar.kernels import one_bit as one_bit_kernel
 from fnpar.rules._base import Rule
 from fnpar.rules._compressed import (
@@ -135,7 +135,7 @@ class Quantizer(Compressor):
         rows = [x.reshape(axes.size, -1) for x in decoded]
         sizes = tuple(x.shape[1] for x in rows)
         reducer = Reducer(self.kernel, axes.devices, layers=layers)
-        block = Block((lax.concatenate(rows, 1),), reducer.sizes(sizes), jnp.dtype("float32"))
+        block = reducer.block([lax.concatenate(rows, 1)], sizes, jnp.dtype("float32"))
         (row,) = reducer.reduce([block], plan(axes.size, 1)[0].reductions, counts)
         pairs = zip(split_columns(row, sizes), decoded, strict=True)
         return [flat.reshape(x.shape[1:]) for flat, x in pairs]

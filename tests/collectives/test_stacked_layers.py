@@ -87,6 +87,13 @@ def test_the_program_does_not_grow_with_the_layers():
     assert lines(5) == lines(97)
 
 
+def test_the_portable_path_reads_a_stack_without_gathers_or_scatters():
+    combine = jax.jit(lambda x: adasum_stacked(x, "xla", stacked=True))
+    text = combine.lower(np.zeros((2, 3, 1000), np.float32)).as_text()
+    assert not [x for x in text.splitlines() if "x3000xf32" in x and ".gather" in x]
+    assert "scatter" not in text
+
+
 def test_a_dictionary_fits_flaxs_containers_and_may_name_what_is_empty():
     state = nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
     assert stacked_leaves({"kernel": True, "bias": False}, state) == (False, True)

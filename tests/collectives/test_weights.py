@@ -53,7 +53,7 @@ def few_leaves(replicas):
     [
         (2, 1, 1, "native"),  # A swap.
         (8, 3, 1, "native"),  # Several runs of dealt rows.
-        (6, 2, 4, "native"),  # Groups over devices, then a second stage.
+        *slow((6, 2, 4, "native")),  # Groups over devices, then a second stage.
         *slow((2, 1, 1, "xla"), (3, 1, 1, "xla"), (8, 3, 1, "xla"), (1, 21, 1, "xla")),
         *slow(*((*x, "native") for x in [(1, 1, 1), (2, 4, 1), (12, 1, 1), (12, 3, 1), (3, 7, 1)])),
         *slow(*((*x, "native") for x in [(6, 1, 3), (2, 3, 2), (8, 1, 2), (4, 1, 4), (2, 4, 4)])),
@@ -120,7 +120,7 @@ def test_the_formula_holds_down_to_a_weight_of_zero(kernel, seed, weights, fadin
     assert_close(of_seven(rows, weights, kernel), without)
 
 
-@KERNELS
+@pytest.mark.parametrize("kernel", ["native", *slow("xla")])
 def test_equal_weights_change_no_bit_and_none_give_zero(kernel):
     rows = np.random.default_rng(0).normal(1, 1, (7, 8)).astype(np.float32)
     assert_same_bits(of_seven(rows, [0.3] * 7, kernel), adasum_stacked(rows, kernel))

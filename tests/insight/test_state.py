@@ -79,7 +79,8 @@ def test_checkpoints_restore_with_it_on_or_off_and_resized(measured, tmp_path):
     ],
 )
 def test_every_leaf_has_a_name_of_its_own(params, names):
-    assert list(insight.start(params, 4, 8).orthogonality) == names
+    strategy = strategies.mean(optax.sgd(1.0))
+    assert list(insight.start(params, strategy, 4, 8).orthogonality) == names
 
 
 @pytest.mark.parametrize(

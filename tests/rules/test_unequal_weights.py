@@ -33,7 +33,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", ["top_k", "power_sgd", "int8", *slow(*list(CASES)[3:])])
+@pytest.mark.parametrize("name", ["power_sgd", *slow(*(x for x in CASES if x != "power_sgd"))])
 def test_what_loses_nothing_gives_the_weighted_adasum(name):
     rule, make, tolerance = CASES[name]
     tree = {"matrix": make(0), "small": normal(5, 4, 7)}
