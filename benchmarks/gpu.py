@@ -29,8 +29,6 @@ from fnpar.kernels import library  # noqa: E402
 from tests import reference  # noqa: E402
 from tests.kernels import support  # noqa: E402
 
-TARGET = 0.8  # of the copy's bandwidth
-
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -139,9 +137,9 @@ def seconds(function, *operands, calls=50):
 def benchmark(*, shrink):
     large = jnp.ones(2**28 // shrink, jnp.float32)
     copy = 2 * large.nbytes / seconds(jax.jit(jnp.negative), large)
-    print(f"\ncopy: {copy / 1e9:.0f} GB/s, read plus written; target {TARGET:.0%} of it")
+    print(f"\ncopy: {copy / 1e9:.0f} GB/s, read plus written")
     print("Adasum's bytes are two reads of every row and one write.\n")
-    print(f"{'input':<28}{'rows':>5}{'ms':>9}{'GB/s':>8}{'of copy':>9}{'':>8}{'portable ms':>12}")
+    print(f"{'input':<28}{'rows':>5}{'ms':>9}{'GB/s':>8}{'of copy':>9}{'portable ms':>12}")
     trees = {"one leaf": [25 * 2**20], "ResNet-50": [int(np.prod(s)) for s in resnet50()]}
     for name, sizes in trees.items():
         for dtype in (jnp.float32, jnp.bfloat16):
@@ -155,7 +153,7 @@ def benchmark(*, shrink):
                 portable = jax.jit(functools.partial(kernels.adasum, kernel="xla"))
                 print(
                     f"{f'{name}, {values.dtype}':<28}{rows:>5}{taken * 1e3:>9.3f}{rate / 1e9:>8.0f}"
-                    f"{rate / copy:>9.0%}{'met' if rate >= TARGET * copy else 'missed':>8}"
+                    f"{rate / copy:>9.0%}"
                     f"{seconds(portable, blocks, calls=2) * 1e3:>12.3f}"
                 )
 

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import fnpar
 from benchmarks.speed.inputs import resnet50
-from fnpar.collectives._traffic import count
+from fnpar.collectives._traffic import count_traffic
 from tests import hlo
 
 
@@ -40,7 +40,7 @@ def main(sizes):
         text = traced.lower().compile().as_text()
         seconds = time.perf_counter() - start
         share = hlo.bytes_sent(text) / (2 * (devices - 1) / devices * tree_bytes)
-        rounds = count(traced.jaxpr, mesh.shape).rounds
+        rounds = count_traffic(traced.jaxpr, mesh.shape).rounds
         print(f"{devices:7}  {rounds:6}  {share:26.3f}  {seconds:9.1f}", flush=True)
 
 

@@ -8,6 +8,7 @@ when rank 0 goes without that wait, JAX aborts the others. There are two ways ro
   success, and treats both alike. It says that it has finished, and all ranks `part`: they
   disconnect from the coordinator, so that each can exit when it likes. The starter sees the true
   code. The others go on with work of their own, and fail if they need the rank that has left.
+  After an agreed stop the code is known to be no failure, so ranks part only when all are done.
 """
 
 import atexit

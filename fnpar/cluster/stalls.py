@@ -23,6 +23,7 @@ class Pulse(NamedTuple):
         finished: Whether its program has ended, and its devices have done all that it dispatched.
         place: The line that its main thread is at, if the judge has asked.
         running: Steps that it has dispatched and its devices have not finished.
+        stopped: Whether it has taken part in a stop that all ranks agreed on.
     """
 
     serial: int = 0
@@ -33,6 +34,7 @@ class Pulse(NamedTuple):
     finished: bool = False
     place: str = "an unknown place"
     running: int = 0
+    stopped: bool = False
 
     @property
     def position(self) -> tuple[int, int, bool]:
@@ -126,7 +128,9 @@ class Judge:
         steps = min(pulse.steps for pulse in pulses if pulse.finished)
         busy = any(not pulse.finished for pulse in pulses)
         overtaken = any(pulse.steps > steps for pulse in pulses)
-        if busy and not overtaken and now - self._first_finish < PARTING_SECONDS:
+        # After a stop ranks exit with 143, for which a starter would kill those still at work.
+        linger = all(pulse.stopped and not pulse.waiting for pulse in pulses)
+        if busy and not overtaken and (linger or now - self._first_finish < PARTING_SECONDS):
             return None
         return Parting([r for r, p in enumerate(pulses) if p.finished and p.steps == steps], steps)
 

@@ -46,7 +46,8 @@ def init(
         cpu_devices: The number of CPU devices in this process. It is ignored on an accelerator,
             if JAX has been given a number already, and once JAX has started.
         tune_allocator: Whether, on a CPU, to make `malloc` keep freed memory, which spares large
-            exchanges their page faults. `FNPAR_TUNE_ALLOCATOR=0` turns it off too.
+            exchanges their page faults. The process then stays as large as it has ever been.
+            `FNPAR_TUNE_ALLOCATOR=0` turns it off too.
         stall_timeout: How many seconds the ranks wait for one that is silent or stuck, before all
             exit with an error. The default is `FNPAR_STALL_TIMEOUT`, or else 60. `math.inf` waits
             for ever.

@@ -112,6 +112,7 @@ class _Watch:
     _leader_count: int = 0
     _leader_heard: float = 0.0
     _last_idle: float = 0.0
+    _pending: list[Any] = dataclasses.field(default_factory=list)
 
     def report(self) -> None:
         if session.ending.parting:
@@ -151,6 +152,7 @@ class _Watch:
         waits, excused = bool(own.waits), bool(own.excuses) and not own.meeting
         running = sum(not output.is_ready() for output in list(own.outputs))
         pulse = Pulse(self._count, own.steps, own.calls, waits, excused, finished, running=running)
+        pulse = pulse._replace(stopped=session.stops.last_signal is not None)
         # Only when needed: Python 3.11 may hand out freed frames of a thread that is running.
         return pulse._replace(place=_place()) if self.judge.suspicious else pulse
 
@@ -158,8 +160,12 @@ class _Watch:
         """An accelerator's collective may wait for ever for a rank that has left."""
         import jax
 
-        shared = (array for array in jax.live_arrays() if not array.is_fully_addressable)
-        if not session.progress.waits and all(array.is_ready() for array in shared):
+        # A CPU's fails by itself. Arrays that come and go are the rank's own work.
+        arrays = [] if jax.default_backend() == "cpu" else jax.live_arrays()
+        pending = [x for x in arrays if not x.is_fully_addressable and not x.is_ready()]
+        lasting = any(x is earlier for x in pending for earlier in self._pending)
+        self._pending = pending
+        if not session.progress.waits and not lasting:
             self._last_idle = self._clock
         stuck = self._clock - self._last_idle >= self.judge.timeout
         if stuck or session.progress.steps > parting.steps:

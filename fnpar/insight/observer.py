@@ -86,6 +86,7 @@ def _measured(insight: Insight, step: Step, outcome: Outcome) -> Insight:
 
     if step.strategy.period == 1:  # Or the gradients would belong to different parameters.
         active = jnp.sum(examples > 0)
+        # Unbiased for any counts of examples: sum b |g - mean|^2 / (K - 1), and what that leaves.
         noise = scatters.sum() / (active - 1)
         values = jnp.stack([noise, jnp.sum(mean**2) - noise / examples.sum()])
         moments = moments.after(values, (active > 1) & jnp.isfinite(values).all(), _NOISE_DECAY)

@@ -144,7 +144,27 @@ def test_a_rank_that_succeeds_does_its_part_and_leaves_the_other_in_peace(start,
 
 
 @slow
-def test_after_a_stop_one_rank_may_go_on_for_long(start):
+def test_a_rank_may_compute_on_shared_arrays_for_long_after_another_has_left(start):
+    program = python("""
+        import fnpar, jax, numpy as np
+        fnpar.init(stall_timeout=5)
+        whole = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P())
+        w = jax.make_array_from_process_local_data(whole, np.eye(300, dtype=np.float32))
+        sample = jax.jit(lambda w: jax.lax.fori_loop(0, 300, lambda _, x: jax.nn.tanh(x @ w), w))
+        end = time.monotonic() + 12
+        while RANK == 0 and time.monotonic() < end:
+            result = sample(w)
+            result.block_until_ready()
+        print("done")
+    """)
+    assert len(start.launch("-n 2 --max-restarts 0", *program).exits_with(0).find("done")) == 2
+
+
+@slow
+@pytest.mark.parametrize("starter", ["launch", "mpirun"])
+def test_after_a_stop_one_rank_may_go_on_for_long(start, starter):
+    if starter == "mpirun" and not shutil.which("mpirun"):
+        pytest.skip("needs Open MPI's mpirun")
     program = python("""
         import itertools, fnpar
         from fnpar.cluster import agreement, preemption
@@ -160,7 +180,10 @@ def test_after_a_stop_one_rank_may_go_on_for_long(start):
             print("report written")
         sys.exit(143)
     """)
-    assert "report written" in start.launch("-n 2", *program).exits_with(143).output
+    job = (
+        start.launch("-n 2", *program) if starter == "launch" else start(*MPIRUN.split(), *program)
+    )
+    assert "report written" in job.exits_with(143).output
 
 
 def test_a_lone_rank_with_a_mistake_is_not_restarted_and_cleans_up(start):

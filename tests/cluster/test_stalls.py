@@ -70,6 +70,13 @@ def test_ranks_part_soon_after_one_has_finished(pulses, when, ranks):
     assert watch(pulses) == (when, Parting(ranks, 5))
 
 
+def test_after_a_stop_ranks_part_only_when_all_are_done_or_one_needs_another():
+    done, busy, waits = (x._replace(stopped=True) for x in (DONE, Pulse(steps=5), WAITS))
+    assert watch([busy, done]) == (None, None)
+    assert watch([done, done]) == (0, Parting([0, 1], 5))
+    assert watch([waits, done]) == (2, Parting([1], 5))
+
+
 @pytest.mark.parametrize(("other", "asks"), [(WAITS, True), (Pulse(steps=5), False)])
 def test_places_are_asked_for_only_before_a_verdict(other, asks):
     judge, asked = Judge(2, TIMEOUT), []

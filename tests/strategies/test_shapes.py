@@ -46,19 +46,14 @@ def by_largest(rows, w):
     return (rows.T * w / w.max()).T
 
 
-def grouped_adasum(rows, w):
-    means = [weighted_mean(rows[i : i + 2], w[i : i + 2]) for i in (0, 2)]
-    return reference.adasum(by_largest(np.array(means), w.reshape(2, 2).sum(1)))
-
-
 @pytest.mark.parametrize("shape", [strategies.synchronous, strategies.local])
 @pytest.mark.parametrize(
     ("rule", "expected"),
     [
         (rules.mean(), weighted_mean),
         (rules.sum(), lambda rows, w: by_largest(rows, w).sum(0)),
-        (rules.adasum(), lambda rows, w: reference.adasum(by_largest(rows, w))),
-        (rules.adasum(group_size=2), grouped_adasum),
+        (rules.adasum(), reference.weighted_adasum),
+        (rules.adasum(group_size=2), lambda rows, w: reference.weighted_adasum(rows, w, 2)),
     ],
     ids=["mean", "sum", "adasum", "grouped"],
 )

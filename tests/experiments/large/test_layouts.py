@@ -35,7 +35,7 @@ def test_a_replica_that_spans_two_processes(tmp_path):
     assert first["over_ideal_share"] < 1.15
 
     run = runs.tiny(*two_ranks.METHOD, replicas=2)
-    expected = run.train(run.start())
+    expected = run.train(run.start(), two_ranks.STEPS)
     with fnpar.Checkpointer(tmp_path / "checkpoints") as checkpoints:
         state = checkpoints.restore(run.shapes)
     assert runs.difference(runs.on_host(state.params), runs.on_host(expected.params)) < 1e-4

@@ -10,7 +10,7 @@ import fnpar
 from fnpar.loop.consistency import check_drift, tree_sha256
 from tests.experiments.large import runs
 
-METHOD = ("adasum", "lamb")
+METHOD, STEPS = ("adasum", "lamb"), 5
 
 
 def evaluate(run, state):
@@ -21,9 +21,9 @@ def evaluate(run, state):
 def main(folder):
     fnpar.init(cpu_devices=1)
     run = runs.tiny(*METHOD, model=2, replicas=2)
-    state = run.train(run.start())
+    state = run.train(run.start(), STEPS)
     assert not any(x.is_fully_addressable for x in jax.tree.leaves(state.params))
-    check_drift(state.params["tokens"], state.mesh, 20)
+    check_drift(state.params["tokens"], state.mesh, STEPS)
     with fnpar.Checkpointer(folder / "checkpoints") as checkpoints:
         checkpoints.save(state)
     result = {"sha256": tree_sha256(state.params), "eval": evaluate(run, state)}
