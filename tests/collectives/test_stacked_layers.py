@@ -51,7 +51,7 @@ def on_devices(devices, rows, **options):
 @pytest.mark.parametrize(
     ("devices", "rows", "group_size", "kernel"),
     [
-        (2, 1, 1, "native"),
+        *slow((2, 1, 1, "native")),
         (6, 2, 4, "native"),
         *slow((2, 1, 1, "xla"), (6, 2, 4, "xla"), (8, 3, 1, "xla"), (1, 5, 1, "xla")),
         *slow((8, 3, 1, "native"), (3, 7, 1, "native"), (2, 4, 1, "native"), (12, 3, 1, "native")),
@@ -68,7 +68,7 @@ def test_a_small_tree_is_gathered():
     assert_by_layer(one_copy(on_devices(3, 1)((tree, None))), tree)
 
 
-@pytest.mark.parametrize("kernel", ["native", "xla"])
+@pytest.mark.parametrize("kernel", [*slow("native"), "xla"])
 def test_a_function_sees_one_replicas_tree(kernel):
     def mask(tree):
         assert tree["embed"].shape == (3, 11)

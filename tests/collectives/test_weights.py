@@ -129,7 +129,7 @@ def test_equal_weights_change_no_bit_and_none_give_zero(kernel):
         assert np.isnan(of_seven(rows, [bad] + [1] * 6, kernel)).all()
 
 
-@pytest.mark.parametrize("kernel", ["native", *slow("xla")])
+@pytest.mark.parametrize("kernel", slow("native", "xla"))
 def test_equal_weights_give_horovods_result(kernel):
     cases = {k: v for k, v in reference.horovod_cases(8).items() if v[0].dtype == np.float32}
     tree = {name: inputs for name, (inputs, _) in cases.items()}
