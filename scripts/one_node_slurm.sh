@@ -16,7 +16,7 @@ fi
 
 PYTHON=$(command -v "${1:-python3}")
 example=$(realpath "$(dirname "$0")/../examples/cluster/slurm.sbatch")
-work=$(mktemp -d)
+work=$(mktemp -d -p /tmp) # Slurm keeps sockets there, whose paths must be short.
 export PYTHON JAX_PLATFORMS=cpu SLURM_CONF=$work/slurm.conf
 [[ $PYTHON == /* ]] || PYTHON=$PWD/$PYTHON
 trap 'status=$?; ((status == 0)) || tail -n 30 "$work"/*.{log,out} >&2; rm -rf "$work"' EXIT
