@@ -22,6 +22,7 @@ from fnpar.checkpoints import read_snapshot
 from fnpar.experiments import records
 from fnpar.experiments.building import Task, build_strategy, meshes
 from fnpar.experiments.config import Config, Mesh, Table, better, parse_config, parse_tables
+from fnpar.step import TrainState
 
 _FILES = ("config.toml", "data.json")
 _Dtype = Annotated[str, pydantic.AfterValidator(np.dtype)]
@@ -96,14 +97,19 @@ def _from_checkpoint(
 ) -> tuple[PyTree, Table, str]:
     """The weights, their "step" and "eval", and why it is that step."""
     strategy, metric = build_strategy(config), config.run.keep_best
-    periodic = strategy.period > 1  # A period may be half done, and finishing it takes all.
+
+    def template(replicas: int) -> TrainState:
+        return task.abstract_state(strategy, meshes.real_mesh(config, 1), replicas)
+
+    # Finishing a period that is half done takes the optimizers' state, and so does an average.
+    whole = strategy.period > 1 or template(1).keeps_average
     saved = read_snapshot(
         folder / "checkpoints",
-        lambda replicas: task.abstract_state(strategy, meshes.real_mesh(config, 1), replicas),
+        template,
         step=step,
         best=metric,
         best_mode=better(metric),
-        weights_only=not periodic,
+        weights_only=not whole,
     )
     if saved is None:
         raise UsageError(f"{folder} has no checkpoint yet; export once it has saved one.")
@@ -116,7 +122,7 @@ def _from_checkpoint(
     else:
         unranked = f" (no checkpoint has a validation {metric})" if metric else ""
         reason = f"the newest sound checkpoint{unranked}"
-    state = saved.state.synchronized() if periodic else saved.state
+    state = saved.state.for_evaluation() if whole else saved.state
     source = {"step": saved.step, "eval": saved.metrics or None}
     return _named(state.params, state.model_state), source, reason
 

@@ -35,7 +35,7 @@ def export(
     Args:
         forward: `forward(weights, inputs)` gives a batch's outputs. An array that it closes over
             becomes a constant of the program.
-        weights: Any pytree of arrays, such as `state.synchronized().params`.
+        weights: Any pytree of arrays, such as `state.for_evaluation().params`.
         example: A batch of inputs, or its `jax.ShapeDtypeStruct`; or a dict or tuple of those. The
             length of the first axis is left open.
         directory: Where to write.

@@ -21,7 +21,7 @@ class EarlyStopping:
     `fit` then saves and returns the last state. The best is kept among the checkpoints:
 
     ```python
-    best = checkpointer.restore(state, step=checkpointer.best_step()).synchronized()
+    best = checkpointer.restore(state, step=checkpointer.best_step()).for_evaluation()
     ```
 
     Attributes:

@@ -41,7 +41,7 @@ def evaluate(
     `PerReplica`, `measure` sees one: the mean over the replicas, or of integers replica 0's.
 
     Args:
-        measure: From the synchronized state and some examples to a dict of arrays, each with one
+        measure: From `state.for_evaluation()` and some examples to a dict of arrays, each with one
             number for each example. It is compiled once: define it once, not for every call.
         state: The state to evaluate.
         data: As for `fit`: a pytree of arrays, a source of examples, or an iterable of batches.
@@ -79,7 +79,7 @@ def evaluate(
 
 def _shared(state: TrainState) -> TrainState:
     """One state for all devices, so that no example's score depends on where it is measured."""
-    state = dataclasses.replace(state.synchronized(), strategy_state=None, local_model_state=None)
+    state = dataclasses.replace(state.for_evaluation(), strategy_state=None, local_model_state=None)
     return map_per_replica(_typical, state)
 
 

@@ -87,7 +87,7 @@ def fit(
         steps: The step to end at, counted from the start of the run and not from this call.
         epochs: In place of `steps`: as many whole batches as fit in this many passes over `data`.
             With neither, an iterable is read once, to its end.
-        evaluation: From the synchronized state to a dict of numbers, usually by `fnpar.evaluate`.
+        evaluation: From `state.for_evaluation()` to a dict of numbers, usually by `fnpar.evaluate`.
             Called after the last step and every `eval_every` steps.
         eval_every: Steps between evaluations.
         early_stopping: When to end the run because evaluations no longer improve. The last state

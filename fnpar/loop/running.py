@@ -142,7 +142,7 @@ class Loop:
         if self.evaluation is not None and (last or self._due(self.eval_every)):
             jax.block_until_ready(state)  # A step that hangs is a stall, and must not be excused.
             with TraceAnnotation("fnpar/evaluation"), watchdog.excused("evaluating"):
-                evaluation = self.evaluation(map_states(TrainState.synchronized, state))
+                evaluation = self.evaluation(map_states(TrainState.for_evaluation, state))
             values = scalars(evaluation)
             best = self.referee.judge(values, step, scheduled=self._due(self.eval_every))
         ending: Event | None = None

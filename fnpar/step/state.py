@@ -194,6 +194,11 @@ class TrainState:
         return _synced(self)[0]
 
     @property
+    def keeps_average(self) -> bool:
+        """Whether the weights to evaluate depend on the optimizer's state."""
+        return bool(self.strategy.average and self.strategy.average.is_kept(self.strategy_state))
+
+    @property
     def per_replica(self) -> dict[str, PyTree]:
         """What differs between replicas, by field, with a leading replica axis."""
         self._require_outside("per_replica")
@@ -212,7 +217,10 @@ class TrainState:
     def replace(
         self, *, params: PyTree = ..., model_state: PyTree = ..., extras: PyTree = ...
     ) -> TrainState:
-        """A state with other values for those that are given."""
+        """A state with other values for those that are given.
+
+        Outside a step, new `params` also become a schedule-free optimizer's evaluation weights.
+        """
         given = {"params": params, "model_state": model_state, "extras": extras}
         changes = {name: value for name, value in given.items() if value is not ...}
         if self.in_step and self.strategy.period > 1 and "params" in changes:
@@ -230,6 +238,8 @@ class TrainState:
         if self.local_model_state and "model_state" in changes:
             own = for_each_replica(state.model_state, self.replicas)
             state = dataclasses.replace(state, local_model_state=own)
+        if self.keeps_average and _ids(state.params) != _ids(self.params):
+            return _compiled(_restarted, state)
         return state
 
     def apply_gradients(
@@ -288,15 +298,22 @@ class TrainState:
         )
 
     def synchronized(self) -> TrainState:
-        """The state as if the replicas synced now. Use it to evaluate; it does not change the run.
+        """The state as if the replicas synced now. It does not change the run.
 
         Finish with the result before you call the step again, because the step deletes its arrays.
         """
         self._require_outside("synchronized()")
-        if self.strategy.period == 1:
-            return self
-        with self.layout.context():
-            return _synchronized(self)
+        return self if self.strategy.period == 1 else _compiled(_synchronized, self)
+
+    def for_evaluation(self) -> TrainState:
+        """The synchronized state, whose `params` are the weights to evaluate and to export.
+
+        A schedule-free optimizer trains at other weights than these, so train on from the original
+        state. With any other optimizer this is `synchronized()`. A second call changes nothing.
+        """
+        self._require_outside("for_evaluation()")
+        state = self.synchronized()
+        return _compiled(_averaged, state) if self.keeps_average else state
 
     def resized(self, replicas: int) -> TrainState:
         """The state for another number of replicas.
@@ -434,10 +451,30 @@ def _own_values(state: TrainState) -> PerReplica[tuple[PyTree, PyTree]]:
     return PerReplica((state.params, state.model_state))
 
 
-@jax.jit
+def _ids(tree: PyTree) -> list[int]:
+    return list(map(id, jax.tree.leaves(tree)))
+
+
+def _compiled(function: Callable[[TrainState], TrainState], state: TrainState) -> TrainState:
+    with state.layout.context():
+        return jax.jit(function, out_shardings=state.layout.shardings(state))(state)
+
+
+def _averaged(state: TrainState) -> TrainState:
+    assert state.strategy.average
+    params = state.strategy.average.params(state.strategy_state, state.params)
+    return _restarted(dataclasses.replace(state, params=params))
+
+
+def _restarted(state: TrainState) -> TrainState:
+    assert state.strategy.average
+    restarted = state.strategy.average.restart(state.strategy_state, state.params)
+    return dataclasses.replace(state, strategy_state=restarted)
+
+
 def _synchronized(state: TrainState) -> TrainState:
     (synced,) = _each_replica(state, _synchronize)
-    return lax.with_sharding_constraint(synced, state.layout.shardings(synced))
+    return synced
 
 
 def _synchronize(state: TrainState) -> tuple[TrainState]:

@@ -17,6 +17,7 @@ from fnpar._trees import PyTree, flatten, named_leaves
 from fnpar.collectives import Axes, AxisName
 from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule, all_weights, inherit
+from fnpar.strategies._average import Average
 
 
 class Exchange(NamedTuple):
@@ -103,6 +104,7 @@ class Strategy:
         progress: From the state to its `Progress`. Without it, syncs are taken to come every
             `period` calls.
         rule: The rule that it combines by, if there is one.
+        average: Gives the weights to evaluate, if its optimizer keeps an average for that.
     """
 
     name: str
@@ -114,6 +116,7 @@ class Strategy:
     synchronize: SynchronizeFn | None = None
     progress: Callable[[PyTree], Progress] | None = None
     rule: Rule | None = None
+    average: Average | None = None
 
     @property
     def kernel(self) -> KernelChoice | None:

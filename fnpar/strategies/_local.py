@@ -17,6 +17,7 @@ from fnpar._trees import PerReplica, PyTree
 from fnpar.collectives import Axes, AxisName
 from fnpar.rules import Rule, inherit, ratio, require_rule
 from fnpar.strategies import _base as base
+from fnpar.strategies._average import Average
 from fnpar.strategies._base import Exchange, Outcome, Progress, Strategy, Update
 from fnpar.strategies._period import Clock, Period
 
@@ -75,7 +76,12 @@ def build(
     shape = _Local(base.as_optimizer(optimizer), rule, period, outer, reset_optimizer)
     name = f"{name}({rule.name}, period={'adaptive' if period.adaptive else period.length})"
     strategy = Strategy(
-        name=name, init=shape.init, update=shape.every_step, resize=shape.resize, rule=rule
+        name=name,
+        init=shape.init,
+        update=shape.every_step,
+        resize=shape.resize,
+        rule=rule,
+        average=Average(shape.init),
     )
     if period.longest == 1:
         return strategy
@@ -250,18 +256,19 @@ class _Local:
             combined, rule = self.rule.combine(
                 axes.varying(moved), state.rule, axis_name=axes.name, weight=weight
             )
-        state = state._replace(rule=rule)
+        updates, state = combined, state._replace(rule=rule)
+        if outer := self.outer(axes.size):
+            with jax.named_scope("fnpar/outer_optimizer"):
+                gradient = jax.tree.map(jnp.negative, combined)
+                updates, outer_state = outer.update(gradient, state.outer, params)
+            state = state._replace(outer=outer_state)
         if self.reset_optimizer:
-            own = _but_for_schedules(
-                jnp.bool_(False), state.optimizer, PerReplica(self.optimizer.init(params))
-            )
+            # Some optimizers remember where they start, and would go back there.
+            start = None if params is None else optax.apply_updates(params, updates)
+            fresh = PerReplica(self.optimizer.init(start))
+            own = _but_for_schedules(jnp.bool_(False), state.optimizer, fresh)
             state = state._replace(optimizer=own)
-        if (outer := self.outer(axes.size)) is None:
-            return combined, combined, state
-        with jax.named_scope("fnpar/outer_optimizer"):
-            gradient = jax.tree.map(jnp.negative, combined)
-            updates, outer_state = outer.update(gradient, state.outer, params)
-        return combined, updates, state._replace(outer=outer_state)
+        return combined, updates, state
 
     def _end_period(
         self, stepped: LocalState, before: LocalState, params: PyTree, faulty: jax.Array, axes: Axes

@@ -13,6 +13,7 @@ from fnpar._trees import PyTree
 from fnpar.collectives import Axes, AxisName
 from fnpar.rules import Rule, require_rule
 from fnpar.strategies import _base as base
+from fnpar.strategies._average import Average
 from fnpar.strategies._base import Exchange, Strategy, Update
 
 
@@ -76,4 +77,6 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
         return state._replace(rule=rule.resize(state.rule, replicas))
 
     name = f"synchronous({rule.name})"
-    return Strategy(name=name, init=init, update=update, resize=resize, rule=rule)
+    return Strategy(
+        name=name, init=init, update=update, resize=resize, rule=rule, average=Average(init)
+    )

@@ -127,6 +127,22 @@ def test_predictions_score_as_the_runs_evaluation_did(cli, run, trained):
     assert loss == pytest.approx(evaluation["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
+def test_a_schedule_free_run_exports_the_average_that_it_evaluated(cli, tmp_path):
+    data, held = tables(tmp_path, "kind", "price")
+    optimizer = {"name": "schedule_free_sgd", "learning_rate": 0.5}
+    model = {"name": "mlp", "hidden": []}
+    evaluation = train(
+        tmp_path / "run", data, model, strategy={"name": "adasum"}, optimizer=optimizer
+    )
+    assert cli("export", tmp_path / "run", "--out", "model")[0] == 0
+    assert cli("predict", "model", tmp_path / "held.csv", "--out", "p.csv")[0] == 0
+    with open("p.csv", newline="", encoding="utf-8") as file:
+        pairs = zip(csv.DictReader(file), held, strict=True)
+        loss = -np.mean([np.log(float(row[f"p({true[2]})"])) for row, true in pairs])
+    assert loss == pytest.approx(evaluation["loss"], rel=1e-5)
+
+
 def test_the_report_reads_what_training_wrote(cli, run, trained):
     assert cli("report", "run")[::2] == (0, "")
     body = parse(Path("report.html").read_text(encoding="utf-8"))
