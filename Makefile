@@ -31,7 +31,7 @@ test-all: test
 
 # The manual as a site, in build/site. A broken link fails it.
 docs: install
-	$(BIN)/python -m mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff format --check .
