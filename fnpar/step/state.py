@@ -133,7 +133,9 @@ class TrainState:
             insight=insight,
             insight_every=insight_every,
         )
-        return recipe.build(cls)
+        state = recipe.build(cls)
+        strategy.check(state.strategy_state, state.params, state.replicas)
+        return state
 
     @classmethod
     def abstract(

@@ -15,7 +15,9 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.collectives import Axes, AxisName
 from fnpar.rules import ratio
-from fnpar.strategies._base import Strategy, Update, all_finite, is_schedule, select
+from fnpar.strategies import _refusals as refusals
+from fnpar.strategies._base import Strategy, Update, all_finite, as_optimizer, is_schedule, select
+from fnpar.strategies._probes import within_bounds
 from fnpar.strategies._synchronous import SynchronousState, synchronous
 
 
@@ -77,14 +79,22 @@ def adascale(
     rule = dataclasses.replace(mean, name="adascale", init=init, combine=combine, by_slices=False)
     plain = synchronous(optimizer, rule)
 
+    def check(state: SynchronousState, params: PyTree, replicas: int) -> None:
+        plain.check(state, params, replicas)
+        refusals.require_fixed_rate(state, replicas, "AdaScale")
+
     def update(grads: PyTree, state: SynchronousState, params: PyTree, **others: Any) -> Update:
+        check(state, grads, replicas := Axes.of(others["axis_name"]).size)
+        if replicas > 1:
+            refusals.warn_if_anchored(plain.init, params, "AdaScale")
         updates, state, outcome = plain.update(grads, state, params, **others)
         if clock == "gain":
             state = state._replace(optimizer=_at_time(state.optimizer, state.rule.progress))
         scaled = jax.tree.map(lambda x: (x * state.rule.gain).astype(x.dtype), updates)
-        return scaled, state, outcome
+        bounded = within_bounds(as_optimizer(optimizer), scaled, params)
+        return select(outcome.applied, bounded, scaled), state, outcome
 
-    return dataclasses.replace(plain, update=update)
+    return dataclasses.replace(plain, update=update, check=check)
 
 
 def _advance(

@@ -105,6 +105,7 @@ class Strategy:
             `period` calls.
         rule: The rule that it combines by, if there is one.
         average: Gives the weights to evaluate, if its optimizer keeps an average for that.
+        check: `(state, params, replicas)` refuses an optimizer that the strategy would break.
     """
 
     name: str
@@ -117,6 +118,7 @@ class Strategy:
     progress: Callable[[PyTree], Progress] | None = None
     rule: Rule | None = None
     average: Average | None = None
+    check: Callable[[PyTree, PyTree, int], None] = lambda state, params, replicas: None
 
     @property
     def kernel(self) -> KernelChoice | None:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from optax import contrib
 
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
@@ -17,11 +18,25 @@ from fnpar._trees import PerReplica, PyTree
 from fnpar.collectives import Axes, AxisName
 from fnpar.rules import Rule, inherit, ratio, require_rule
 from fnpar.strategies import _base as base
+from fnpar.strategies import _refusals as refusals
 from fnpar.strategies._average import Average
 from fnpar.strategies._base import Exchange, Outcome, Progress, Strategy, Update
 from fnpar.strategies._period import Clock, Period
+from fnpar.strategies._probes import within_bounds
 
-_CLOCKS = (optax.AddNoiseState, optax.InjectStatefulHyperparamsState, optax.MultiStepsState)
+_TIMED_WRAPPERS = (
+    optax.ConditionallyMaskState,
+    optax.ConditionallyTransformState,
+    optax.InjectStatefulHyperparamsState,
+)
+_CLOCKS = (*_TIMED_WRAPPERS, optax.AddNoiseState, optax.ApplyEvery, optax.MultiStepsState)
+# The states that follow a cycle or a schedule, each with the only fields that a reset clears.
+_CLEARED: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys(_TIMED_WRAPPERS, ("inner_state",)),
+    **dict.fromkeys((optax.AddNoiseState, optax.ApplyEvery, contrib.ReduceLROnPlateauState), ()),
+    optax.MultiStepsState: ("inner_opt_state",),
+    contrib.SAMState: ("opt_state",),
+}
 
 
 class Pending(NamedTuple):
@@ -82,6 +97,7 @@ def build(
         resize=shape.resize,
         rule=rule,
         average=Average(shape.init),
+        check=shape.check,
     )
     if period.longest == 1:
         return strategy
@@ -114,6 +130,17 @@ class _Local:
             return state
         return state._replace(pending=_nothing_pending(params), clock=self.period.init())
 
+    def check(self, state: LocalState, params: PyTree, replicas: int) -> None:
+        refusals.require_usable(state, params)
+        if self._adds_up(replicas):
+            refusals.require_fixed_rate(state.optimizer, replicas, "Adasum")
+        if replicas > 1 and any(
+            jnp.issubdtype(x.dtype, jnp.inexact) for x in jax.tree.leaves(state.outer)
+        ):
+            refusals.require_no_runaway(state.optimizer)
+        if replicas > 1 and self.reset_optimizer:
+            refusals.require_resettable(state.optimizer)
+
     def every_step(
         self,
         grads: PyTree,
@@ -125,7 +152,7 @@ class _Local:
         **extra_args: Any,
     ) -> Update:
         axes = Axes.of(axis_name)
-        weight = base.check_inputs(grads, params, weight, axes)
+        weight = self._check_inputs(grads, state, params, weight, axes)
         moved, optimizer, faulty = self._step(grads, state, params, weight, extra_args)
         culprit, active = base.poll(faulty, weight, axes)
         stepped = state._replace(optimizer=optimizer)
@@ -152,7 +179,7 @@ class _Local:
                 "An adaptive period follows the loss: apply_gradients(..., value=loss)."
             )
         axes = Axes.of(axis_name)
-        weight = base.check_inputs(grads, params, weight, axes)
+        weight = self._check_inputs(grads, state, params, weight, axes)
         own = self.local_params(state, params)
         moved, optimizer, faulty = self._step(grads, state, own, weight, extra_args)
         weight = jnp.float32(1) if weight is None else weight
@@ -228,6 +255,19 @@ class _Local:
         )
         return resized._replace(pending=PerReplica(pending))
 
+    def _adds_up(self, replicas: int) -> bool:
+        """Whether Adasum, plain or within another rule, combines the moves."""
+        return "adasum" in self.rule.name and replicas > (self.rule.adasum_group or 1)
+
+    def _check_inputs(
+        self, grads: PyTree, state: LocalState, params: PyTree, weight: Any, axes: Axes
+    ) -> jax.Array | None:
+        self.check(state, grads, axes.size)
+        if (adds_up := self._adds_up(axes.size)) or (self.reset_optimizer and axes.size > 1):
+            cause = "Adasum" if adds_up else "reset_optimizer=True"
+            refusals.warn_if_anchored(self.optimizer.init, params, cause)
+        return base.check_inputs(grads, params, weight, axes)
+
     def _step(
         self,
         grads: PyTree,
@@ -262,12 +302,12 @@ class _Local:
                 gradient = jax.tree.map(jnp.negative, combined)
                 updates, outer_state = outer.update(gradient, state.outer, params)
             state = state._replace(outer=outer_state)
+        updates = within_bounds(self.optimizer, updates, params)
         if self.reset_optimizer:
             # Some optimizers remember where they start, and would go back there.
             start = None if params is None else optax.apply_updates(params, updates)
             fresh = PerReplica(self.optimizer.init(start))
-            own = _but_for_schedules(jnp.bool_(False), state.optimizer, fresh)
-            state = state._replace(optimizer=own)
+            state = state._replace(optimizer=_cleared(state.optimizer, fresh))
         return combined, updates, state
 
     def _end_period(
@@ -322,6 +362,21 @@ def _as_arrays(outcome: Outcome) -> Outcome:
     return Outcome(*fields)
 
 
+def _cleared(state: PyTree, fresh: PyTree) -> PyTree:
+    """An optimizer's `fresh` state, except that the schedules and cycles of `state` go on."""
+
+    def goes_on(node: Any) -> bool:
+        return base.is_schedule(node) or type(node) in _CLEARED
+
+    def one(node: Any, fresh: Any) -> Any:
+        if not goes_on(node):
+            return base.select(False, node, fresh)
+        fields = _CLEARED.get(type(node), ())
+        return node._replace(**{f: _cleared(getattr(node, f), getattr(fresh, f)) for f in fields})
+
+    return jax.tree.map(one, state, fresh, is_leaf=goes_on)
+
+
 def _but_for_schedules(active: jax.Array, new: PyTree, old: PyTree) -> PyTree:
     """An optimizer's state: `new` if `active` and else `old`, except that schedules keep time."""
 
@@ -329,7 +384,7 @@ def _but_for_schedules(active: jax.Array, new: PyTree, old: PyTree) -> PyTree:
         return base.is_schedule(node) or isinstance(node, _CLOCKS)
 
     def one(new: Any, old: Any) -> Any:
-        if isinstance(new, optax.InjectStatefulHyperparamsState):
+        if isinstance(new, _TIMED_WRAPPERS):
             return new._replace(
                 inner_state=_but_for_schedules(active, new.inner_state, old.inner_state)
             )
@@ -342,6 +397,9 @@ def _but_for_schedules(active: jax.Array, new: PyTree, old: PyTree) -> PyTree:
                 ),
                 acc_grads=base.select(active, new.acc_grads, gathered),
             )
+        if isinstance(new, optax.ApplyEvery):
+            gathered = base.zero_unless(old.count > 0, old.grad_acc)
+            return new._replace(grad_acc=base.select(active, new.grad_acc, gathered))
         return new if is_clock(new) else base.select(active, new, old)
 
     return jax.tree.map(one, new, old, is_leaf=is_clock)
