@@ -16,7 +16,15 @@ from fnpar._trees import PyTree
 from fnpar.collectives import Axes, AxisName
 from fnpar.rules import ratio
 from fnpar.strategies import _refusals as refusals
-from fnpar.strategies._base import Strategy, Update, all_finite, as_optimizer, is_schedule, select
+from fnpar.strategies._base import (
+    Strategy,
+    Update,
+    all_finite,
+    as_optimizer,
+    is_schedule,
+    select,
+    squared_norm,
+)
 from fnpar.strategies._probes import within_bounds
 from fnpar.strategies._synchronous import SynchronousState, synchronous
 
@@ -72,9 +80,9 @@ def adascale(
         tree: PyTree, state: Gain, *, axis_name: AxisName, weight: jax.Array | None = None
     ) -> tuple[PyTree, Gain]:
         combined, _ = mean.combine(tree, (), axis_name=axis_name, weight=weight)
-        own = jnp.stack([_squared_norm(tree), jnp.float32(1 if weight is None else weight)])
+        own = jnp.stack([squared_norm(tree), jnp.float32(1 if weight is None else weight)])
         squares, weights = Axes.of(axis_name).all_rows(own).T
-        return combined, _advance(state, squares, weights, _squared_norm(combined), smoothing)
+        return combined, _advance(state, squares, weights, squared_norm(combined), smoothing)
 
     rule = dataclasses.replace(mean, name="adascale", init=init, combine=combine, by_slices=False)
     plain = synchronous(optimizer, rule)
@@ -116,11 +124,6 @@ def _advance(
     gain = jnp.maximum(ratio(variance + signal, ratio(variance, scale) + signal), 1)
     whole, rest = jnp.divmod(state.fraction + gain, 1)
     return Gain(variance, signal, gain, state.progress + whole.astype(jnp.int32), rest)
-
-
-def _squared_norm(tree: PyTree) -> jax.Array:
-    wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in jax.tree.leaves(tree)]
-    return jnp.asarray(sum(jnp.sum(jnp.square(jnp.abs(x))) for x in wide), jnp.float32)
 
 
 def _at_time(optimizer_state: PyTree, count: jax.Array) -> PyTree:

@@ -190,6 +190,11 @@ def all_finite(tree: PyTree) -> jax.Array:
     return jnp.isfinite(jnp.stack(sums)).all() if sums else jnp.bool_(True)
 
 
+def squared_norm(tree: PyTree) -> jax.Array:
+    wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in jax.tree.leaves(tree)]
+    return jnp.asarray(sum(jnp.sum(jnp.square(jnp.abs(x))) for x in wide), jnp.float32)
+
+
 def is_faulty(tree: PyTree, weight: jax.Array | None) -> jax.Array:
     """Whether this replica has a say and something unusable to say."""
     if weight is None:

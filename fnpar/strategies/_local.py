@@ -280,7 +280,7 @@ class _Local:
         old = state.optimizer.value
         with jax.named_scope("fnpar/optimizer"):
             moved, new = self.optimizer.update(grads, old, params, **extra_args)
-        faulty = base.is_faulty((grads, moved, extra_args), weight)
+        faulty = base.is_faulty((grads, moved, _overflow(new, old), extra_args), weight)
         if weight is not None:
             moved, new = (
                 base.zero_unless(weight > 0, moved),
@@ -347,6 +347,16 @@ class _Local:
             before._replace(pending=PerReplica(reported)),
         )
         return combined, (updates, state, _as_arrays(outcome))
+
+
+def _overflow(new: PyTree, old: PyTree) -> jax.Array:
+    """Infinite if an array of an optimizer's state has just stopped being finite, and else 0.
+
+    Some states start at infinity, and line searches set scalars to it on purpose.
+    """
+    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    lost = [base.all_finite(b) & ~base.all_finite(a) for a, b in pairs if jnp.ndim(a)]
+    return jnp.where(jnp.any(jnp.asarray(lost, bool)), jnp.inf, 0)
 
 
 def _nothing_pending(params: PyTree) -> PerReplica[Pending]:

@@ -215,3 +215,16 @@ def test_under_the_mean_an_optimizer_calls_the_loss_of_the_whole_batch(name):
 def test_under_adasum_each_replica_calls_its_own_loss(name):
     before, now = problem.initial_params(), calling_the_loss(name, strategies.adasum)
     assert problem.loss_fn(now, BATCH) < problem.loss_fn(before, BATCH)
+
+
+@pytest.mark.parametrize("shape", ["mean", "adasum", *slow("adascale", "local")])
+def test_a_gradient_that_overflows_the_moments_is_skipped(shape):
+    endless = optax.GradientTransformation(lambda _: jnp.full(2, jnp.inf), lambda g, s, _: (g, s))
+    strategy = SHAPES[shape](optax.chain(endless, optax.adam(0.1)))
+    step = fnpar.parallelize(lambda state, grads: (state.apply_gradients(grads[0]), {}))
+    state = problem.create(strategy, 1, 2, np.zeros(1, "f"))
+    for grads in ([1, 1e25], [1, 1], [1, 1], [1, 1]):
+        state, _ = step(state, np.float32(grads)[:, None])
+    assert int(state.health.skipped) == 1
+    assert np.isfinite(optax.tree.get(state.strategy_state, "nu")).all()
+    assert state.params[0] < -0.29
