@@ -5,6 +5,7 @@
 A cell holds the worst of three seeds for least squares, and for a ReLU classifier: the final loss
 on examples without noise, as a share of the first. So 1 is no progress. The first
 column is one replica's. Refusals are ignored, so as to show what they prevent, and marked with "!".
+`lbfgs` and `rprop` need exact gradients, so they fail here on one replica too.
 """
 
 import sys

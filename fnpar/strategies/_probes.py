@@ -54,9 +54,13 @@ def _following_inputs(jaxpr: core.Jaxpr) -> set[int]:
     """The ids of the variables that are computed from the inputs, except by way of a norm."""
     found = set(map(id, jaxpr.invars))
     for equation in jaxpr.eqns:
-        if ranks := [jnp.ndim(x.aval) for x in equation.invars if id(x) in found]:
-            found.update(id(x) for x in equation.outvars if jnp.ndim(x.aval) or 0 in ranks)
+        if ranks := [_rank(x) for x in equation.invars if id(x) in found]:
+            found.update(id(x) for x in equation.outvars if _rank(x) or 0 in ranks)
     return found
+
+
+def _rank(variable: Any) -> int:
+    return len(getattr(variable.aval, "shape", ()))
 
 
 def _compares_inputs(jaxpr: core.Jaxpr) -> bool:
