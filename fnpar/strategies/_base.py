@@ -195,6 +195,14 @@ def squared_norm(tree: PyTree) -> jax.Array:
     return jnp.asarray(sum(jnp.sum(jnp.square(jnp.abs(x))) for x in wide), jnp.float32)
 
 
+def as_moments_see(grads: PyTree, optimizer_state: PyTree) -> PyTree:
+    """What must be finite for an optimizer's moments to stay so: the gradient's squared norm.
+
+    Reading the new moments themselves would add about a tenth to a step.
+    """
+    return squared_norm(grads) if any(map(jnp.ndim, jax.tree.leaves(optimizer_state))) else grads
+
+
 def is_faulty(tree: PyTree, weight: jax.Array | None) -> jax.Array:
     """Whether this replica has a say and something unusable to say."""
     if weight is None:

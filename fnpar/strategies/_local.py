@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from optax import contrib
 
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
@@ -23,20 +22,7 @@ from fnpar.strategies._average import Average
 from fnpar.strategies._base import Exchange, Outcome, Progress, Strategy, Update
 from fnpar.strategies._period import Clock, Period
 from fnpar.strategies._probes import within_bounds
-
-_TIMED_WRAPPERS = (
-    optax.ConditionallyMaskState,
-    optax.ConditionallyTransformState,
-    optax.InjectStatefulHyperparamsState,
-)
-_CLOCKS = (*_TIMED_WRAPPERS, optax.AddNoiseState, optax.ApplyEvery, optax.MultiStepsState)
-# The states that follow a cycle or a schedule, each with the only fields that a reset clears.
-_CLEARED: dict[type, tuple[str, ...]] = {
-    **dict.fromkeys(_TIMED_WRAPPERS, ("inner_state",)),
-    **dict.fromkeys((optax.AddNoiseState, optax.ApplyEvery, contrib.ReduceLROnPlateauState), ()),
-    optax.MultiStepsState: ("inner_opt_state",),
-    contrib.SAMState: ("opt_state",),
-}
+from fnpar.strategies._schedules import but_for_schedules, cleared
 
 
 class Pending(NamedTuple):
@@ -280,11 +266,11 @@ class _Local:
         old = state.optimizer.value
         with jax.named_scope("fnpar/optimizer"):
             moved, new = self.optimizer.update(grads, old, params, **extra_args)
-        faulty = base.is_faulty((grads, moved, _overflow(new, old), extra_args), weight)
+        faulty = base.is_faulty((base.as_moments_see(grads, old), moved, extra_args), weight)
         if weight is not None:
             moved, new = (
                 base.zero_unless(weight > 0, moved),
-                _but_for_schedules(weight > 0, new, old),
+                but_for_schedules(weight > 0, new, old),
             )
         return moved, PerReplica(new), faulty
 
@@ -307,7 +293,7 @@ class _Local:
             # Some optimizers remember where they start, and would go back there.
             start = None if params is None else optax.apply_updates(params, updates)
             fresh = PerReplica(self.optimizer.init(start))
-            state = state._replace(optimizer=_cleared(state.optimizer, fresh))
+            state = state._replace(optimizer=cleared(state.optimizer, fresh))
         return combined, updates, state
 
     def _end_period(
@@ -349,16 +335,6 @@ class _Local:
         return combined, (updates, state, _as_arrays(outcome))
 
 
-def _overflow(new: PyTree, old: PyTree) -> jax.Array:
-    """Infinite if an array of an optimizer's state has just stopped being finite, and else 0.
-
-    Some states start at infinity, and line searches set scalars to it on purpose.
-    """
-    pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-    lost = [base.all_finite(b) & ~base.all_finite(a) for a, b in pairs if jnp.ndim(a)]
-    return jnp.where(jnp.any(jnp.asarray(lost, bool)), jnp.inf, 0)
-
-
 def _nothing_pending(params: PyTree) -> PerReplica[Pending]:
     # At least float32: steps too small to change a bfloat16 parameter still add up.
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, "float32")), params)
@@ -370,46 +346,3 @@ def _as_arrays(outcome: Outcome) -> Outcome:
     dtypes = bool, jnp.int32, jnp.int32, jnp.int32, bool, jnp.float32
     fields: Iterator[Any] = map(jnp.asarray, outcome, dtypes)
     return Outcome(*fields)
-
-
-def _cleared(state: PyTree, fresh: PyTree) -> PyTree:
-    """An optimizer's `fresh` state, except that the schedules and cycles of `state` go on."""
-
-    def goes_on(node: Any) -> bool:
-        return base.is_schedule(node) or type(node) in _CLEARED
-
-    def one(node: Any, fresh: Any) -> Any:
-        if not goes_on(node):
-            return base.select(False, node, fresh)
-        fields = _CLEARED.get(type(node), ())
-        return node._replace(**{f: _cleared(getattr(node, f), getattr(fresh, f)) for f in fields})
-
-    return jax.tree.map(one, state, fresh, is_leaf=goes_on)
-
-
-def _but_for_schedules(active: jax.Array, new: PyTree, old: PyTree) -> PyTree:
-    """An optimizer's state: `new` if `active` and else `old`, except that schedules keep time."""
-
-    def is_clock(node: Any) -> bool:
-        return base.is_schedule(node) or isinstance(node, _CLOCKS)
-
-    def one(new: Any, old: Any) -> Any:
-        if isinstance(new, _TIMED_WRAPPERS):
-            return new._replace(
-                inner_state=_but_for_schedules(active, new.inner_state, old.inner_state)
-            )
-        if isinstance(new, optax.MultiStepsState):
-            # What has been gathered counts until it is applied, which sets mini_step back to 0.
-            gathered = base.zero_unless(new.mini_step > 0, old.acc_grads)
-            return new._replace(
-                inner_opt_state=_but_for_schedules(
-                    active, new.inner_opt_state, old.inner_opt_state
-                ),
-                acc_grads=base.select(active, new.acc_grads, gathered),
-            )
-        if isinstance(new, optax.ApplyEvery):
-            gathered = base.zero_unless(old.count > 0, old.grad_acc)
-            return new._replace(grad_acc=base.select(active, new.grad_acc, gathered))
-        return new if is_clock(new) else base.select(active, new, old)
-
-    return jax.tree.map(one, new, old, is_leaf=is_clock)

@@ -34,7 +34,7 @@ def within_bounds(optimizer: Any, updates: PyTree, params: PyTree) -> PyTree:
     def after_step(start: PyTree) -> PyTree:
         grads = optax.tree.full_like(start, 0.7)
         for extra_args in ({}, {"value": jnp.float32(1)}):
-            with contextlib.suppress(TypeError, ValueError):  # It needs other arguments.
+            with contextlib.suppress(Exception):  # Without its arguments, it may fail in any way.
                 moved, _ = optimizer.update(grads, optimizer.init(start), start, **extra_args)
                 return optax.apply_updates(start, moved)
         return start

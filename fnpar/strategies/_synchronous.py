@@ -62,11 +62,7 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
             grads = base.zero_unless(weight > 0, grads)
         with jax.named_scope("fnpar/combine"):
             mixed, rule_state = rule.combine(grads, state.rule, axis_name=axis_name, weight=weight)
-        # Moments overflow where the squares do. Checking them afterwards would cost a copy of them.
-        has_moments = any(map(jnp.ndim, jax.tree.leaves(state.optimizer)))
-        outcome = base.judge(
-            culprit, active, base.squared_norm(mixed) if has_moments else mixed, weight
-        )
+        outcome = base.judge(culprit, active, base.as_moments_see(mixed, state.optimizer), weight)
         outcome = outcome._replace(exchange=Exchange(grads, mixed))
         losses = {
             name: _mean_loss(extra_args[name], extra_args, weight, axes)

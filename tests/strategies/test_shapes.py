@@ -156,6 +156,16 @@ def test_extra_arguments_are_averaged_for_a_shared_optimizer_only():
     assert_close(own.per_replica["strategy_state"].optimizer, x)
 
 
+def test_an_optimizer_may_insist_on_an_extra_argument_of_its_own():
+    def update(grads, state, params, **extra_args):
+        return -extra_args["rate"] * grads, state
+
+    optimizer = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    state = create(strategies.adasum(optimizer), params=np.zeros(2, np.float32))
+    step = fnpar.parallelize(lambda state, x: (state.apply_gradients(x[0], rate=0.5), {}))
+    assert_close(step(state, np.ones((4, 2), np.float32))[0].params, np.full(2, -0.5))
+
+
 def test_weight_decay_under_adasum_keeps_pace_with_one_replica():
     """After as many examples of pure noise, weights have shrunk about as far, unlike the mean's."""
     noise = np.random.default_rng(0).standard_normal((1600, 4000), np.float32)
