@@ -14,7 +14,8 @@ demo: install
 	$(BIN)/fnpar train digits --out runs/demo
 
 # The tests that need no optimized machine code run apart, so that they can compile more quickly.
-PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+# A third worker uses the cores while another waits for the processes that it has started.
+PYTEST := $(BIN)/python -m pytest -n 3 --dist worksteal
 SELECT ?= not slow
 
 test: install

@@ -37,6 +37,7 @@ def without_hidden():
     return "own.toml"
 
 
+@pytest.mark.slow
 def test_the_demo_in_a_real_process(tmp_path):
     command = [sys.executable, "-m", "fnpar", "train", "digits", "--set", "run.cpu_devices=2"]
     env = os.environ | {"XLA_FLAGS": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}  # As a user has it.

@@ -20,6 +20,7 @@ def test_the_exchange_gathers_nothing_as_large_as_a_split_leaf():
     assert 0 < max(runs.gathers_within_replicas(state)) < min(4 * x.size for x in split)
 
 
+@pytest.mark.slow
 def test_a_replica_that_spans_two_processes(tmp_path):
     rank = [sys.executable, "-m", "tests.experiments.large.two_ranks", str(tmp_path)]
     done = subprocess.run(
