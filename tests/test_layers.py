@@ -162,7 +162,7 @@ def test_no_modules_import_each_other():
 
     graph = {module: map(module_of, own_imports(tree)) for module, tree in TREES.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index("fnpar.step.layout") < order.index("fnpar.step.state")
+    assert order.index("fnpar.step.layout") < order.index("fnpar.step.state.fields")
 
 
 def test_every_package_is_small_says_what_it_is_for_and_has_its_tests():

@@ -1,0 +1,10 @@
+"""The state of a training run.
+
+`train_state` is what users see. Behind its methods, `updating` takes steps and `editing` makes all
+other changes, and `views` turns the whole state into one replica's and back.
+"""
+
+from fnpar.step.state.train_state import TrainState, is_state, map_states, states_in
+from fnpar.step.state.views import enter, leave
+
+__all__ = ["TrainState", "enter", "is_state", "leave", "map_states", "states_in"]

@@ -1,0 +1,48 @@
+"""What a `TrainState` holds. The functions behind its methods need no more than this."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple, TypeVar
+
+import jax
+
+from fnpar._trees import PerReplica, PyTree
+from fnpar.insight import Insight
+from fnpar.step.health import Health
+from fnpar.step.layout import Layout
+from fnpar.step.precision import LossScale, Precision
+from fnpar.strategies import Strategy
+
+
+class InStep(NamedTuple):
+    """What a state carries only while a step runs."""
+
+    replica: jax.Array
+    weight: jax.Array
+    """As last given to `apply_gradients`; negative before that."""
+    rows: jax.Array
+    """The length of this replica's batch, or 0 if its leaves disagree."""
+    synced: PyTree = None
+    """With a period above 1, the shared `(params, model_state)` as of the last sync."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Fields:
+    step: jax.Array
+    params: PyTree
+    model_state: PyTree
+    extras: PyTree
+    strategy_state: PyTree
+    seed: jax.Array
+    health: Health
+    loss_scale: LossScale | None = None
+    insight: Insight | None = None
+    local_model_state: PerReplica[PyTree] | None = None
+    in_step: InStep | None = None
+    strategy: Strategy = dataclasses.field(metadata={"static": True})
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    precision: Precision | None = dataclasses.field(default=None, metadata={"static": True})
+
+
+State = TypeVar("State", bound=Fields)

@@ -1,0 +1,109 @@
+"""How a state takes a step or syncs: the strategy speaks, and the other fields follow."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from fnpar import insight as insights
+from fnpar._trees import PyTree
+from fnpar.step import inputs
+from fnpar.step.layout import REPLICA_AXES
+from fnpar.step.precision import LossScale, next_scale
+from fnpar.step.state.fields import Fields, State
+from fnpar.step.state.model_state import agreed
+from fnpar.step.state.views import each_replica, last_synced, leave
+from fnpar.strategies import Outcome, Update, select
+
+
+def stepped(
+    state: State, grads: PyTree, model_state: PyTree, weight: Any, extra_args: dict[str, Any]
+) -> State:
+    """One replica's view after `apply_gradients`."""
+    assert state.in_step
+    if model_state is None:
+        model_state = state.model_state
+    inputs.require_like(model_state, state.model_state, "model_state", check_dtypes=False)
+    grads = state.layout.like_params(grads)
+
+    def update(grads: PyTree) -> Update:
+        with state.layout.exchanging_shards():
+            return state.strategy.update(
+                grads,
+                state.strategy_state,
+                last_synced(state)[0],
+                axis_name=REPLICA_AXES,
+                weight=weight,
+                **extra_args,
+            )
+
+    own = jnp.float32(1)
+    if weight is not None:
+        own = jnp.asarray(weight, jnp.float32)
+        own = jnp.where(own > 0, own, 0)
+    if state.insight:
+        examples = state.in_step.rows if weight is None else own
+        step = insights.Step(state.step, state.strategy, grads, own, examples)
+        (updates, strategy_state, outcome), seen = insights.observe(state.insight, step, update)
+    else:
+        (updates, strategy_state, outcome), seen = update(grads), None
+    new = _updated(state, updates, strategy_state, outcome, model_state)
+    assert new.in_step
+    return dataclasses.replace(
+        new,
+        step=state.step + 1,
+        loss_scale=_next_scale(state, outcome),
+        insight=seen,
+        in_step=new.in_step if weight is None else new.in_step._replace(weight=own),
+    )
+
+
+def synchronized(state: State) -> State:
+    (synced,) = each_replica(state, _synchronize)
+    return synced
+
+
+def _synchronize(state: State) -> tuple[State]:
+    assert state.strategy.synchronize
+    with state.layout.exchanging_shards():
+        update = state.strategy.synchronize(
+            state.strategy_state, last_synced(state)[0], axis_name=REPLICA_AXES
+        )
+    return (leave(_updated(state, *update, state.model_state)),)
+
+
+def _updated(
+    state: State, updates: PyTree, strategy_state: PyTree, outcome: Outcome, model_state: PyTree
+) -> State:
+    """One replica's view after the strategy has spoken."""
+    assert state.in_step
+    params, synced_model_state = last_synced(state)
+    params = select(outcome.applied, optax.apply_updates(params, updates), params)
+    model_state = select(outcome.kept, model_state, state.model_state)
+
+    def agree() -> PyTree:
+        return agreed(model_state, synced_model_state, outcome)
+
+    changes = {"strategy_state": strategy_state, "health": state.health.after(outcome)}
+    if not state.strategy.local_params:
+        return dataclasses.replace(state, params=params, model_state=agree(), **changes)
+    synced = lax.cond(outcome.applied, agree, lambda: synced_model_state)
+    return dataclasses.replace(
+        state,
+        params=state.strategy.local_params(strategy_state, params),
+        model_state=select(outcome.applied, synced, model_state),
+        in_step=state.in_step._replace(synced=(params, synced)),
+        **changes,
+    )
+
+
+def _next_scale(state: Fields, outcome: Outcome) -> LossScale | None:
+    if not (state.loss_scale and state.precision):
+        return None
+    progress = state.strategy.progress
+    steps = progress(state.strategy_state).phase + 1 if progress else state.strategy.period
+    return next_scale(state.loss_scale, state.precision, outcome, steps)

@@ -1,0 +1,55 @@
+"""A state as one replica sees it inside a step, and the way back."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnpar._trees import PerReplica, PyTree
+from fnpar.step.replicate import map_replicas
+from fnpar.step.state.fields import Fields, InStep, State
+
+
+def enter(state: State, replica: jax.Array, batch: PyTree = None) -> State:
+    """One replica's view of a state, from its share of the leaves."""
+    lengths = {len(x) for x in jax.tree.leaves(batch)}
+    rows = jnp.float32(lengths.pop() if len(lengths) == 1 else 0)
+    in_step = InStep(replica, jnp.float32(-1), rows)
+    if not (state.strategy.local_params and state.local_model_state):
+        return dataclasses.replace(state, in_step=in_step)
+    return dataclasses.replace(
+        state,
+        params=state.strategy.local_params(state.strategy_state, state.params),
+        model_state=state.local_model_state.value,
+        local_model_state=None,
+        in_step=in_step._replace(synced=(state.params, state.model_state)),
+    )
+
+
+def leave(state: State) -> State:
+    """Undoes `enter`."""
+    params, model_state = last_synced(state)
+    own = PerReplica(state.model_state) if state.strategy.local_params else None
+    return dataclasses.replace(
+        state, params=params, model_state=model_state, local_model_state=own, in_step=None
+    )
+
+
+def last_synced(state: Fields) -> tuple[PyTree, PyTree]:
+    """The shared `(params, model_state)` as of the last sync, inside a step or outside."""
+    return (state.in_step and state.in_step.synced) or (state.params, state.model_state)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def each_replica(state: State, function: Callable[[State], Any]) -> Any:
+    return map_replicas(lambda state, _, i: function(enter(state, i)), state.layout, state)
+
+
+def compiled(function: Callable[[State], State], state: State) -> State:
+    with state.layout.context():
+        return jax.jit(function, out_shardings=state.layout.shardings(state))(state)
