@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from fnpar._trees import PyTree, map_per_replica
 from fnpar.loop.feeds import count_examples, masked_batches
 from fnpar.step import TrainState
 
-Measure = Callable[[TrainState, PyTree], Mapping[str, jax.Array]]
+Measure = Callable[[TrainState, PyTree], Mapping[str, jax.Array | tuple[jax.Array, jax.Array]]]
 
 
 def evaluate(
@@ -43,6 +44,8 @@ def evaluate(
     Args:
         measure: From `state.for_evaluation()` and some examples to a dict of arrays, each with one
             number for each example. It is compiled once: define it once, not for every call.
+            A pair `(values, weights)`, such as each row's mean loss and its count of tokens, gives
+            the weighted mean. Values of weight 0 are ignored, and if all are, the mean is NaN.
         state: The state to evaluate.
         data: As for `fit`: a pytree of arrays, a source of examples, or an iterable of batches.
             Those may have any sizes, and on each process are that process's share of the data.
@@ -55,13 +58,19 @@ def evaluate(
         raise UsageError(f"batch_size_per_replica is {batch_size_per_replica}; use 1 or more.")
     measure_batch = jax.jit(_measure_batch, static_argnums=0, out_shardings=state.layout.replicated)
     totals: dict[str, float] = collections.defaultdict(float)
+    counts: dict[str, float] = collections.defaultdict(float)
 
-    def add(real: np.ndarray, values: Mapping[str, jax.Array]) -> None:
-        for name, value in values.items():
-            totals[name] += float(np.asarray(value)[real].astype(np.float64).sum())
+    def add(real: np.ndarray, measured: PyTree) -> None:
+        for name, value in measured.items():
+            pair = value if isinstance(value, tuple) else (value, real)
+            values, weights = (np.asarray(x)[real].astype(np.float64) for x in pair)
+            if not (weights >= 0).all():
+                raise UsageError(f"The metric {name!r} has the weight {weights.min()}; use 0 up.")
+            totals[name] += float((values[weights > 0] * weights[weights > 0]).sum())
+            counts[name] += float(weights.sum())
 
     examples = 0
-    in_flight: collections.deque[tuple[np.ndarray, Mapping[str, jax.Array]]] = collections.deque()
+    in_flight: collections.deque[tuple[np.ndarray, PyTree]] = collections.deque()
     with state.layout.context():
         shared = _shared(state)
     size = batch_size_per_replica * state.replicas
@@ -74,7 +83,8 @@ def evaluate(
                 add(*in_flight.popleft())
     for real, values in in_flight:
         add(real, values)
-    return {**{name: total / examples for name, total in totals.items()}, "examples": examples}
+    means = {name: totals[name] / count if count else math.nan for name, count in counts.items()}
+    return {**means, "examples": examples}
 
 
 def _shared(state: TrainState) -> TrainState:
@@ -93,8 +103,8 @@ def _typical(rows: jax.Array) -> jax.Array:
     return (jax.sharding.reshard(rows, whole) if any(sharding.spec) else rows)[0]
 
 
-def _measure_batch(measure: Measure, state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
-    def on_replica(state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
+def _measure_batch(measure: Measure, state: TrainState, batch: PyTree) -> PyTree:
+    def on_replica(state: TrainState, batch: PyTree) -> PyTree:
         values = measure(state, state.layout.split_batch(batch))
         _check_values(values, count_examples(batch))
         return dict(values)
@@ -118,8 +128,9 @@ def _check_values(values: object, rows: int) -> None:
     if "examples" in values:
         raise UsageError("'examples' is the name of evaluate's own count; rename that metric.")
     for name, value in values.items():
-        if jnp.shape(value) != (rows,):
-            raise UsageError(
-                f"The metric {name!r} has shape {jnp.shape(value)} for {rows} examples; return one "
-                "number for each example, not their mean, so that padding can be left out."
-            )
+        for part in value if isinstance(value, tuple) and len(value) == 2 else [value]:
+            if (shape := jnp.shape(part)) != (rows,):
+                raise UsageError(
+                    f"The metric {name!r} has shape {shape} for {rows} examples; return one number "
+                    "for each example, not their mean, so that padding can be left out."
+                )

@@ -225,6 +225,11 @@ class Loop:
         step, states = self.position.step, states_in(state)
         if skipped := sum(int(one.health.skipped) for one in states):
             self.journal.say(f"Updates skipped for non-finite values: {skipped}.")
+        elif self.journal.has_no_mean:
+            self.journal.say(
+                "Warning: no step has a finite metric, and no update was skipped, as happens when "
+                "no example counts. Check the weight that apply_gradients is given."
+            )
         if self.checkpointer is not None:
             self.checkpointer.wait()
         if trained:

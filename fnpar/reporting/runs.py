@@ -132,6 +132,7 @@ class Run:
                 self.outliers[step] = list(filter(is_count, record["outliers"]))
         self.axes = {axis: np.array([number(x.get(axis)) for x in records]) for axis in _CLOCK}
         self.steps = self.axes["step"]
+        self._counts_skips = bool(records) and "skipped" in records[-1]
         self.training = _columns(records, lambda x: {k: x[k] for k in x if k not in _NOT_METRICS})
         self.validation = _columns(records, lambda x: x.get("eval"))
         # A single replica's is always 1, and would only crowd out the others.
@@ -151,11 +152,12 @@ class Run:
     def _status(self) -> str:
         losses = self.training["loss"][1] if "loss" in self.training else np.zeros(1)
         claimed = self.entry.status if self.entry else None
-        if (
-            claimed == "diverged"
-            or math.isnan(self.evaluation.get("loss", 0))
-            or np.isnan(losses[-_DIVERGED_AFTER:]).all()
-        ):
+        lost = bool(np.isnan(losses[-_DIVERGED_AFTER:]).all())
+        if lost and self._only_padding():
+            if np.isnan(losses).all():
+                return "nothing counted"
+            lost = False
+        if lost or claimed == "diverged" or math.isnan(self.evaluation.get("loss", 0)):
             return "diverged"
         if self.summary:
             return "stopped early" if self.summary.get("stopped_early") else "finished"
@@ -164,6 +166,12 @@ class Run:
         if claimed == "finished":
             return claimed
         return "unfinished" if self.steps.size or self.events else "not started"
+
+    def _only_padding(self) -> bool:
+        """Whether the last steps have no loss for want of examples. Divergence brings skips."""
+        steps, losses = self.training["loss"]
+        last_loss = max(steps[np.isfinite(losses)], default=0)
+        return self._counts_skips and max(self.skips, default=0) <= last_loss
 
 
 def _columns(records: list[Record], pick: Callable[[Record], Any]) -> dict[str, Column]:

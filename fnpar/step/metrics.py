@@ -26,7 +26,7 @@ class Unreduced(NamedTuple):
 def reduce_metrics(metrics: PyTree, weight: jax.Array) -> PyTree:
     """Over all replicas; `PerReplica` values are left as they are.
 
-    Replicas of weight 0 are left out. If all have it, the means are 0.
+    Replicas of weight 0 are left out. If all have it, the means are NaN.
     """
     nodes, structure = flatten(metrics, is_leaf=is_per_replica)
     values = [node for node in nodes if not is_per_replica(node)]
@@ -60,7 +60,12 @@ def weighted_terms(tree: PyTree, weight: jax.Array) -> PyTree:
 
 
 def mean_of_terms(totals: PyTree, weight: jax.Array) -> PyTree:
-    return jax.tree.map(lambda x: ratio(x, weight) if _is_float(x) else x, totals)
+    """The mean of nothing is NaN, since 0 would pass for a perfect loss."""
+
+    def mean(total: jax.Array) -> jax.Array:
+        return jnp.where(weight > 0, ratio(total, weight), jnp.nan)
+
+    return jax.tree.map(lambda x: mean(x) if _is_float(x) else x, totals)
 
 
 def unmarked(metrics: PyTree) -> PyTree:

@@ -40,3 +40,17 @@ def test_narrow_types_are_added_widely_and_an_explicit_mesh_works():
 def test_values_that_cannot_be_counted_are_refused(measure, message):
     with pytest.raises(UsageError, match=message):
         fnpar.evaluate(measure, toy.new_state(), toy.DATA)
+
+
+def test_weights_count_tokens_and_a_mean_of_nothing_is_no_score():
+    def measure(state, batch):
+        return {"loss": (batch["sum"] / batch["tokens"], batch["tokens"])}
+
+    def loss(sums, tokens):
+        data = {"sum": np.float32(sums), "tokens": np.int32(tokens)}
+        return fnpar.evaluate(measure, toy.new_state(), data)["loss"]
+
+    assert loss([6, 0, 1], [3, 0, 1]) == 7 / 4
+    assert np.isnan(loss([0, 0, 0], [0, 0, 0]))
+    with pytest.raises(UsageError, match="the weight -1"):
+        loss([1, 1, 1], [1, -1, 1])

@@ -16,7 +16,7 @@ from fnpar.loop.logs.deferral import DeferredMetrics, merged
 from fnpar.loop.logs.events import Event, log_event
 from fnpar.loop.logs.files import LogFile
 from fnpar.loop.logs.progress import open_display
-from fnpar.loop.logs.records import Record, check_names, jsonable, readable
+from fnpar.loop.logs.records import OWN_FIELDS, Record, check_names, jsonable, readable
 from fnpar.loop.logs.tensorboard import ScalarsFile
 from fnpar.step import TrainState
 
@@ -41,6 +41,7 @@ class Journal:
         self._directory, self._deferred, self._announcer = directory, deferred, fields.Announcer()
         self._waiting: collections.deque[Record] = collections.deque()  # For the devices.
         self._files: list[LogFile | ScalarsFile] = []
+        self._finite: set[bool] = set()
         lines = 0
         if first and directory is not None:
             self._files.append(metrics := LogFile(directory / "metrics.jsonl", resume_at=step))
@@ -50,6 +51,11 @@ class Journal:
         self._display = open_display(steps, step) if first and show else None
         if step == 0 and lines:
             self.say(f"No checkpoint of an earlier attempt's {lines} steps; starting from step 0.")
+
+    @property
+    def has_no_mean(self) -> bool:
+        """Whether the steps so far have reported means, and none of them was a number."""
+        return self._finite == {False}
 
     def say(self, message: str) -> None:
         if self._display:
@@ -104,6 +110,8 @@ class Journal:
     def _pass_on(self, *, wait: bool) -> None:
         while self._waiting and (wait or all(x.is_ready() for x in _arrays(self._waiting[0]))):
             record = jsonable(fields.unpacked(self._waiting.popleft()))
+            own = (value for name, value in record.items() if name not in OWN_FIELDS)
+            self._finite |= {x is not None for x in own if isinstance(x, float | None)}
             for file in self._files:
                 file.write(record)
             if self._display:
