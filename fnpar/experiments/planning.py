@@ -7,7 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from fnpar._trees import PyTree
+from fnpar._trees import PyTree, is_per_replica
 from fnpar.data import describe
 from fnpar.experiments.building import (
     Task,
@@ -29,6 +29,7 @@ def plan(config: Config, devices: int) -> tuple[dict[str, str], list[str]]:
     mesh = meshes.planned_mesh(config, devices)
     state = task.abstract_state(build_strategy(config), mesh, config.run.replicas)
     traffic = exchange_cost(state)
+    marked = list(filter(is_per_replica, jax.tree.leaves(state, is_leaf=is_per_replica)))
     rows = {
         "Strategy": state.strategy.name,
         "Devices": f"{devices:,}",
@@ -40,7 +41,7 @@ def plan(config: Config, devices: int) -> tuple[dict[str, str], list[str]]:
         **{label: _amount(size) for label, size in _working_copies(state).items()},
         "Checkpoint": _amount(_bytes(state, per_device=False)),
         "  parameters": _amount(_bytes(state.params, per_device=False)),
-        "  per-replica state": _amount(_bytes(state.per_replica, per_device=False)),
+        "  per-replica state": _amount(_bytes(marked, per_device=False)),
         "Sent per step and device": _amount(traffic.bytes),
         "Rounds per step": f"{traffic.rounds:g}",
     }

@@ -23,8 +23,10 @@ def exchange_cost(state: TrainState) -> Traffic:
     def exchange(tree: Any, _: None, replica: jax.Array) -> tuple[TrainState]:
         state = enter(tree, replica)
         # Stand-ins for values that this replica has computed.
-        grads, model_state = jax.lax.optimization_barrier((state.params, state.model_state))
-        return (leave(state.apply_gradients(grads, model_state=model_state)),)
+        computed = state.params, state.model_state, replica.astype("float32")
+        grads, model_state, loss = jax.lax.optimization_barrier(computed)
+        extra_args = {"value": loss} if state.strategy.progress else {}  # A period may follow it.
+        return (leave(state.apply_gradients(grads, model_state=model_state, **extra_args)),)
 
     state = dataclasses.replace(state, insight=None)
     traced = jax.jit(lambda state: map_replicas(exchange, state.layout, state)).trace(state)

@@ -58,3 +58,14 @@ def test_plan_divides_memory_over_the_mesh(cli):
 def test_mistakes(cli, settings, message):
     code, _, errors = cli("plan", "digits", "--devices", 12, **{"model__hidden": "[]"} | settings)
     assert (code, message in errors) == (2, True), errors
+
+
+def test_a_period_spreads_the_traffic_and_adds_a_displacement_to_each_replica(cli):
+    def sizes(period):
+        settings = {"model__hidden": "[256]", "run__insight": "false", "strategy__period": period}
+        return sizes_in(cli("plan", "digits", "--devices", 8, **settings)[1])
+
+    every, third = sizes(1), sizes(3)
+    sent = "Sent per step and device"
+    assert third[sent] == pytest.approx(every[sent] / 3, rel=0.01)
+    assert third["per-replica state"] == pytest.approx(16 * every["parameters"], rel=0.01)
