@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,6 +15,7 @@ from fnpar._errors import UsageError
 from fnpar.experiments import printable
 
 CLOSED_PIPE = 128 + signal.SIGPIPE  # The exit code, as a shell reports it for other programs.
+_OPENING_BYTES = 1 << 16
 
 
 def output_path(name: str, suffixes: Sequence[str]) -> Path:
@@ -25,6 +26,19 @@ def output_path(name: str, suffixes: Sequence[str]) -> Path:
     if path.exists() and not path.is_file():
         raise UsageError(f"--out is {name!r}, which exists and is not a file; give another name.")
     return path
+
+
+def require_replaceable(path: Path, is_ours: Callable[[bytes], bool]) -> None:
+    """Refuses a file unless it is new, empty, or this command's by the look of its opening."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        opening = file.read(_OPENING_BYTES)
+    if opening and not is_ours(opening):
+        raise UsageError(
+            f"{path} exists, and is not as this command writes it, so it is left as it is; give "
+            "another name with --out."
+        )
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from fnpar._errors import UsageError
-from fnpar.cli.outputs import CLOSED_PIPE, output_path, print_all, replacing
+from fnpar.cli.outputs import CLOSED_PIPE, output_path, print_all, replacing, require_replaceable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fnpar.data import read_inputs
-    from fnpar.exporting import Model, Predictions
+    from fnpar.exporting import Model, Predictions, are_predictions
 
     source = Path(args.file).expanduser()
     out = None if args.out is None else output_path(args.out, (".csv", ".npy"))
@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> int:
     inputs = read_inputs(source, model.description)
     batches = model.outputs(inputs)
     if out:
+        require_replaceable(out, are_predictions)
         with replacing(out) as file:
             if out.suffix.lower() == ".npy":
                 predictions.write_npy(file, batches, len(inputs))

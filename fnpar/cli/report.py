@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from fnpar.cli.outputs import output_path, replacing
+from fnpar.cli.outputs import output_path, replacing, require_replaceable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,10 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # A notebook passes on its own back end, and Matplotlib's import fails where that is missing.
     os.environ.pop("MPLBACKEND", None)
-    from fnpar.reporting import counted, read_runs, render
+    from fnpar.reporting import counted, is_report, read_runs, render
 
     out = output_path(args.out, (".html", ".htm"))
     runs = read_runs(args.runs)
+    require_replaceable(out, is_report)
     content = render(runs).encode()
     with replacing(out) as file:
         file.write(content)

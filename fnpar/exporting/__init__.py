@@ -2,7 +2,16 @@
 
 from fnpar.exporting.folder import destination
 from fnpar.exporting.loading import Model, read_source, read_weights
-from fnpar.exporting.predictions import Predictions
+from fnpar.exporting.predictions import Predictions, are_predictions
 from fnpar.exporting.writing import export, write
 
-__all__ = ["Model", "Predictions", "destination", "export", "read_source", "read_weights", "write"]
+__all__ = [
+    "Model",
+    "Predictions",
+    "are_predictions",
+    "destination",
+    "export",
+    "read_source",
+    "read_weights",
+    "write",
+]

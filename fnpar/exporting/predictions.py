@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
@@ -13,6 +16,19 @@ from fnpar._errors import UsageError
 
 _CLASS_COLUMNS = 100  # With more classes than this, only the likeliest get columns.
 _LIKELIEST = 5
+_COLUMN = re.compile(r"(prediction|probabilit(y|ie))(s|_\d)?|p(rediction)?\(.*\)", re.S)
+# The format lets a header be padded to any multiple of 64 bytes. NumPy takes the least, so this
+# length tells our arrays from a user's own.
+_NPY_PADDED = 1216 - 10
+_NPY_OPENING = np.lib.format.magic(1, 0) + _NPY_PADDED.to_bytes(2, "little")
+
+
+def are_predictions(opening: bytes) -> bool:
+    """Whether a file that begins so holds predictions, with no column of anyone else's."""
+    if not opening.startswith((b"prediction", b'"prediction(')):
+        return opening.startswith(_NPY_OPENING)
+    header = next(csv.reader(io.StringIO(opening.decode(errors="replace"), newline="")))
+    return all(map(_COLUMN.fullmatch, header))
 
 
 class Predictions:
@@ -51,7 +67,7 @@ class Predictions:
 
     def write_npy(self, file: BinaryIO, batches: Iterable[np.ndarray], count: int) -> None:
         header = {"descr": self.dtype.str, "fortran_order": False, "shape": (count, *self.shape)}
-        np.lib.format.write_array_header_1_0(file, header)
+        file.write(_NPY_OPENING + f"{header!r:<{_NPY_PADDED - 1}}\n".encode())
         for outputs in batches:
             file.write(self.of(outputs).astype(self.dtype).tobytes())
 

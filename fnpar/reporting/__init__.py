@@ -7,6 +7,6 @@ and `page` fills the Jinja templates in `templates/`.
 
 from fnpar.reporting.folders import read_runs
 from fnpar.reporting.numbers import counted
-from fnpar.reporting.page import render
+from fnpar.reporting.page import is_report, render
 
-__all__ = ["counted", "read_runs", "render"]
+__all__ = ["counted", "is_report", "read_runs", "render"]

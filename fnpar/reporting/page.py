@@ -55,5 +55,10 @@ def render(runs: Sequence[Run]) -> str:
     return _UNSHOWABLE.sub("\ufffd", page)
 
 
+def is_report(opening: bytes) -> bool:
+    """Whether a file that begins so is a page that `render` made."""
+    return " \u00b7 fnpar report</title>".encode() in opening
+
+
 def _digest(source: str) -> str:
     return f"sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}"
