@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,12 +13,17 @@ import numpy as np
 
 from fnpar import _formats
 from fnpar._errors import UsageError
-from fnpar.data._rows import first_where
+from fnpar.data._labels import LEFT_OUT, nothing_counts
+from fnpar.data._rows import Array, first_where, parts
+
+_log = logging.getLogger("fnpar.data")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dataset:
     """Examples to train on and examples that are held out.
+
+    The label -100 is left out: it counts in no loss and no metric of `fnpar train`.
 
     Attributes:
         train: `{"inputs": array, "labels": array}`, with one example in each row. `fnpar.fit`
@@ -40,6 +47,10 @@ class Dataset:
             _check_arrays(name, split)
             if self.classes is not None:
                 _check_classes(name, split["labels"], self.classes)
+            if (count := _count_left_out(split["labels"])) == math.prod(split["labels"].shape):
+                raise nothing_counts(f"The {name} split")
+            if count and (self.classes is None or len(split["labels"].shape) == 1):
+                _log.warning(f"In the {name} split, {count:,} labels are -100, and are left out.")
         for key in ("inputs", "labels"):
             train, test = self.train[key].shape[1:], self.validation[key].shape[1:]
             if train != test:
@@ -79,7 +90,19 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "class_names": None if dataset.class_names is None else list(dataset.class_names),
         "preprocessing": None if dataset.preprocessing is None else dict(dataset.preprocessing),
         "train_examples": len(labels),
+        "leaves_out": any(_count_left_out(x) for x in (labels, dataset.validation["labels"])),
     }
+
+
+def is_language(description: Mapping[str, Any]) -> bool:
+    """Whether each label is the token that follows its input."""
+    return (description.get("preprocessing") or {}).get("kind") in ("text", "tokens", "chat")
+
+
+def _count_left_out(labels: Array) -> int:
+    if labels.dtype.kind in "bu":
+        return 0
+    return sum(int((part == LEFT_OUT).sum()) for _, part in parts(labels))
 
 
 def _check_arrays(name: str, split: Mapping[str, np.ndarray]) -> None:
@@ -107,8 +130,8 @@ def _check_classes(name: str, labels: np.ndarray, classes: int) -> None:
         )
     if np.iinfo(labels.dtype).min == 0 and np.iinfo(labels.dtype).max < classes:
         return  # No need to read a memory-mapped corpus.
-    if bad := first_where(labels, lambda x: (x < 0) | (x >= classes)):
+    if bad := first_where(labels, lambda x: ((x < 0) & (x != LEFT_OUT)) | (x >= classes)):
         raise UsageError(
             f"Example {bad[0]} of the {name} split has the label {bad[1]}, but "
-            f"{classes} classes are numbered 0 to {classes - 1}."
+            f"{classes} classes are numbered 0 to {classes - 1}. The label -100 is left out."
         )

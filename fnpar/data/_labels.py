@@ -1,17 +1,22 @@
-"""Whether numbers are classes or quantities."""
+"""Whether numbers are classes or quantities, and which labels are left out."""
 
 from __future__ import annotations
 
-from typing import Literal
+import logging
+from typing import Any, Literal
 
 import numpy as np
 
 from fnpar._errors import UsageError
+from fnpar.data._rows import Array, moments, parts, standardized
+
+_log = logging.getLogger("fnpar.data")
 
 Task = Literal["classification", "regression"]
 
 MAX_CLASSES = 100_000
 FEW = 20
+LEFT_OUT = -100  # The label that counts in no loss and no metric, as in PyTorch.
 
 
 def check_choice(name: str, value: object, *choices: object) -> None:
@@ -24,6 +29,8 @@ def evident_task(labels: np.ndarray, source: str) -> Task:
     """The task that numeric labels call for, or an error if they could be meant either way."""
     if (labels != np.round(labels)).any():
         return "regression"
+    if not (labels := labels[labels != LEFT_OUT]).size:
+        return "classification"
     values = np.unique(labels)
     numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
     if len(values) <= 2 or (numbered and len(values) <= max(FEW, len(labels) // 5)):
@@ -34,4 +41,45 @@ def evident_task(labels: np.ndarray, source: str) -> Task:
         f"{source} has {len(values):,} different whole numbers from {values[0]:.0f} to "
         f'{values[-1]:.0f}, which could be classes or quantities; set task to "classification" or '
         '"regression".'
+    )
+
+
+class Targets:
+    """Standardizes real-valued labels, whose last axis has one quantity in each place.
+
+    -100 can be an amount like any other. It marks a label to leave out where no other target is
+    negative, or where it lies further below the others than they are apart.
+
+    Attributes:
+        stored: The "mean" and "scale" of the training targets that count.
+    """
+
+    def __init__(self, train: Array, width: int, source: str) -> None:
+        low, high, found = np.full(width, np.inf), np.full(width, -np.inf), np.zeros(width, bool)
+        for _, part in parts(train):
+            values = part.reshape(-1, width).astype(np.float64)
+            found |= (values == LEFT_OUT).any(0)
+            low = np.minimum(low, values.min(0, where=values != LEFT_OUT, initial=np.inf))
+            high = np.maximum(high, values.max(0, where=values != LEFT_OUT, initial=-np.inf))
+        if (low > high).any():
+            raise nothing_counts(source)
+        self._marked = (low >= 0) | (low - LEFT_OUT > high - low)
+        self.stored = moments(train, width, without=self._left_out)
+        if (found & ~self._marked).any():
+            _log.warning(
+                f"{source} has the target -100, which is read as an amount and is not left out, "
+                "since other targets are near it."
+            )
+
+    def __call__(self, labels: np.ndarray) -> np.ndarray:
+        return np.where(self._left_out(labels), LEFT_OUT, standardized(labels, **self.stored))
+
+    def _left_out(self, labels: np.ndarray) -> Any:
+        return (labels == LEFT_OUT) & self._marked
+
+
+def nothing_counts(source: str) -> UsageError:
+    return UsageError(
+        f"{source} has only the label -100, which means to leave a label out; give it some labels "
+        "that count."
     )

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fnpar import _formats
 from fnpar._errors import UsageError
 from fnpar.data._arrays import array_inputs
 from fnpar.data._files import PathLike
-from fnpar.data._rows import Array
+from fnpar.data._labels import LEFT_OUT
+from fnpar.data._rows import Array, parts
 from fnpar.data._tables import table_inputs
 from fnpar.data._text import text_inputs
 
@@ -37,6 +40,7 @@ def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Array:
         inputs = _READERS.get(kind, array_inputs)(path, description)
         if list(inputs.shape[1:]) != list(description["input_shape"]):
             raise ValueError(f"it leads to examples of shape {inputs.shape[1:]}")
+        check_limits(inputs, description.get("input_limits", [None]), path)
     except UsageError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -46,3 +50,27 @@ def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Array:
     if not len(inputs):
         raise UsageError(f"{path} holds no examples.")
     return inputs
+
+
+def check_limits(inputs: Array, limits: Sequence[int | None], source: object) -> None:
+    """Refuses a number that the model would look up beyond the rows of its embedding.
+
+    `limits` has those rows for each place in a flattened example, or once for all places.
+    """
+    rows = np.array([np.inf if x is None else x for x in limits])
+    if inputs.dtype.kind not in "iu" or rows.min() == np.inf:
+        return
+    if inputs.dtype.kind == "u" and np.iinfo(inputs.dtype).max < rows.min():
+        return
+    for start, part in parts(inputs):
+        values = part.reshape(len(part), -1)
+        beyond = (values >= rows) | (values < -rows) | ((values == LEFT_OUT) & (rows < np.inf))
+        if beyond.any():
+            row, place = np.unravel_index(beyond.argmax(), beyond.shape)
+            size = limits[place % len(limits)]
+            raise UsageError(
+                f"Example {start + row:,} of {source} has the token number {values[row, place]} at "
+                f"position {place}, but the model's embedding has {size:,} rows, numbered from 0. "
+                "Use a model with a larger vocabulary, or correct the data. fnpar's own language "
+                "models have a row for each class of the labels."
+            )

@@ -88,20 +88,28 @@ def check_finite(array: np.ndarray, source: object) -> None:
         )
 
 
-def moments(array: Array, width: int) -> dict[str, list[float]]:
+def moments(
+    array: Array, width: int, without: Callable[[np.ndarray], np.ndarray] | None = None
+) -> dict[str, list[float]]:
     """The "mean" and "scale" that standardize `array.reshape(-1, width)`; a constant's scale is 1.
 
-    They are rounded to 12 digits, so that the order of additions hardly ever shows in them.
+    They are rounded to 12 digits, so that the order of additions hardly ever shows in them. The
+    values that `without` marks play no part.
     """
     origin = np.asarray(array[:1], np.float64).reshape(-1, width)[0]
-    count, mean, squares = 0, np.zeros(width), np.zeros(width)
+    origin = np.where(without(origin), 0, origin) if without else origin
+    count, mean, squares = np.zeros(width), np.zeros(width), np.zeros(width)
     for _, part in parts(array):
-        values = part.reshape(-1, width) - origin
-        center = values.mean(0)
-        share = len(values) / (count + len(values))
-        squares += np.square(values - center).sum(0) + np.square(center - mean) * count * share
+        values = part.reshape(-1, width)
+        kept: Any = ~without(values) if without else True
+        added = kept.sum(0) if without else len(values)
+        values = values - origin
+        center = values.sum(0, where=kept) / np.maximum(added, 1)
+        share = added / np.maximum(count + added, 1)
+        squares += np.square(values - center).sum(0, where=kept)
+        squares += np.square(center - mean) * count * share
         mean += (center - mean) * share
-        count += len(values)
+        count += added
     scale = np.sqrt(squares / count)
     return {
         "mean": [float(f"{x:.12g}") for x in mean + origin],

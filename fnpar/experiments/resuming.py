@@ -71,7 +71,8 @@ def require_same_data(folder: epath.Path, description: Table) -> None:
     if not path.exists():
         return
     with records.reading(path, _formats.DATA, records.REWRITTEN) as earlier:
-        changed = [key for key in description if not _alike(earlier[key], description[key])]
+        known = [key for key in description if key in earlier and key != "format"]
+        changed = [key for key in known if not _alike(earlier[key], description[key])]
     if changed:
         raise UsageError(
             f"{folder} holds a run on other data: {', '.join(changed)} no longer match {path}. "
@@ -100,9 +101,9 @@ def _fixed(key: str) -> bool:
 
 
 def _alike(a: Any, b: Any) -> bool:
-    """Equal, but for the rounding of statistics that another machine has summed."""
+    """Equal, but for the rounding on another machine, and for keys that only `b`'s format has."""
     if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_alike(a[key], b[key]) for key in a)
+        return a.keys() <= b.keys() and all(_alike(a[key], b[key]) for key in a)
     if isinstance(a, list) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(_alike, a, b))
     if isinstance(a, float) and isinstance(b, float):

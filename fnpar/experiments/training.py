@@ -116,12 +116,8 @@ class Experiment:
             return self._summarize(folder, state, checkpointer)
 
     def _evaluate(self, state: fnpar.TrainState) -> Mapping[str, float]:
-        self._evaluation = fnpar.evaluate(
-            self.workload.task.measure,
-            state,
-            dict(self.workload.dataset.validation),
-            batch_size_per_replica=self.config.microbatch_size,
-        )
+        split, size = self.workload.dataset.validation, self.config.microbatch_size
+        self._evaluation = self.workload.task.evaluate(state, split, size)
         return self._evaluation
 
     def _begin(self, folder: RunFolder, steps: int) -> None:

@@ -41,8 +41,10 @@ class Predictions:
 
     def __init__(self, description: Mapping[str, Any], output_shape: tuple[int, ...]) -> None:
         self._classes, self._positions = description["classes"], tuple(description["label_shape"])
-        self._names = description.get("class_names") or range(self._classes or 0)
         self._preprocessing = description.get("preprocessing") or {}
+        if self._preprocessing.get("kind") in ("text", "tokens", "chat") and output_shape:
+            self._classes = max(self._classes, output_shape[-1])  # A padded vocabulary.
+        self._names = description.get("class_names") or range(self._classes or 0)
         self.shape = (*self._positions, self._classes) if self._classes else self._positions
         self.dtype = np.dtype(np.float32 if self._classes else np.float64)
         self.not_finite = 0

@@ -54,7 +54,8 @@ def arrays(
             `data` are found without it, also with `train_` or `_train`.
         labels_key: The labels' name, unless it is likewise `y`, `labels`, `target` or `targets`.
         task: By default strings, one-hot rows, integer rows and small integers of 0 or more are
-            classes. Numbers with a fraction are targets, which are standardized.
+            classes. Numbers with a fraction are targets, which are standardized. The label -100 is
+            left out.
         class_names: What to call classes 0, 1 and so on.
         standardize: `"all"` gives the inputs one mean and scale, and `"last_axis"` one for each
             column or channel. With `"none"`, integers become int32 and the rest float32. The

@@ -8,8 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._labels import FEW, MAX_CLASSES, Task, evident_task
-from fnpar.data._rows import Rows, first_where, moments, parts, standardized
+from fnpar.data._labels import (
+    FEW,
+    LEFT_OUT,
+    MAX_CLASSES,
+    Targets,
+    Task,
+    evident_task,
+    nothing_counts,
+)
+from fnpar.data._rows import Rows, first_where, parts
 
 Convert = Callable[[np.ndarray], np.ndarray]
 
@@ -26,7 +34,8 @@ def infer_task(pair: Pair) -> Task:
         return "classification"
     if labels.ndim > 1:
         return "regression" if labels.dtype.kind == "f" else "classification"
-    if labels.dtype.kind != "f" and labels.min() >= 0 and labels.max() < max(FEW, len(labels) // 5):
+    small = ((labels >= 0) & (labels < max(FEW, len(labels) // 5))) | (labels == LEFT_OUT)
+    if labels.dtype.kind != "f" and small.all():
         return "classification"
     return evident_task(labels, f"The array of labels in {pair.source}")
 
@@ -38,7 +47,7 @@ def as_classes(
     if _is_one_hot(train.labels):
         if not _is_one_hot(held.labels):
             raise UsageError(f"The labels of {train.source} are one-hot, but not those held out.")
-        return lambda x: x.argmax(1).astype(np.int32), train.labels.shape[1], names
+        return lambda x: _keeping(x[:, 0], x.argmax(1)), train.labels.shape[1], names
     values, others = _distinct(train), _distinct(held)
     if values.dtype.kind == others.dtype.kind == "i" and min(values[0], others[0]) >= 0:
         count = len(names) if names else int(max(values[-1], others[-1], 1)) + 1
@@ -55,7 +64,7 @@ def as_classes(
             f"{values[0].item()!r}; leave it out, and the labels are the names."
         )
     return (
-        lambda x: np.searchsorted(values, _plain(x)).astype(np.int32),
+        lambda x: _keeping(x, np.searchsorted(values, _plain(x))),
         len(values),
         [str(value) for value in values.tolist()],
     )
@@ -66,16 +75,24 @@ def as_targets(train: Pair, held: Pair, rows: np.ndarray) -> tuple[Convert, dict
         if pair.labels.dtype.kind in "US":
             raise UsageError(f"The labels of {pair.source} are text, but regression needs numbers.")
     shape = train.labels.shape[1:] or (1,)
-    target = moments(Rows(train.labels.__getitem__, rows), shape[-1])
-    return lambda x: standardized(x.reshape(-1, *shape), **target), target
+    targets = Targets(Rows(train.labels.__getitem__, rows), shape[-1], train.source)
+    return lambda x: targets(x.reshape(-1, *shape)), targets.stored
+
+
+def _keeping(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """`classes`, but for the labels that are left out."""
+    return np.where(_is_left_out(labels), LEFT_OUT, classes).astype(np.int32)
+
+
+def _is_left_out(labels: np.ndarray) -> np.ndarray:
+    return _plain(labels) == (str(LEFT_OUT) if labels.dtype.kind in "US" else LEFT_OUT)
 
 
 def _is_one_hot(labels: np.ndarray) -> bool:
-    return (
-        labels.ndim == 2
-        and labels.dtype.kind not in "US"
-        and all((((x == 0) | (x == 1)).all() and (x.sum(1) == 1).all()) for _, x in parts(labels))
-    )
+    if labels.ndim != 2 or labels.dtype.kind in "US":
+        return False
+    counted = (part[(part != LEFT_OUT).any(1)] for _, part in parts(labels))
+    return all(((x == 0) | (x == 1)).all() and (x.sum(1) == 1).all() for x in counted)
 
 
 def _plain(labels: np.ndarray) -> np.ndarray:
@@ -94,10 +111,12 @@ def _distinct(pair: Pair) -> np.ndarray:
             )
     values = _plain(pair.labels[:0].ravel())
     for _, part in parts(pair.labels):
-        values = np.union1d(values, _plain(part))
+        values = np.union1d(values, _plain(part)[~_is_left_out(part)])
         if len(values) > MAX_CLASSES:
             raise UsageError(
                 f"{pair.source} has over {MAX_CLASSES:,} different labels, the limit for classes; "
                 'is task meant to be "regression"?'
             )
+    if not len(values):
+        raise nothing_counts(pair.source)
     return values

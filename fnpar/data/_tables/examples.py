@@ -12,11 +12,11 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar.data._dataset import Dataset
 from fnpar.data._files import PathLike
-from fnpar.data._labels import Task, check_choice, evident_task
-from fnpar.data._rows import moments, select, standardized
+from fnpar.data._labels import LEFT_OUT, Targets, Task, check_choice, evident_task
+from fnpar.data._rows import select
 from fnpar.data._splits import split
 from fnpar.data._tables.columns import fold_name, listed, quote
-from fnpar.data._tables.features import encode_file, encoder, positions
+from fnpar.data._tables.features import encode_file, encoder
 from fnpar.data._tables.files import read_columns, refuse_summaries, refuse_sums
 from fnpar.data._tables.inference import (
     categorical_feature,
@@ -25,7 +25,7 @@ from fnpar.data._tables.inference import (
     numeric_feature,
     refuse_numeric_id,
 )
-from fnpar.data._tables.labels import class_words, find_classes, read_targets
+from fnpar.data._tables.labels import class_numbers, class_words, find_classes, read_targets
 from fnpar.data._tables.numbers import looks_numeric, read_numbers
 
 _log = logging.getLogger("fnpar.data")
@@ -61,7 +61,8 @@ def table(
         path: The file. A CSV or TSV file may be compressed with gzip.
         label: The column to predict. A list of columns is a regression on all of them.
         task: Needed only where the labels are whole numbers that could be classes or quantities.
-            Text is classes, and numbers with a fraction are targets, which are standardized.
+            Text is classes, and numbers with a fraction are targets, which are standardized. The
+            label -100 is left out.
         features: The columns to learn from, in that order. By default all but the label are used,
             without the row index that pandas or R writes.
         ignore: Columns to leave out.
@@ -100,7 +101,7 @@ def table(
     counted = (
         task == "regression"
         or len(labels) > 1
-        or (labels[0] not in declared and looks_numeric(columns, labels[0]))
+        or (labels[0] not in declared and looks_numeric(columns, labels[0], label=True))
     )
     numbers = read_numbers(columns, numeric + (labels if counted else []), decimal=decimal)
     refuse_sums(columns, numbers)
@@ -148,8 +149,8 @@ def table(
         source = f"The label {quote(names[0])} of {path}"
         task = task or ("regression" if len(labels) > 1 else evident_task(targets[:, 0], source))
     if task == "regression":
-        preprocessing["target"] = moments(targets[train], len(labels))
-        answers = standardized(targets, **preprocessing["target"])
+        scaled = Targets(targets[train], len(labels), source)
+        preprocessing["target"], answers = scaled.stored, scaled(targets)
     elif len(labels) > 1:
         raise UsageError(f"label names {len(labels)} columns, but classification takes one.")
     else:
@@ -157,13 +158,13 @@ def table(
         classes = find_classes(
             columns, labels[0], words, settled=bool(task) or labels[0] in declared
         )
-        answers = positions(words, classes)
+        answers = class_numbers(words, classes)
 
     read = encoder(columns, list(described), numbers, preprocessing)
     if validation_path is None:
         validation = {"inputs": select(read, held), "labels": answers[held]}
     else:
-        validation = _read_validation(validation_path, preprocessing, classes, counted=counted)
+        validation = _read_validation(validation_path, preprocessing, classes or scaled, counted)
     return Dataset(
         train={"inputs": select(read, train), "labels": answers[train]},
         validation=validation,
@@ -178,20 +179,19 @@ def _names(names: str | Sequence[str]) -> list[str]:
 
 
 def _read_validation(
-    path: PathLike, preprocessing: Mapping[str, Any], classes: list[str] | None, *, counted: bool
+    path: PathLike, preprocessing: Mapping[str, Any], classes: list[str] | Targets, counted: bool
 ) -> dict[str, Any]:
     names = preprocessing["labels"]
     inputs, columns, numbers = encode_file(
         Path(path).expanduser(), preprocessing, also=names if counted else ()
     )
     labels = [columns.find(name, "the label") for name in names]
-    if classes is None:
-        targets = read_targets(columns, labels, numbers)
-        return {"inputs": inputs, "labels": standardized(targets, **preprocessing["target"])}
+    if isinstance(classes, Targets):
+        return {"inputs": inputs, "labels": classes(read_targets(columns, labels, numbers))}
     words = class_words(columns, labels[0], numbers, declared=True)
-    answers = positions(words, classes)
-    if answers.min() < 0:
-        row = int((answers < 0).argmax())
+    answers = class_numbers(words, classes)
+    if (unknown := (answers < 0) & (answers != LEFT_OUT)).any():
+        row = int(unknown.argmax())
         raise UsageError(
             f"{columns.cell(row, labels[0])}: {quote(words.at(row))} is not "
             f"among the training classes, {listed(classes)}; correct it, or delete the row."

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._labels import FEW, MAX_CLASSES
+from fnpar.data._labels import FEW, LEFT_OUT, MAX_CLASSES, nothing_counts
 from fnpar.data._tables.columns import Columns, Words, quote
-from fnpar.data._tables.features import read_words
+from fnpar.data._tables.features import positions, read_words
 from fnpar.data._tables.inference import in_order, refuse_mixed_case
 from fnpar.data._tables.numbers import MISSING
 
@@ -41,18 +41,26 @@ def class_words(
 
 
 def find_classes(columns: Columns, column: int, words: Words, *, settled: bool) -> list[str]:
-    count = len(words.distinct)
-    problem = f"The label {quote(columns.names[column])} of {columns.source} has"
+    names = [word for word in words.distinct if word != str(LEFT_OUT)]
+    count, problem = len(names), f"The label {quote(columns.names[column])} of {columns.source} has"
+    if not count:
+        raise nothing_counts(columns.source)
     if count < 2:
-        raise UsageError(f"{problem} the value {quote(words.distinct[0])} in every row.")
+        raise UsageError(f"{problem} the value {quote(names[0])} in every row that counts.")
     if count > MAX_CLASSES:
         raise UsageError(f"{problem} {count:,} classes, but the limit is {MAX_CLASSES:,}.")
     if not settled and count > max(FEW, columns.count // 2):
         raise UsageError(
             f"{problem} {count:,} different values in {columns.count:,} rows, such as "
-            f'{quote(words.distinct[0])}; write plain numbers, or set task to "classification".'
+            f'{quote(names[0])}; write plain numbers, or set task to "classification".'
         )
-    return in_order(words.distinct)
+    return in_order(names)
+
+
+def class_numbers(words: Words, classes: list[str]) -> np.ndarray:
+    """Each row's class; -100 for that label, and another negative number for an unknown one."""
+    numbers = positions(words, [*classes, str(LEFT_OUT)])
+    return np.where(numbers == len(classes), LEFT_OUT, numbers)
 
 
 def _no_label(columns: Columns, row: int, column: int) -> UsageError:

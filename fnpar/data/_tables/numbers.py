@@ -8,6 +8,7 @@ import re
 import numpy as np
 
 from fnpar._errors import UsageError
+from fnpar.data._labels import LEFT_OUT
 from fnpar.data._rows import LARGEST
 from fnpar.data._tables.columns import Columns, quote
 
@@ -41,13 +42,14 @@ _LOOKS_NUMERIC = re.compile(
 )
 
 
-def looks_numeric(columns: Columns, column: int) -> bool:
+def looks_numeric(columns: Columns, column: int, *, label: bool = False) -> bool:
     """Whether half of the cells, or half of the different ones, are meant as numbers."""
     if columns.has_numbers(column):
         return True
     words = columns.words(column)
     counts = dict(zip(words.distinct, np.bincount(words.codes).tolist(), strict=True))
     filled = [text for text in counts if text.lower() not in MISSING]
+    filled = [text for text in filled if not (label and text == str(LEFT_OUT))]
     numbers = list(filter(_LOOKS_NUMERIC.fullmatch, filled))
     return bool(numbers) and (
         2 * len(numbers) >= len(filled)

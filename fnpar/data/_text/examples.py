@@ -15,7 +15,7 @@ from fnpar._errors import UsageError
 from fnpar.data._arrays import is_npy, is_npz, read_array
 from fnpar.data._dataset import Dataset
 from fnpar.data._files import CHUNK_BYTES, PathLike, decode, mapped, opened, read_bytes
-from fnpar.data._labels import check_choice
+from fnpar.data._labels import LEFT_OUT, check_choice
 from fnpar.data._rows import Array, first_where, select
 from fnpar.data._splits import check_fraction
 from fnpar.data._text.tokenizers import Tokenizer, find_tokenizer
@@ -149,7 +149,7 @@ def read_tokens(path: Path, dtype: str | None, classes: int, *, dimensions: int 
                 "values; check dtype, or fetch the file again."
             )
         values = content.view(np.dtype(dtype).newbyteorder("<"))
-    if bad := first_where(values, lambda x: (x < 0) | (x >= classes)):
+    if bad := first_where(values, lambda x: ((x < 0) & (x != LEFT_OUT)) | (x >= classes)):
         raise UsageError(
             f"{'Token' if values.ndim == 1 else 'A token in row'} {bad[0]:,} of {path} is "
             f"{bad[1]}, but must be from 0 to {classes - 1:,}; check classes and dtype."
@@ -204,11 +204,11 @@ def _is_clean(path: Path) -> bool:
 def _rows(content: np.ndarray, context: int, dtype: type | None = None) -> dict[str, Array]:
     end = (len(content) - 1) // context * context
 
-    def rows(flat: np.ndarray) -> Array:
+    def rows(flat: np.ndarray, least: int) -> Array:
         view = flat.reshape(-1, context)
-        return select(lambda rows: view[rows].astype(dtype), len(view)) if dtype else view
+        return select(lambda i: view[i].astype(dtype).clip(least), len(view)) if dtype else view
 
-    return {"inputs": rows(content[:end]), "labels": rows(content[1 : end + 1])}
+    return {"inputs": rows(content[:end], 0), "labels": rows(content[1 : end + 1], LEFT_OUT)}
 
 
 def text_inputs(path: Path, description: Mapping[str, Any]) -> Array:

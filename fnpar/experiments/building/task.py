@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,9 +15,10 @@ from jax.sharding import AbstractMesh, Mesh
 from fnpar import data, models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
-from fnpar.experiments.building import meshes
+from fnpar.experiments.building import lookups, meshes
 from fnpar.experiments.config import Config, Data, factories
 from fnpar.experiments.wording import show
+from fnpar.loop import evaluate
 from fnpar.models import FromLinen
 from fnpar.step import Precision, TrainState, gradients
 from fnpar.strategies import Strategy
@@ -46,6 +48,8 @@ def build_precision(config: Config) -> Precision | None:
 class Task:
     """A model's functions on a data set: cross-entropy for classes, or else squared error.
 
+    Both are means over the labels that count, which are all but those of -100.
+
     The model's `nnx.Param`s are the state's `params`, and its other variables, such as BatchNorm's,
     the `model_state`. Its random streams are not stored, but made from `state.key` at each step.
 
@@ -57,6 +61,7 @@ class Task:
         """`description` is that of the data, from `describe`; the data itself is not needed."""
         self._config, self._section, self._data = config, config.model, description
         self._precision = build_precision(config)
+        self._leaves_out = description.get("leaves_out", False)
         self._factory = factories.find("model", config.model.name, factories.exported(models))
         # Jitted, so that the model is built once however often its shapes are asked for.
         traced = jax.jit(self._initialize)
@@ -100,17 +105,36 @@ class Task:
 
     def train_step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree]:
         """One replica's step, for `parallelize`."""
-        parts = self._config.run.microbatches
-        result = gradients(self._loss, state, batch, microbatches=parts, has_model_state=True)
+        result = gradients(
+            self._loss,
+            state,
+            batch,
+            microbatches=self._config.run.microbatches,
+            count=(lambda part: _counts(part["labels"]).sum()) if self._leaves_out else None,
+            has_model_state=True,
+        )
         state = state.apply_gradients(
-            result.grads, model_state=result.model_state, value=result.loss
+            result.grads, model_state=result.model_state, weight=result.weight, value=result.loss
         )
         scale = {"loss_scale": state.loss_scale.scale} if state.loss_scale else {}
         return state, {"loss": result.loss, **scale}
 
     def measure(self, state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
-        """Each example's scores, for `evaluate`."""
+        """Each example's scores, in which a label that is left out scores 0."""
         return self._measure(state.params, state.model_state, batch)
+
+    def evaluate(self, state: TrainState, split: Mapping[str, Any], size: int) -> dict[str, float]:
+        """The scores over all labels of `split` that count, with `size` examples to a replica."""
+        scores = evaluate(self.measure, state, dict(split), batch_size_per_replica=size)
+        examples, counted = scores.pop("examples"), scores.pop("counted", 1)
+        scores = {name: value / counted for name, value in scores.items()}
+        if data.is_language(self._data):
+            scores["perplexity"] = math.inf if scores["loss"] > 700 else math.exp(scores["loss"])
+        return scores | {"examples": examples}
+
+    def input_limits(self) -> list[int | None]:
+        """How many rows the model's embeddings have for each input, or for all of them."""
+        return lookups.input_limits(self.forward, self.shapes, self.example("input"))
 
     def forward(self, params: PyTree, model_state: PyTree, inputs: jax.Array) -> jax.Array:
         """The model's outputs as it is evaluated: without dropout, and on running statistics."""
@@ -129,7 +153,8 @@ class Task:
         model = self._assemble(params, model_state, key)
         model.train()
         scores = self._scores(model(self._cast(batch["inputs"])), batch["labels"])
-        return scores["loss"].mean(), _split(model)[3]
+        counted = scores["counted"].mean() if self._leaves_out else 1
+        return scores["loss"].mean() / jnp.where(counted, counted, 1), _split(model)[3]
 
     def _measure(self, params: PyTree, model_state: PyTree, batch: PyTree) -> dict[str, jax.Array]:
         return self._scores(self.forward(params, model_state, batch["inputs"]), batch["labels"])
@@ -186,6 +211,8 @@ class Task:
 
     def _scores(self, outputs: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
         classes = self._data["classes"]
+        if data.is_language(self._data):  # Pretrained models pad their vocabulary.
+            classes = max(classes, outputs.shape[-1])
         wanted = (*labels.shape, classes) if classes else labels.shape
         if not classes and outputs.shape == (*wanted, 1):
             outputs = outputs[..., 0]
@@ -195,6 +222,9 @@ class Task:
                 f"for an example, but the labels call for {wanted[1:]}."
             )
         outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
+        if self._leaves_out:
+            counts = _counts(labels)
+            labels = jnp.where(counts, labels, 0)
         if classes:
             labels = labels.astype(jnp.int32)  # As an index, a narrow type could overflow.
             scores = {
@@ -203,7 +233,14 @@ class Task:
             }
         else:
             scores = {"loss": jnp.square(outputs - labels)}
+        if self._leaves_out:
+            scores = {name: jnp.where(counts, x, 0) for name, x in scores.items()}
+            scores["counted"] = counts
         return {name: x.reshape(len(labels), -1).mean(1) for name, x in scores.items()}
+
+
+def _counts(labels: jax.Array) -> jax.Array:
+    return labels.astype(jnp.float32) != data.LEFT_OUT
 
 
 def _split(model: nnx.Module) -> tuple[Any, ...]:

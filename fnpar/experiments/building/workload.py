@@ -8,7 +8,7 @@ import jax
 
 from fnpar._errors import UsageError
 from fnpar._extras import require
-from fnpar.data import describe
+from fnpar.data import check_limits, describe
 from fnpar.experiments.building import meshes
 from fnpar.experiments.building.task import Task, load_dataset
 from fnpar.experiments.config import Config
@@ -58,6 +58,9 @@ class Workload:
             if metric == "accuracy" and not self.dataset.classes:
                 raise UsageError(f'{key} is "accuracy", but the data has no classes; use "loss".')
         self.task = Task(config, self.description)
+        limits = self.description["input_limits"] = self.task.input_limits()
+        for name in ("train", "validation"):
+            check_limits(getattr(self.dataset, name)["inputs"], limits, f"the {name} split")
 
     def outline(self) -> str:
         """What was made of the data, lest a label of the wrong kind go unseen."""

@@ -263,8 +263,8 @@ def test_new_arrays_are_checked_against_the_description(caplog):
         with pytest.raises(UsageError, match=message):
             read_inputs(write("x", npy(array)), description)
     write("x", npy(X))
-    with pytest.raises(UsageError, match=r"format 2.* upgrade"):
-        read_inputs("x", description | {"format": 2})
+    with pytest.raises(UsageError, match=r"format 99.* upgrade"):
+        read_inputs("x", description | {"format": 99})
     with pytest.raises(UsageError, match="damaged"):
         read_inputs("x", description | {"preprocessing": {"kind": "array"}})
     own = read_inputs("x", description | {"preprocessing": None})
