@@ -196,7 +196,7 @@ def test_the_best_step_is_taken_or_else_the_newest_sound_one(cli, run):
         (lambda run: shutil.rmtree(run / "checkpoints"), [], "no checkpoint yet"),
         (lambda run: (run / "config.toml").unlink(), [], "call fnpar.export"),
         (lambda run: (run / "data.json").write_text('{"format": 1}'), [], "data.json is damaged"),
-        (lambda run: (run / "data.json").write_text('{"format": 2}'), [], "upgrade fnpar"),
+        (lambda run: (run / "data.json").write_text('{"format": 9}'), [], "upgrade fnpar"),
         (lambda run: set_key(run, "    8,", "    9,"), [], "does not fit"),
     ],
 )
