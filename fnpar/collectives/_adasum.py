@@ -81,7 +81,8 @@ def adasum(
         stacked: Marks the leaves that hold a layer for each index of their leading axis, as a model
             that scans over its layers has them. Each such layer is combined as if it were a leaf.
             Like an Optax mask, this is a prefix of the tree whose leaves are booleans, such as
-            `{"blocks": True, "embed": False}`, or a function that makes one from the tree.
+            `{"blocks": True, "embed": False}`, or a function that makes one from the tree. By
+            default, it marks the NNX variables that have the metadata `stacked=True`.
     """
     kernels.resolve(kernel)
     require_floats(tree, "Adasum")

@@ -25,9 +25,11 @@ def stacked_leaves(stacked: Mask, tree: PyTree) -> tuple[bool, ...]:
     """For each leaf of `tree`, whether the mask marks it.
 
     Paths are compared by their names, so that a plain dictionary fits Flax's containers too.
+    Without a mask, the marked leaves are those of NNX variables with the metadata `stacked=True`.
     """
     if stacked is None:
-        return (False,) * len(jax.tree.leaves(tree))
+        parts = jax.tree.leaves(tree, is_leaf=_says_stacked)
+        return tuple(_says_stacked(part) for part in parts for _ in jax.tree.leaves(part))
     # A mask in the shape of a model can be called too, if the model can.
     is_function = callable(stacked) and all(map(callable, jax.tree.leaves(stacked)))
     marks = _marks(stacked(tree) if is_function else stacked)
@@ -44,6 +46,10 @@ def count_layers(leaves: Sequence[Any], stacked: Sequence[bool]) -> tuple[int, .
     """The layers in each leaf. `stacked` may be empty if none is a stack."""
     marks = stacked or [False] * len(leaves)
     return tuple(x.shape[0] if mark else 1 for x, mark in zip(leaves, marks, strict=True))
+
+
+def _says_stacked(node: Any) -> bool:
+    return hasattr(type(node), "get_metadata") and node.get_metadata().get("stacked") is True
 
 
 def _marks(mask: PyTree) -> dict[tuple[str, ...], bool]:

@@ -5,23 +5,19 @@ from __future__ import annotations
 import functools
 import math
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
-from fnpar._errors import UsageError
 from fnpar.models import _gpt2_config
-from fnpar.models._pretrained import Source, Stored
+from fnpar.models._pretrained import Link, Source, filled
 from fnpar.models._transformer import transformer
 
-_EMBEDDING, _OUTPUT = "wte.weight", "lm_head.weight"
-_CAUSAL_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
+_PREFIX, _CAUSAL_MASK = "transformer.", r"h\.\d+\.attn\.(masked_)?bias"
 _THEIR_NAMES = {
-    "tokens": _EMBEDDING,
+    "tokens": "wte.weight",
     "positions": "wpe.weight",
     "blocks": "h",
     "attention_norm": "ln_1",
@@ -45,6 +41,7 @@ def gpt2(
     dropout: float | None = None,
     remat: bool = False,
     load_weights: bool = True,
+    defer_weights: bool = False,
 ) -> nnx.Module:
     """A `transformer` with pretrained weights, from rows of tokens to each next token's logits.
 
@@ -65,23 +62,16 @@ def gpt2(
         dropout: The rate while training; by default, that of config.json.
         remat: Keep only each block's input for the backward pass, and compute the rest again.
         load_weights: If false, only config.json is read, and the weights are random.
+        defer_weights: Leave the weights in their files until `TrainState.create`, which reads each
+            device's shards alone. The model cannot be called before that.
     """
     source = Source(weights)
-    path, config = source.config()
-    sizes: dict[str, Any] = _gpt2_config.sizes(path, config)
+    config = source.config("GPT-2")
+    sizes: dict[str, Any] = _gpt2_config.sizes(config)
     context, vocabulary = sizes.pop("context"), sizes.pop("vocabulary")
-    if input_shape is not None and not (len(input_shape) == 1 and input_shape[0] <= context):
-        raise UsageError(
-            f"{source.name} takes rows of up to {context:,} tokens, but the examples have shape "
-            f"{tuple(input_shape)}; use text with a context of {context:,} or less."
-        )
-    if classes not in (None, vocabulary):
-        raise UsageError(
-            f"{source.name} has a vocabulary of {vocabulary:,} tokens, but the data has "
-            f"{classes:,} classes; encode the text with the model's own tokenizer (in a config, "
-            "data.tokenizer)."
-        )
-    rate = _gpt2_config.dropout(path, config) if dropout is None else dropout
+    source.require_context(context, input_shape)
+    source.require_vocabulary(vocabulary, classes)
+    rate = _gpt2_config.dropout(config) if dropout is None else dropout
     rngs = nnx.Rngs(0) if rngs is None else rngs
 
     build = functools.partial(
@@ -89,7 +79,10 @@ def gpt2(
     )
     if load_weights:
         # Unlike `nnx.eval_shape`, this needs no mesh for the annotations.
-        model = _filled(jax.eval_shape(lambda: build(rngs=nnx.Rngs(0))), source)
+        shapes = jax.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
+        model = filled(
+            shapes, source, link, prefix=_PREFIX, buffers=_CAUSAL_MASK, defer=defer_weights
+        )
         if rate:
             model.stream = rngs["dropout"].fork()
     else:
@@ -98,55 +91,7 @@ def gpt2(
     return model
 
 
-def _filled(shapes: nnx.Module, source: Source) -> Any:
-    """A model like `shapes`, with the values of `source`, which must have just its tensors."""
-    model = nnx.clone(shapes)
-    params = {
-        ".".join(_THEIR_NAMES.get(str(part), str(part)) for part in path): param
-        for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))
-    }
-    stored = _by_name(source)
-    # Of two tied tensors, a file may have either or both.
-    output = stored.pop(_OUTPUT, None)
-    if output:
-        stored.setdefault(_EMBEDDING, output)
-    for names, problem in (
-        (params.keys() - stored.keys(), "lack {}, which its config.json calls for"),
-        (stored.keys() - params.keys(), "have {}, for which its config.json has no place"),
-    ):
-        if names:
-            listed = min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-            raise UsageError(
-                f"The weights of {source.name} {problem.format(listed)}; use the files of one "
-                "GPT-2 language model."
-            )
-    for name, param in params.items():
-        tensor, shape = stored[name], param.get_value().shape
-        # Queries, keys and values lie side by side there, and have an axis of their own here.
-        wanted = (*shape[:-2], math.prod(shape[-2:])) if ".c_attn." in name else shape
-        if tensor.shape != wanted:
-            raise UsageError(
-                f"{tensor.name} in {tensor.path} has shape {tensor.shape}, but config.json calls "
-                f"for {wanted}; use the config.json that came with the weights."
-            )
-        param.set_value(tensor.read().reshape(shape))
-    if output and not np.array_equal(output.read(), params[_EMBEDDING].get_value()):
-        raise UsageError(
-            f"{output.name} in {output.path} differs from the token embedding, but fnpar's GPT-2 "
-            "uses one matrix for both; use another model."
-        )
-    return model
-
-
-def _by_name(source: Source) -> dict[str, Stored]:
-    stored: dict[str, Stored] = {}
-    for tensor in source.tensors():
-        name = tensor.name.removeprefix("transformer.")
-        if name in stored:
-            raise UsageError(
-                f"{name} is there twice, in {stored[name].path} and in {tensor.path}; save the "
-                "model again, into an empty folder."
-            )
-        if not _CAUSAL_MASK.fullmatch(name):
-            stored[name] = tensor
-    return stored
+def link(path: tuple[Any, ...], shape: tuple[int, ...]) -> Link:
+    name = _PREFIX + ".".join(_THEIR_NAMES.get(str(part), str(part)) for part in path)
+    # Queries, keys and values lie side by side there, and have an axis of their own here.
+    return Link(name, (*shape[:-2], math.prod(shape[-2:])) if ".c_attn." in name else shape)

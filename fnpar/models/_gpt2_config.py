@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from fnpar._errors import UsageError
+from fnpar.models._pretrained import Settings, show
 
 # Our name for each size, its key, the other key that `transformers` takes for it, and its limit.
 _SIZES = (
@@ -36,54 +34,48 @@ _RATES = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
 _KEYS = {*_IMPLEMENTED, *_RATES, *(key for row in _SIZES for key in row[1:3])}
 
 
-def sizes(path: Path, config: Mapping[str, Any]) -> dict[str, int]:
+def sizes(config: Settings) -> dict[str, int]:
     """The sizes of the `Transformer` that `config` describes."""
-    for key in config.keys() - _KEYS:
-        if (meant := key.strip().lower()) in _KEYS:
-            raise UsageError(f"{path} has the key {key!r}; spell it {meant}.")
-    _require(path, config, "model_type", _IMPLEMENTED["model_type"])
+    config.require_spelling(_KEYS)
+    config.choice("model_type", "gpt2")
     found = {}
     for name, key, alias, limit in _SIZES:
-        value = found[name] = config.get(key, config.get(alias))
-        if type(value) is not int or not 1 <= value <= limit:
-            stated = f"{key} = {_show(value)}" if config.keys() & {key, alias} else f"no {key}"
-            raise UsageError(f"{path} has {stated}, but needs an integer from 1 to {limit:,}.")
+        value = found[name] = config.integer(
+            key if key in config or alias not in config else alias, limit
+        )
         if config.get(alias, value) != value:
             raise UsageError(
-                f"{path} has {key} = {value} and {alias} = {_show(config[alias])}, which name the "
-                "same size; remove the wrong one."
+                f"{config.path} has {key} = {value} and {alias} = {show(config.get(alias))}, which "
+                "name the same size; remove the wrong one."
             )
     if found["width"] % found["heads"]:
         raise UsageError(
-            f"{path} has n_embd = {found['width']}, which does not split over n_head = "
+            f"{config.path} has n_embd = {found['width']}, which does not split over n_head = "
             f"{found['heads']}; use the config.json that came with the weights."
         )
     for key, values in (_IMPLEMENTED | {"n_inner": (None, 4 * found["width"])}).items():
-        _require(path, config, key, values)
+        config.choice(key, *values)
     return found
 
 
-def dropout(path: Path, config: Mapping[str, Any]) -> float:
+def dropout(config: Settings) -> float:
     """The rate that `config` gives to all three places."""
     rates = [config.get(key, 0.1) for key in _RATES]
     if any(
         type(rate) not in (int, float) or not 0 <= rate < 1 or rate != rates[0] for rate in rates
     ):
         raise UsageError(
-            f"{path} has {', '.join(_RATES)} = {_show(rates)}, but fnpar's GPT-2 has a single "
-            "rate, at least 0 and less than 1; choose it with the argument dropout."
+            f"{config.path} has {', '.join(_RATES)} = {show(rates)}, but fnpar's GPT-2 has a "
+            "single rate, at least 0 and less than 1; choose it with the argument dropout."
         )
     return rates[0]
 
 
-def _require(path: Path, config: Mapping[str, Any], key: str, values: tuple[Any, ...]) -> None:
-    if config.get(key, values[0]) not in values:
-        raise UsageError(
-            f"{path} has {key} = {_show(config[key])}, but fnpar's GPT-2 implements only "
-            f"{' or '.join(map(_show, values))}; use another model."
-        )
-
-
-def _show(value: Any) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+def to_config(sizes: dict[str, int], rate: float) -> dict[str, Any]:
+    """The inverse of `sizes` and `dropout`."""
+    return {
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        **{key: sizes[name] for name, key, _, _ in _SIZES},
+        **dict.fromkeys(_RATES, float(rate)),
+    }

@@ -11,6 +11,7 @@ from flax import nnx
 
 from fnpar._errors import UsageError
 from fnpar.models._batch_norm import BatchNorm, Scope
+from fnpar.models._dense import MAX_LAYERS
 
 
 class MLP(nnx.Module):
@@ -51,6 +52,8 @@ def mlp(
         hidden: The width of each hidden layer. With none, the model is linear.
         batch_norm: The scope of a `BatchNorm` before each ReLU, if there is to be one.
     """
+    if len(hidden) > MAX_LAYERS:
+        raise UsageError(f"hidden lists {len(hidden):,} layers, but may have up to {MAX_LAYERS:,}.")
     if any(width < 1 for width in hidden):
         raise UsageError(f"hidden is {list(hidden)}, but every layer needs a width of 1 or more.")
     return MLP([math.prod(input_shape), *hidden, classes], rngs=rngs, batch_norm=batch_norm)

@@ -4,36 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import PartitionSpec
 
 from fnpar._errors import UsageError
-
-_AXIS = "model"
-_BATCH = PartitionSpec.UNCONSTRAINED
-_DEVIATION = 0.02
-
-
-def _param(value: jax.Array, *spec: str | None) -> nnx.Param:
-    """Annotated only: `TrainState.create` does the splitting, so a model needs no mesh."""
-    return nnx.Param(value, out_sharding=spec, eager_sharding=False)
-
-
-def _split_as(x: jax.Array, *spec: Any) -> jax.Array:
-    """Left alone, XLA splits activations like fully sharded weights instead of gathering those."""
-    axes = jax.sharding.get_abstract_mesh().auto_axes
-    if not axes:
-        return x
-    spec = tuple(None if part == _AXIS and _AXIS not in axes else part for part in spec)
-    return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
-
-
-def _normal(rngs: nnx.Rngs, shape: Sequence[int], deviation: float = _DEVIATION) -> jax.Array:
-    return deviation * jax.random.normal(rngs.params(), shape, jnp.float32)
+from fnpar.models._attention import Cache, require_room
+from fnpar.models._dense import AXIS, BATCH, DEVIATION, MAX_LAYERS, Dense, normal, param, split_as
 
 
 def _layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -41,8 +19,8 @@ def _layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 
 def _normalized(norm: nnx.LayerNorm, x: jax.Array) -> jax.Array:
-    whole = jax.tree.map(lambda weights: _split_as(weights, None), norm)
-    return _split_as(whole(x), _BATCH, None, None)
+    whole = jax.tree.map(lambda weights: split_as(weights, None), norm)
+    return split_as(whole(x), BATCH, None, None)
 
 
 def _dropped(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax.Array:
@@ -52,49 +30,39 @@ def _dropped(x: jax.Array, rate: float, key: jax.Array | None, site: int) -> jax
     return jnp.where(kept, x / (1 - rate), 0)
 
 
-class Dense(nnx.Module):
-    """From the kernel's first axis to its others, with `spec` as its annotation."""
-
-    def __init__(self, kernel: jax.Array, *spec: str | None) -> None:
-        self.kernel = _param(kernel, *spec)
-        self.bias = _param(jnp.zeros(kernel.shape[1:], kernel.dtype), *spec[1:])
-        self.spec = spec
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = jnp.tensordot(x, _split_as(self.kernel[...], *self.spec), 1)
-        y = _split_as(y, _BATCH, None, *self.spec[1:])
-        return y + _split_as(self.bias[...], *self.spec[1:])
-
-
 class Block(nnx.Module):
     """Attention and then an MLP. Each splits its first matrix by column and its second by row."""
 
     def __init__(self, width: int, heads: int, layers: int, dropout: float, rngs: nnx.Rngs) -> None:
-        residual = _DEVIATION / math.sqrt(2 * layers)
+        residual = DEVIATION / math.sqrt(2 * layers)
         self.heads, self.dropout = heads, dropout
         self.attention_norm = _layer_norm(width, rngs)
         # An axis of their own keeps a head's queries, keys and values on one device.
-        self.attention_in = Dense(_normal(rngs, (width, 3, width)), None, None, _AXIS)
-        self.attention_out = Dense(_normal(rngs, (width, width), residual), _AXIS, None)
+        self.attention_in = Dense(normal(rngs, (width, 3, width)), None, None, AXIS)
+        self.attention_out = Dense(normal(rngs, (width, width), residual), AXIS, None)
         self.mlp_norm = _layer_norm(width, rngs)
-        self.mlp_in = Dense(_normal(rngs, (width, 4 * width)), None, _AXIS)
-        self.mlp_out = Dense(_normal(rngs, (4 * width, width), residual), _AXIS, None)
+        self.mlp_in = Dense(normal(rngs, (width, 4 * width)), None, AXIS)
+        self.mlp_out = Dense(normal(rngs, (4 * width, width), residual), AXIS, None)
 
     def __call__(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
-        attended = self.attention_out(self._attend(_normalized(self.attention_norm, x), key))
-        x += _dropped(attended, self.dropout, key, 1)
+        queries, keys, values = self.before_attention(x)
+        scores = jnp.einsum("nqhd,nkhd->nhqk", queries, keys, preferred_element_type=jnp.float32)
+        scores /= math.sqrt(queries.shape[-1])
+        weights = jax.nn.softmax(jnp.where(jnp.tri(x.shape[1], dtype=bool), scores, -jnp.inf))
+        weights = _dropped(weights.astype(values.dtype), self.dropout, key, 0)
+        return self.after_attention(x, jnp.einsum("nhqk,nkhd->nqhd", weights, values), key)
+
+    def before_attention(self, x: jax.Array) -> tuple[jax.Array, ...]:
+        """The queries, keys and values."""
+        parts = self.attention_in(_normalized(self.attention_norm, x))
+        return jnp.unstack(parts.reshape(*x.shape[:2], 3, self.heads, -1), axis=2)
+
+    def after_attention(
+        self, x: jax.Array, attended: jax.Array, key: jax.Array | None
+    ) -> jax.Array:
+        x += _dropped(self.attention_out(attended.reshape(x.shape)), self.dropout, key, 1)
         hidden = jax.nn.gelu(self.mlp_in(_normalized(self.mlp_norm, x)), approximate=True)
         return x + _dropped(self.mlp_out(hidden), self.dropout, key, 2)
-
-    def _attend(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
-        count, length, width = x.shape
-        parts = self.attention_in(x).reshape(count, length, 3, self.heads, -1)
-        queries, keys, values = jnp.unstack(parts, axis=2)
-        scores = jnp.einsum("nqhd,nkhd->nhqk", queries, keys, preferred_element_type=jnp.float32)
-        scores /= math.sqrt(width // self.heads)
-        weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
-        weights = _dropped(weights.astype(values.dtype), self.dropout, key, 0)
-        return jnp.einsum("nhqk,nkhd->nqhd", weights, values).reshape(x.shape)
 
 
 class Transformer(nnx.Module):
@@ -104,7 +72,7 @@ class Transformer(nnx.Module):
         self, embeddings: Sequence[jax.Array], blocks: list[Block], remat: bool, rngs: nnx.Rngs
     ) -> None:
         # By width, because a vocabulary such as GPT-2's 50,257 divides by nothing useful.
-        self.tokens, self.positions = (_param(x, None, _AXIS) for x in embeddings)
+        self.tokens, self.positions = (param(x, None, AXIS) for x in embeddings)
         self.blocks = nnx.List(blocks)
         self.norm = _layer_norm(self.tokens.shape[1], rngs)
         self.dropout, self.remat, self.deterministic = blocks[0].dropout, remat, False
@@ -112,7 +80,7 @@ class Transformer(nnx.Module):
             self.stream = rngs["dropout"].fork()
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        table, positions = (_split_as(x[...], None, _AXIS) for x in (self.tokens, self.positions))
+        table, positions = (split_as(x[...], None, AXIS) for x in (self.tokens, self.positions))
         if not (
             jnp.issubdtype(tokens.dtype, jnp.integer)
             and tokens.ndim == 2
@@ -123,12 +91,33 @@ class Transformer(nnx.Module):
                 f"{tokens.dtype} examples of shape {tokens.shape[1:]}."
             )
         x = jnp.take(table, tokens.astype(jnp.int32), axis=0) + positions[: tokens.shape[1]]
-        x = _dropped(_split_as(x, _BATCH, None, None), self.dropout, self._key(), 0)
+        x = _dropped(split_as(x, BATCH, None, None), self.dropout, self._key(), 0)
         apply = jax.checkpoint(Block.__call__) if self.remat else Block.__call__
         for block in self.blocks:
             x = apply(block, x, self._key())
         x = _normalized(self.norm, x)
         return jnp.einsum("ntd,vd->ntv", x, table, preferred_element_type=jnp.float32)
+
+    @property
+    def context(self) -> int:
+        return self.positions.shape[0]
+
+    def new_cache(self, rows: int, room: int) -> Cache:
+        require_room(self.context, room)
+        heads = self.blocks[0].heads
+        shape = (len(self.blocks), rows, room, heads, self.tokens.shape[1] // heads)
+        return Cache.empty(shape, self.tokens.dtype)
+
+    def extend(self, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        """The logits after the last of `tokens`, which follow those in the cache."""
+        table, places = self.tokens[...], cache.positions(tokens.shape[1])
+        x = jnp.take(table, tokens, axis=0) + jnp.take(self.positions[...], places, axis=0)
+        for index, block in enumerate(self.blocks):
+            attended, cache = cache.attend(index, *block.before_attention(x))
+            x = block.after_attention(x, attended, None)
+        x = self.norm(x[:, -1])
+        logits = jnp.einsum("nd,vd->nv", x, table, preferred_element_type=jnp.float32)
+        return logits, cache.advanced(tokens.shape[1])
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`."""
@@ -160,7 +149,7 @@ def transformer(
         input_shape: `(context,)`, the length of the longest row.
         classes: The size of the vocabulary.
         rngs: The source of the initial weights, and of dropout.
-        layers: The number of blocks.
+        layers: The number of blocks, up to 1,024.
         width: The size of each token's vector. The MLPs are four times as wide.
         heads: The number of attention heads, which must divide `width`.
         dropout: The rate on the embeddings, the attention weights and each branch's output.
@@ -174,6 +163,8 @@ def transformer(
     for name, value in (("layers", layers), ("width", width), ("heads", heads)):
         if value < 1:
             raise UsageError(f"{name} is {value}, but must be 1 or more.")
+    if layers > MAX_LAYERS:
+        raise UsageError(f"layers is {layers}, but must be from 1 to {MAX_LAYERS:,}.")
     if width % heads:
         raise UsageError(
             f"width {width} does not split over {heads} heads; use a width of "
@@ -181,7 +172,7 @@ def transformer(
         )
     if not 0 <= dropout < 1:
         raise UsageError(f"dropout is {dropout}, but must be at least 0 and less than 1.")
-    tokens = _normal(rngs, (classes, width))
-    positions = _normal(rngs, (input_shape[0], width), _DEVIATION / 2)
+    tokens = normal(rngs, (classes, width))
+    positions = normal(rngs, (input_shape[0], width), DEVIATION / 2)
     blocks = [Block(width, heads, layers, dropout, rngs) for _ in range(layers)]
     return Transformer((tokens, positions), blocks, remat, rngs)

@@ -14,8 +14,9 @@ import numpy as np
 
 from fnpar import insight as insights
 from fnpar._checks import positive_int
+from fnpar._deferred import Deferred
 from fnpar._errors import UsageError
-from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica, named_leaves
+from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica, map_per_replica, named_leaves
 from fnpar.cluster import agreement, notes
 from fnpar.collectives import axes_of
 from fnpar.step import sharding
@@ -56,8 +57,17 @@ class Recipe:
         notes.declare_replicas(layout.replicas, devices=layout.devices)
         with layout.context():
             values = jax.tree.map(place, self.values, layout.shardings(self.values, stacked=False))
-            state = jax.jit(make, out_shardings=layout.shardings(make.eval_shape(values)))(values)
-            _require_same_on_all_processes(values._replace(params=state.params))
+            leaves, structure = flatten(values)
+            # What was read just now is nobody else's, and may be too large to hold twice.
+            own = [i for i, x in enumerate(jax.tree.leaves(self.values)) if isinstance(x, Deferred)]
+            state: Any = jax.jit(
+                lambda *leaves: make(structure.unflatten(leaves)),
+                out_shardings=layout.shardings(make.eval_shape(values)),
+                donate_argnums=own,
+            )(*leaves)
+            _require_same_on_all_processes(
+                Values(state.params, state.model_state, state.extras, values.seed)
+            )
         return state
 
     def shapes(self, cls: Callable[..., State]) -> State:

@@ -14,6 +14,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from fnpar._checks import positive_int
+from fnpar._deferred import Deferred
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
 from fnpar.collectives import STEP_AXES, split_like
@@ -171,6 +172,8 @@ def place(x: Any, sharding: NamedSharding) -> Any:
     """`x` on the mesh. A value that is not yet global must be the same on every process."""
     if isinstance(x, jax.core.Tracer):
         return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+    if isinstance(x, Deferred) and isinstance(sharding.mesh, Mesh):
+        return x.placed(sharding)
     if isinstance(x, jax.ShapeDtypeStruct):
         return x.update(sharding=sharding)
     if isinstance(x, jax.Array) and x.sharding == sharding:

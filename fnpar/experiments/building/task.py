@@ -62,7 +62,7 @@ class Task:
         self._config, self._section, self._data = config, config.model, description
         self._precision = build_precision(config)
         self._leaves_out = description.get("leaves_out", False)
-        self._factory = factories.find("model", config.model.name, factories.exported(models))
+        self._factory = factories.find("model", config.model.name, _choices())
         # Jitted, so that the model is built once however often its shapes are asked for.
         traced = jax.jit(self._initialize)
         self.shapes = traced.eval_shape(jax.eval_shape(jax.random.key, 0))
@@ -249,3 +249,9 @@ def _split(model: nnx.Module) -> tuple[Any, ...]:
 
 def _outline(tree: PyTree) -> list[tuple[str, Any, Any]]:
     return [(path, x.shape, jax.typeof(x).dtype) for path, x in named_leaves(tree)]
+
+
+def _choices() -> dict[str, factories.Factory]:
+    """The functions that make a model, without those that take one."""
+    functions = factories.exported(models).items()
+    return {name: x for name, x in functions if "model" not in factories.parameters(x)}

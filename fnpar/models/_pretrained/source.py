@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar._extras import require
+from fnpar.models._pretrained.settings import Settings
 
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -21,29 +23,26 @@ _JSON_LIMIT = 2**20
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
+@dataclasses.dataclass(frozen=True)
 class Stored:
     """One tensor of a safetensors file, whose values are not read until they are asked for."""
 
-    def __init__(self, path: Path, file: Any, name: str) -> None:
-        self.path, self.name, self._file = path, name, file
-        header = file.get_slice(name)
-        self.shape, self._dtype = tuple(header.get_shape()), header.get_dtype()
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
 
-    def read(self) -> np.ndarray:
-        """The values, in float32."""
-        if self._dtype not in _FLOATS:
+    def require_floats(self) -> None:
+        if self.dtype not in _FLOATS:
             raise UsageError(
-                f"{self.name} in {self.path} has the type {self._dtype}, but must have one of "
+                f"{self.name} in {self.path} has the type {self.dtype}, but must have one of "
                 f"{', '.join(_FLOATS)}; use weights that are not quantized."
             )
-        # NumPy knows bfloat16 because JAX has been imported.
-        with np.errstate(over="ignore"):
-            values = self._file.get_tensor(self.name).astype(np.float32, copy=False)
-        if not np.isfinite(values).all():
-            raise UsageError(
-                f"{self.name} in {self.path} has values that are not finite; use another copy."
-            )
-        return values
+
+    def read(self, index: tuple[slice, ...]) -> np.ndarray:
+        """The file is opened each time, since what was read of a mapped file stays in memory."""
+        with _opened(self.path) as file:  # NumPy knows bfloat16 because JAX has been imported.
+            return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
 
 
 class Source:
@@ -65,24 +64,39 @@ class Source:
                 'such as "distilbert/distilgpt2".'
             )
 
-    def config(self) -> tuple[Path, dict[str, Any]]:
-        """The path and the content of config.json."""
+    def config(self, model: str) -> Settings:
+        """What config.json says. Messages call our implementation `model`."""
         path = self._find("config.json")
         if path is None:
             raise UsageError(f"{self.name} has no config.json; put the model's beside its weights.")
-        return path, _read_object(path)
+        return Settings(path, _read_object(path), model)
+
+    def optional(self, name: str) -> dict[str, Any]:
+        """The content of a JSON file, which is empty if there is no such file."""
+        path = self._find(name)
+        return _read_object(path) if path else {}
 
     def tensors(self) -> Iterator[Stored]:
-        safetensors = require("safetensors", extra="pretrained", purpose="Reading weights")
         for path in self._shards():
-            try:
-                file = safetensors.safe_open(path, framework="numpy")
-            except (safetensors.SafetensorError, OSError) as error:
-                raise UsageError(
-                    f"Cannot read {path} as safetensors: {error}. If it is cut short, or is a "
-                    "pointer of Git LFS, fetch it again."
-                ) from None
-            yield from (Stored(path, file, name) for name in file.keys())  # noqa: SIM118
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    header = file.get_slice(name)
+                    yield Stored(path, name, tuple(header.get_shape()), header.get_dtype())
+
+    def require_context(self, context: int, input_shape: Sequence[int] | None) -> None:
+        if input_shape is not None and not (len(input_shape) == 1 and input_shape[0] <= context):
+            raise UsageError(
+                f"{self.name} takes rows of up to {context:,} tokens, but the examples have shape "
+                f"{tuple(input_shape)}; use text with a context of {context:,} or less."
+            )
+
+    def require_vocabulary(self, vocabulary: int, classes: int | None, padding: int = 0) -> None:
+        if classes is not None and not vocabulary - padding <= classes <= vocabulary:
+            raise UsageError(
+                f"{self.name} has a vocabulary of {vocabulary:,} tokens, but the data has "
+                f"{classes:,} classes; encode the text with the model's own tokenizer (in a "
+                "config, data.tokenizer), or for a file of its tokens set data.classes."
+            )
 
     def _shards(self) -> Iterator[Path]:
         if whole := self._find(_WHOLE):
@@ -125,6 +139,17 @@ class Source:
             f"There is no folder {self.name}, and {name} of a model of that name cannot be fetched "
             f"from Hugging Face; check the name and the connection. The client says: {cause}"
         )
+
+
+def _opened(path: Path) -> Any:
+    safetensors = require("safetensors", extra="pretrained", purpose="Reading weights")
+    try:
+        return safetensors.safe_open(path, framework="numpy")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UsageError(
+            f"Cannot read {path} as safetensors: {error}. If it is cut short, or is a pointer of "
+            "Git LFS, fetch it again."
+        ) from None
 
 
 def _is_shard_name(name: Any) -> bool:

@@ -1,0 +1,100 @@
+"""Causal attention: over whole rows for training, and over a cache for generation."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnpar._errors import UsageError
+
+Implementation = Literal["auto", "xla", "cudnn"]
+
+
+def attend(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    *,
+    window: int | None,
+    implementation: Implementation,
+) -> jax.Array:
+    """Each is `[rows, length, heads, size]`. A token sees the last `window`, itself included."""
+    if implementation == "auto":
+        implementation = "cudnn" if _fuses(queries) else "xla"
+    span = (window - 1, 0) if window and window < keys.shape[1] else None
+    return _attention(
+        queries, keys, values, is_causal=True, local_window_size=span, implementation=implementation
+    )
+
+
+class Cache(NamedTuple):
+    """The keys and values of the `length` tokens so far, as `[layers, rows, room, heads, size]`."""
+
+    keys: jax.Array
+    values: jax.Array
+    length: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], dtype: Any) -> Cache:
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.int32(0))
+
+    def positions(self, count: int) -> jax.Array:
+        """Those of the next `count` tokens."""
+        return self.length + jnp.arange(count)
+
+    def attend(
+        self,
+        layer: int | jax.Array,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        *,
+        window: int | None = None,
+    ) -> tuple[jax.Array, Cache]:
+        """As `attend`, for the next tokens. The cache that it returns has their keys and values."""
+        keys, values = (
+            lax.dynamic_update_slice(
+                old, new[None].astype(old.dtype), (layer, 0, self.length, 0, 0)
+            )
+            for old, new in ((self.keys, keys), (self.values, values))
+        )
+        ages = self.positions(queries.shape[1])[:, None] - jnp.arange(keys.shape[2])
+        seen = (ages >= 0) & (ages < (window or keys.shape[2]))
+        attended = _attention(queries.astype(keys.dtype), keys[layer], values[layer], mask=seen)
+        return attended, self._replace(keys=keys, values=values)
+
+    def advanced(self, count: int) -> Cache:
+        """Once every layer has seen `count` more tokens."""
+        return self._replace(length=self.length + count)
+
+
+def require_room(context: int, room: int) -> None:
+    """For a model that has nothing for positions beyond its `context`."""
+    if room > context:
+        raise UsageError(
+            f"The model has positions for {context:,} tokens, but {room:,} are needed; use a "
+            "shorter prompt, or ask for fewer tokens."
+        )
+
+
+def _attention(queries: jax.Array, *others: jax.Array, **options: Any) -> jax.Array:
+    dtype = queries.dtype
+    if dtype == jnp.float16 and options.get("implementation") != "cudnn":
+        # JAX would ask for a product in float16 that only GPUs compile.
+        queries, *others = (x.astype(jnp.float32) for x in (queries, *others))  # type: ignore[assignment]
+    return jax.nn.dot_product_attention(queries, *others, **options).astype(dtype)
+
+
+def _fuses(queries: jax.Array) -> bool:
+    """Whether cuDNN's flash attention takes these. JAX never chooses it unasked."""
+    size = queries.shape[-1]
+    if queries.dtype not in (jnp.bfloat16, jnp.float16) or size % 8 or size > 128:
+        return False
+    if not isinstance(queries.shape[0], int):  # An export, which must run on every platform.
+        return False
+    device = jax.local_devices()[0]
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version
+    return is_cuda and float(device.compute_capability) >= 8
