@@ -17,6 +17,7 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar.data._files import CHUNK_BYTES, check_unpacked, first_bytes, is_packed, mapped
+from fnpar.data._json_lines import is_json
 
 _IDX_DTYPES = {
     bytes([0, 0, code]): dtype
@@ -76,6 +77,10 @@ def read_array(
             raise
         except _DAMAGE as error:
             raise UsageError(f"{path} is a damaged .npz file ({error}); fetch it again.") from None
+    if is_json(path):
+        raise UsageError(
+            f"{path} is JSON, but an array is needed; read it as a table, or save .npy."
+        )
     if key is not None:
         raise UsageError(f"{path} is not an .npz file, and so has no array called {key!r}.")
     header = _npy_header(start, path) if start.startswith(_NPY_MAGIC) else _idx_header(start, path)

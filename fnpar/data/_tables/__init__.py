@@ -1,4 +1,4 @@
-"""Examples from CSV and Parquet files: first columns, then their meaning, then inputs."""
+"""Examples from CSV, JSON Lines and Parquet: first columns, then their meaning, then inputs."""
 
 from fnpar.data._tables.examples import table
 from fnpar.data._tables.features import table_inputs

@@ -16,6 +16,8 @@ from fnpar.data._labels import LEFT_OUT, Targets, Task, check_choice, evident_ta
 from fnpar.data._rows import select
 from fnpar.data._splits import split
 from fnpar.data._tables.columns import fold_name, listed, quote
+from fnpar.data._tables.decimals import training_marks
+from fnpar.data._tables.delimited import Expected
 from fnpar.data._tables.features import encode_file, encoder
 from fnpar.data._tables.files import read_columns, refuse_summaries, refuse_sums
 from fnpar.data._tables.inference import (
@@ -46,11 +48,12 @@ def table(
     validation_fraction: float = 0.1,
     split_seed: int = 0,
     validation_path: PathLike | None = None,
+    header: bool | Sequence[str] | None = None,
     delimiter: str | None = None,
     decimal: Literal[".", ","] | None = None,
     encoding: str | None = None,
 ) -> Dataset:
-    """Reads a CSV, TSV or Parquet file, with one example in each row.
+    """Reads a CSV, TSV, JSON Lines or Parquet file, with one example in each row.
 
     A column is numeric if half of its cells, or half of its different cells, look like numbers.
     Numeric columns are standardized and the others become one-hot, both by the training rows
@@ -58,7 +61,7 @@ def table(
     skipped; every other row becomes an example, or is refused with its line.
 
     Args:
-        path: The file. A CSV or TSV file may be compressed with gzip.
+        path: The file. All but Parquet may be compressed with gzip.
         label: The column to predict. A list of columns is a regression on all of them.
         task: Needed only where the labels are whole numbers that could be classes or quantities.
             Text is classes, and numbers with a fraction are targets, which are standardized. The
@@ -75,9 +78,13 @@ def table(
         validation_fraction: The share of the rows that is held out, without `validation_path`.
         split_seed: Chooses those rows, in the same way on every machine.
         validation_path: A file with the rows to hold out.
-        delimiter: The character between cells. By default it is whichever of comma, semicolon, tab
-            and bar fits the header. Excel's `sep=;` line overrides it.
-        decimal: The decimal mark, for a file whose numbers do not show it, such as `1.234`.
+        header: For a file without a header, the names of its columns; or false, and they are called
+            `column 1`, `column 2` and so on. By default a header that looks like an example is
+            refused, and true accepts it.
+        delimiter: The character between cells, where a space stands for any run of blanks. By
+            default it is whichever of comma, semicolon, tab, bar and blanks fits the file. Excel's
+            `sep=;` line overrides it.
+        decimal: The file's decimal mark, for columns whose numbers do not show it, such as `1.234`.
         encoding: The encoding of a file that has no byte-order mark, such as `"cp1250"`. By default
             such a file is read as UTF-8, or else as Windows-1252.
     """
@@ -92,7 +99,17 @@ def table(
     if not names or not all(map(fold_name, names)):
         raise UsageError(f"label is {label!r}, but must name a column.")
 
-    columns = read_columns(Path(path).expanduser(), names, delimiter=delimiter, encoding=encoding)
+    given = [] if header is None or isinstance(header, bool) else _names(header)
+    expected = Expected(
+        wanted=given or names,
+        labels=names,
+        header=header if header is None else header is True,
+        layouts=[given] * bool(given),
+        delimiter=delimiter,
+        encoding=encoding,
+        training=True,
+    )
+    columns = read_columns(Path(path).expanduser(), expected)
     labels = [columns.find(name, "the label") for name in names]
     declared = {columns.find(name, "in categorical") for name in _names(categorical)}
     places = choose_features(columns, labels, features and _names(features), _names(ignore))
@@ -103,7 +120,9 @@ def table(
         or len(labels) > 1
         or (labels[0] not in declared and looks_numeric(columns, labels[0], label=True))
     )
-    numbers = read_numbers(columns, numeric + (labels if counted else []), decimal=decimal)
+    numeric += labels if counted else []
+    marks = training_marks(columns, numeric, decimal)
+    numbers = read_numbers(columns, numeric, marks)
     refuse_sums(columns, numbers)
     if validation_path is None:
         train, held = split(columns.count, validation_fraction, split_seed, path)
@@ -141,6 +160,11 @@ def table(
         "delimiter": delimiter,
         "decimal": decimal,
         "encoding": encoding,
+        "found": {
+            "delimiter": columns.delimiter,
+            "columns": columns.names if expected.header is False else None,
+            "decimals": {columns.names[column]: mark.sign for column, mark in marks.items()},
+        },
     }
 
     classes = None

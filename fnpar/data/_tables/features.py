@@ -14,6 +14,8 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar.data._rows import Array, select, standardized
 from fnpar.data._tables.columns import Columns, Words, fold, quote, tidy
+from fnpar.data._tables.decimals import later_marks
+from fnpar.data._tables.delimited import Expected
 from fnpar.data._tables.files import is_summary, read_columns, refuse_summaries, refuse_sums
 from fnpar.data._tables.numbers import read_numbers
 
@@ -105,8 +107,8 @@ def encode_file(
     Those are the numeric features', and those of the labels that `also` names.
     """
     features = preprocessing["features"]
-    options = {key: preprocessing[key] for key in ("delimiter", "encoding")}
-    columns = read_columns(path, [x["name"] for x in features], training=False, **options)
+    found = preprocessing.get("found", {})  # Format 1 has only the options as they were set.
+    columns = read_columns(path, _expected(preprocessing, found))
     places = [columns.find(feature["name"], "a feature of the model") for feature in features]
     if len(set(places)) < len(places):
         name = columns.names[collections.Counter(places).most_common(1)[0][0]]
@@ -118,11 +120,30 @@ def encode_file(
     trusted = [place for place, x in pairs if any(map(is_summary, x.get("categories", ())))]
     trusted += [x for x, name in enumerate(columns.names) if name in preprocessing["labels"]]
     refuse_summaries(columns, trusted)
-    numeric = [place for place, feature in pairs if feature["type"] == "numeric"]
-    numeric += [columns.find(name, "the label") for name in also]
-    numbers = read_numbers(columns, numeric, decimal=preprocessing["decimal"], training=False)
+    numeric = {place: feature["name"] for place, feature in pairs if feature["type"] == "numeric"}
+    numeric |= {columns.find(name, "the label"): name for name in also}
+    decimals = found.get("decimals", {})
+    trained = {x: decimals.get(name, preprocessing["decimal"]) for x, name in numeric.items()}
+    marks = later_marks(columns, trained, found.get("delimiter", preprocessing["delimiter"]))
+    numbers = read_numbers(columns, list(numeric), marks, training=False)
     refuse_sums(columns, numbers)
     return select(encoder(columns, places, numbers, preprocessing), columns.count), columns, numbers
+
+
+def _expected(preprocessing: Mapping[str, Any], found: Mapping[str, Any]) -> Expected:
+    """Without a header, a file has all columns of training, all but the labels, or the features."""
+    wanted, labels = [x["name"] for x in preprocessing["features"]], preprocessing["labels"]
+    every = found.get("columns") or []
+    layouts = every, [x for x in every if x not in labels], [x for x in every if x in wanted]
+    return Expected(
+        wanted=wanted,
+        labels=labels,
+        header=not every if found else None,
+        layouts=list({len(x): x for x in layouts if x}.values()),
+        delimiter=found.get("delimiter") or preprocessing["delimiter"],
+        encoding=preprocessing["encoding"],
+        training=False,
+    )
 
 
 def table_inputs(path: Path, description: Mapping[str, Any]) -> Array:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar.data._files import decode, first_bytes, read_bytes
+from fnpar.data._json_lines import is_json
 from fnpar.data._tables.columns import Columns, quote
-from fnpar.data._tables.delimited import DELIMITERS, read_delimited
+from fnpar.data._tables.delimited import Expected, read_delimited
+from fnpar.data._tables.objects import read_objects
 from fnpar.data._tables.parquet import read_parquet
 
 _OTHER_FORMATS = {
@@ -25,15 +27,7 @@ _TOTAL = re.compile(r"(?:(?:grand |sub[ -]?)?totals?|totale|totaal|sum|summe|ges
 _AVERAGE = re.compile(r"(?:average|avg|mean) ?:?")
 
 
-def read_columns(
-    path: Path,
-    wanted: Sequence[str],
-    *,
-    delimiter: str | None = None,
-    encoding: str | None = None,
-    training: bool = True,
-) -> Columns:
-    """The table with the `wanted` columns. The options of training are only hints afterwards."""
+def read_columns(path: Path, expected: Expected) -> Columns:
     start = first_bytes(path, 4)
     if start == b"PAR1":
         return read_parquet(path)
@@ -41,14 +35,12 @@ def read_columns(
         raise UsageError(
             f"{path} is {_OTHER_FORMATS[start]}, but a table is needed; save it as CSV or Parquet."
         )
-    delimiters = [delimiter] if delimiter and training else [*DELIMITERS, delimiter or ","]
-    remedy = "save the table as Parquet"
-    return read_delimited(
-        decode(read_bytes(path, remedy=remedy), path, encoding=encoding, training=training),
-        str(path),
-        wanted=wanted,
-        delimiters=list(dict.fromkeys(delimiters)),
-    )
+    content = read_bytes(path, remedy="save the table as Parquet")
+    text = decode(content, path, encoding=expected.encoding, training=expected.training)
+    del content
+    if is_json(path):
+        return read_objects(text, str(path))
+    return read_delimited(text, str(path), expected)
 
 
 def is_summary(text: str) -> bool:
@@ -60,7 +52,7 @@ def refuse_summaries(columns: Columns, trusted: Collection[int]) -> None:
 
     In a `trusted` column, such words are categories.
     """
-    if columns.lines is None:
+    if columns.delimiter is None:
         return
     last = [columns.values(column)[-1].as_py().strip() for column in range(len(columns.names))]
     first = next(column for column, text in enumerate(last) if text)
@@ -92,7 +84,7 @@ def refuse_sums(columns: Columns, numbers: Mapping[int, np.ndarray]) -> None:
     """Refuses a last row in which every number is the sum of at least three above it."""
     ends = [values for values in numbers.values() if not np.isnan(values[-1])]
     if (
-        columns.lines is not None
+        columns.delimiter is not None
         and any(
             np.count_nonzero(np.nan_to_num(x[:-1])) >= (3 if len(ends) > 1 else 10) for x in ends
         )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import re
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,6 @@ from fnpar._errors import UsageError
 from fnpar.data._labels import LEFT_OUT
 from fnpar.data._rows import LARGEST
 from fnpar.data._tables.columns import Columns, quote
-
-_log = logging.getLogger("fnpar.data")
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"})
 
@@ -42,6 +41,13 @@ _LOOKS_NUMERIC = re.compile(
 )
 
 
+class Mark(NamedTuple):
+    """A column's decimal mark, and how it is known."""
+
+    sign: str
+    reason: str
+
+
 def looks_numeric(columns: Columns, column: int, *, label: bool = False) -> bool:
     """Whether half of the cells, or half of the different ones, are meant as numbers."""
     if columns.has_numbers(column):
@@ -58,27 +64,15 @@ def looks_numeric(columns: Columns, column: int, *, label: bool = False) -> bool
 
 
 def read_numbers(
-    columns: Columns, wanted: list[int], *, decimal: str | None, training: bool = True
+    columns: Columns, wanted: list[int], marks: Mapping[int, Mark], *, training: bool = True
 ) -> dict[int, np.ndarray]:
-    """The `wanted` columns in float64, with NaN for what is missing. A file has one decimal mark.
-
-    Args:
-        columns: The table.
-        wanted: Which of its columns.
-        decimal: The mark that the user named.
-        training: If not, `decimal` was named for another file, and only settles an ambiguity.
-    """
-    written = [column for column in wanted if not columns.has_numbers(column)]
-    if decimal and training:
-        mark, reason = decimal, f"decimal is {decimal!r}"
-    else:
-        mark, reason = _find_mark(columns, written, decimal, training)
+    """The `wanted` columns in float64, with NaN for what is missing."""
     numbers = {}
     for column in wanted:
         if columns.has_numbers(column):
             values = columns.values(column).to_numpy().astype(np.float64)
         else:
-            values = _parse(columns, column, mark, reason, training)
+            values = _parse(columns, column, *marks.get(column, (".", "")), training)
         if (beyond := abs(values) > LARGEST).any():
             row = int(beyond.argmax())
             raise UsageError(
@@ -89,35 +83,13 @@ def read_numbers(
     return numbers
 
 
-def _find_mark(
-    columns: Columns, written: list[int], earlier: str | None, training: bool
-) -> tuple[str, str]:
-    """The decimal mark, and how it is known."""
-    doubt = None
-    for column in written:
-        words = columns.words(column)
-        for text in words.distinct:
-            if "." in text or "," in text:
-                marks = [mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(text)]
-                if len(marks) == 1:
-                    place = columns.cell(words.first_row(text), column)
-                    return marks[0], f"{place} has {quote(text)}"
-                if marks and (doubt is None or ("," in text and "," not in doubt[1])):
-                    doubt = columns.cell(words.first_row(text), column), text
-    if doubt is None:
-        return ".", ""
-    place, text = doubt
-    readings = [f"{float(text.translate(_TO_PYTHON[mark])):g}" for mark in _OTHER]
-    problem = f"{place}: {quote(text)} could be {' or '.join(readings)}, and no other cell tells"
-    usual = columns.delimiter == "," and "," not in text
-    if earlier and not (usual and earlier == ","):
-        return earlier, ""
-    if usual and not earlier:
-        _log.warning(f"{problem}; it is read as {readings[0]}, since commas separate the cells.")
-        return ".", ""
-    if training:
-        raise UsageError(f'{problem}; set decimal to "." or ",".')
-    raise UsageError(f"{problem}; add a 0 if those are decimals, or else remove the separator.")
+def possible_marks(text: str) -> list[str]:
+    """The decimal marks with which `text` is a number."""
+    return [mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(text)]
+
+
+def value_of(text: str, mark: str) -> float:
+    return float(text.translate(_TO_PYTHON[mark]))
 
 
 def _parse(columns: Columns, column: int, mark: str, reason: str, training: bool) -> np.ndarray:
@@ -132,7 +104,7 @@ def _parse(columns: Columns, column: int, mark: str, reason: str, training: bool
             if _PATTERNS[_OTHER[mark]].fullmatch(text):
                 raise UsageError(
                     f"{problem} is not a number with the decimal mark {mark!r}, and {reason}; "
-                    "write all numbers in one way."
+                    "write the column's numbers in one way."
                 )
             way_out = ", or name the column in categorical or ignore" if training else ""
             raise UsageError(

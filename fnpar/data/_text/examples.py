@@ -15,6 +15,7 @@ from fnpar._errors import UsageError
 from fnpar.data._arrays import is_npy, is_npz, read_array
 from fnpar.data._dataset import Dataset
 from fnpar.data._files import CHUNK_BYTES, PathLike, decode, mapped, opened, read_bytes
+from fnpar.data._json_lines import is_json
 from fnpar.data._labels import LEFT_OUT, check_choice
 from fnpar.data._rows import Array, first_where, select
 from fnpar.data._splits import check_fraction
@@ -112,6 +113,8 @@ def tokens(
 def read_text(
     path: Path, tokenizer: Tokenizer | None, encoding: str | None, *, training: bool = True
 ) -> np.ndarray:
+    if encoding != "bytes" and is_json(path):
+        raise UsageError(f"{path} is JSON, and not plain text; write its texts into a file.")
     utf8 = not training or encoding in (None, "utf-8")
     if encoding == "bytes" or (tokenizer is None and utf8 and _is_clean(path)):
         return mapped(path)
@@ -136,6 +139,8 @@ def read_tokens(path: Path, dtype: str | None, classes: int, *, dimensions: int 
                 f"{path} holds {values.dtype} values of shape {values.shape}, but should hold one "
                 "vector of integers; save `tokens.ravel()`."
             )
+    elif is_json(path):
+        raise UsageError(f"{path} is JSON, and not token numbers; read it as text, or as chat.")
     elif dtype is None:
         raise UsageError(
             f"{path} is not a .npy file, and so does not say how wide its integers are; use a .npy "
