@@ -20,7 +20,7 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.checkpoints import read_snapshot
 from fnpar.experiments import records
-from fnpar.experiments.building import Task, build_strategy, meshes
+from fnpar.experiments.building import Task, build_strategy, meshes, variables
 from fnpar.experiments.config import Config, Mesh, Table, better, parse_config, parse_tables
 from fnpar.step import TrainState
 
@@ -124,7 +124,7 @@ def _from_checkpoint(
         reason = f"the newest sound checkpoint{unranked}"
     state = saved.state.for_evaluation() if whole else saved.state
     source = {"step": saved.step, "eval": saved.metrics or None}
-    return _named(state.params, state.model_state), source, reason
+    return _named(*variables(state)), source, reason
 
 
 def _named(params: PyTree, model_state: PyTree) -> PyTree:

@@ -30,6 +30,7 @@ def plan(config: Config, devices: int) -> tuple[dict[str, str], list[str]]:
     state = task.abstract_state(build_strategy(config), mesh, config.run.replicas)
     traffic = exchange_cost(state)
     marked = list(filter(is_per_replica, jax.tree.leaves(state, is_leaf=is_per_replica)))
+    frozen = sum(x.size for x in jax.tree.leaves(state.extras))
     rows = {
         "Strategy": state.strategy.name,
         "Devices": f"{devices:,}",
@@ -37,6 +38,7 @@ def plan(config: Config, devices: int) -> tuple[dict[str, str], list[str]]:
         "Replicas": f"{state.replicas:,} ({state.layout.per_device:,} on each device)",
         "Steps": f"{last_step(config, epoch_size):,} of {config.batch_size:,} examples",
         "Parameters": f"{sum(x.size for x in jax.tree.leaves(state.params)):,}",
+        **({"Frozen parameters": f"{frozen:,}"} if frozen else {}),
         "State per device": _amount(_bytes(state, per_device=True)),
         **{label: _amount(size) for label, size in _working_copies(state).items()},
         "Checkpoint": _amount(_bytes(state, per_device=False)),

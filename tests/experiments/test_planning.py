@@ -69,3 +69,14 @@ def test_a_period_spreads_the_traffic_and_adds_a_displacement_to_each_replica(cl
     sent = "Sent per step and device"
     assert third[sent] == pytest.approx(every[sent] / 3, rel=0.01)
     assert third["per-replica state"] == pytest.approx(16 * every["parameters"], rel=0.01)
+
+
+def test_plan_of_the_7b_llama_with_adapters(cli):
+    code, output, _ = cli("plan", "llama_7b", "--devices", 256, lora__rank=8)
+    assert code == 0
+    adapters = 32 * 8 * (4 * 2 * 4096 + 3 * (4096 + 11008))
+    frozen = 32 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096) + 2 * 256 * 4096 + 4096
+    assert re.search(f"Parameters +{adapters:,}\nFrozen parameters +{frozen:,}", output)
+    sizes = sizes_in(output)
+    assert sizes["State per device"] == pytest.approx(2 * frozen / 32 + 12 * adapters / 8, rel=0.01)
+    assert sizes["Sent per step and device"] < 4 * adapters

@@ -2,6 +2,16 @@
 
 from fnpar.experiments.building.optimization import build_strategy
 from fnpar.experiments.building.task import Task, load_dataset
+from fnpar.experiments.building.tuning import variables
 from fnpar.experiments.building.workload import Workload, last_step, resolve
 
-__all__ = ["Task", "Workload", "build_strategy", "last_step", "load_dataset", "meshes", "resolve"]
+__all__ = [
+    "Task",
+    "Workload",
+    "build_strategy",
+    "last_step",
+    "load_dataset",
+    "meshes",
+    "resolve",
+    "variables",
+]

@@ -53,18 +53,19 @@ def describe(mesh: Mesh | AbstractMesh) -> str:
     return " x ".join(f"{name} {size:,}" for name, size in mesh.shape.items())
 
 
-def param_specs(config: Config, params: PyTree) -> Any:
+def specs(config: Config, params: PyTree, frozen: PyTree) -> dict[str, Any]:
     """For `TrainState.create`: the model's own annotations, and full sharding on top of them."""
     section = config.mesh
     if section.fsdp * section.model == 1:
-        return None
-    specs = nnx.get_partition_spec(params)
-    if section.model > 1 and not any("model" in axes_of(x) for x in jax.tree.leaves(specs)):
+        return {}
+    trees = {"param_specs": params} | ({"extras_specs": frozen} if frozen else {})
+    given = {name: nnx.get_partition_spec(tree) for name, tree in trees.items()}
+    if section.model > 1 and not any("model" in axes_of(x) for x in jax.tree.leaves(given)):
         raise UsageError(
             f"mesh.model is {section.model}, but the model {show(config.model.name)} has no "
             'parameter annotated with the axis "model"; use mesh.fsdp, which needs no annotations.'
         )
-    return fully_sharded("fsdp", specs) if section.fsdp > 1 else specs
+    return {name: fully_sharded("fsdp", x) if section.fsdp > 1 else x for name, x in given.items()}
 
 
 def warning(config: Config) -> str | None:

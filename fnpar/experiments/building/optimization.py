@@ -11,6 +11,8 @@ import optax
 
 from fnpar import rules, strategies
 from fnpar._errors import UsageError
+from fnpar._trees import PyTree, flatten
+from fnpar.collectives import stacked_leaves
 from fnpar.experiments.config import Component, Config, Optimizer, Schedule, factories, validate
 from fnpar.experiments.wording import show
 
@@ -101,7 +103,8 @@ def _build_optimizer(
     if "learning_rate" not in factories.parameters(factory):
         raise UsageError(f"{path}.name is {show(section.name)}, which takes no learning_rate.")
     try:
-        optimizer = factories.call(path, section, factory, learning_rate=rate)
+        supplied = {"learning_rate": rate, "muon_weight_dimension_numbers": _matrices}
+        optimizer = factories.call(path, section, factory, **supplied)
         # Optax looks at most of its arguments only when it first updates.
         trial = {"weights": jax.ShapeDtypeStruct((2, 2), jnp.float32)}
         jax.eval_shape(lambda x: optimizer.update(x, optimizer.init(x), x), trial)
@@ -114,3 +117,12 @@ def _build_optimizer(
     if section.clip_norm is None:
         return optimizer
     return optax.chain(optax.clip_by_global_norm(section.clip_norm), optimizer)
+
+
+def _matrices(params: PyTree) -> PyTree:
+    """What Muon orthogonalizes. Its own rule takes stacks of vectors, and none of matrices."""
+    leaves, structure = flatten(params)
+    return structure.unflatten(
+        optax.contrib.MuonDimensionNumbers(-2, -1) if x.ndim - stacked == 2 else None
+        for x, stacked in zip(leaves, stacked_leaves(None, params), strict=True)
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh
 from fnpar import data, models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
-from fnpar.experiments.building import lookups, meshes
+from fnpar.experiments.building import lookups, meshes, tuning
 from fnpar.experiments.config import Config, Data, factories
 from fnpar.experiments.wording import show
 from fnpar.loop import evaluate
@@ -52,9 +53,12 @@ class Task:
 
     The model's `nnx.Param`s are the state's `params`, and its other variables, such as BatchNorm's,
     the `model_state`. Its random streams are not stored, but made from `state.key` at each step.
+    Frozen weights are the state's `extras`; `shapes`, `initialize` and `forward` count them to the
+    `model_state`.
 
     The model is built under `jax.jit`. But a factory that takes `load_weights` has its values in
-    files: it is traced with False for its shapes, and called outside `jax.jit` with True.
+    files: it is traced with False for its shapes, and called outside `jax.jit` with True. If it
+    takes `defer_weights` too, each device's shards are all that is read.
     """
 
     def __init__(self, config: Config, description: Mapping[str, Any]) -> None:
@@ -71,7 +75,7 @@ class Task:
             self._load if self._pretrained else traced
         )
         self._options: dict[str, Any] = {
-            "param_specs": meshes.param_specs(config, self.shapes[0]),
+            **meshes.specs(config, self.shapes[0], tuning.apart(self.shapes[1]).get("extras")),
             "precision": self._precision,
             **config.run.model_dump(include={"insight", "insight_every"}),
         }
@@ -81,32 +85,38 @@ class Task:
     def abstract_state(
         self, strategy: Strategy, mesh: Mesh | AbstractMesh, replicas: int | None
     ) -> TrainState:
-        params, model_state = self.shapes
+        params, others = self.shapes[0], tuning.apart(self.shapes[1])
         return TrainState.abstract(
-            params, strategy, mesh=mesh, replicas=replicas, model_state=model_state, **self._options
+            params, strategy, mesh=mesh, replicas=replicas, **others, **self._options
         )
 
     def initial_state(self, like: TrainState, seed: int) -> TrainState:
-        """The values for an abstract state. Each device gets only its shards of the parameters."""
-        params, model_state = lambda key: self.initialize(key)[0], self.shapes[1]
+        """The values for an abstract state. Each device gets only its shards of the weights."""
+        params, others = lambda key: self.initialize(key)[0], tuning.apart(self.shapes[1])
         if self._pretrained:
-            params, model_state = self.initialize(jax.random.key(seed))
-        elif jax.tree.leaves(model_state):  # XLA drops the parameters, which this does not return.
-            model_state = jax.jit(lambda: self.initialize(jax.random.key(seed))[1])()
+            params, loaded = self._load(jax.random.key(seed), defer=True)
+            others = tuning.apart(loaded)
+        elif jax.tree.leaves(others):  # XLA drops the parameters, which this does not return.
+            places = {
+                name: jax.tree.map(lambda x: x.sharding, getattr(like, name)) for name in others
+            }
+            others = jax.jit(
+                lambda: tuning.apart(self.initialize(jax.random.key(seed))[1]), out_shardings=places
+            )()
         return TrainState.create(
             params,
             like.strategy,
             mesh=like.mesh,
             replicas=like.replicas,
-            model_state=model_state,
             seed=seed,
+            **others,
             **self._options,
         )
 
     def train_step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree]:
         """One replica's step, for `parallelize`."""
         result = gradients(
-            self._loss,
+            functools.partial(self._loss, state.extras),
             state,
             batch,
             microbatches=self._config.run.microbatches,
@@ -121,7 +131,7 @@ class Task:
 
     def measure(self, state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
         """Each example's scores, in which a label that is left out scores 0."""
-        return self._measure(state.params, state.model_state, batch)
+        return self._measure(*tuning.variables(state), batch)
 
     def evaluate(self, state: TrainState, split: Mapping[str, Any], size: int) -> dict[str, float]:
         """The scores over all labels of `split` that count, with `size` examples to a replica."""
@@ -138,9 +148,13 @@ class Task:
 
     def forward(self, params: PyTree, model_state: PyTree, inputs: jax.Array) -> jax.Array:
         """The model's outputs as it is evaluated: without dropout, and on running statistics."""
-        model = self._assemble(self._cast(params), model_state, jax.random.key(0))
+        return self.model(self._cast(params), model_state)(self._cast(inputs))
+
+    def model(self, params: PyTree, model_state: PyTree) -> Any:
+        """The model with these values, in evaluation mode."""
+        model = self._assemble(params, model_state, jax.random.key(0))
         model.eval()
-        return model(self._cast(inputs))
+        return model
 
     def example(self, part: str) -> jax.ShapeDtypeStruct:
         """A small batch of the "input" or the "label"."""
@@ -148,13 +162,14 @@ class Task:
         return jax.ShapeDtypeStruct((2, *self._data[f"{part}_shape"]), dtype)
 
     def _loss(
-        self, params: PyTree, batch: PyTree, key: jax.Array, model_state: PyTree
+        self, frozen: PyTree, params: PyTree, batch: PyTree, key: jax.Array, model_state: PyTree
     ) -> tuple[jax.Array, PyTree]:
-        model = self._assemble(params, model_state, key)
+        model = self._assemble(params, tuning.together(model_state, frozen), key)
         model.train()
         scores = self._scores(model(self._cast(batch["inputs"])), batch["labels"])
         counted = scores["counted"].mean() if self._leaves_out else 1
-        return scores["loss"].mean() / jnp.where(counted, counted, 1), _split(model)[3]
+        loss = scores["loss"].mean() / jnp.where(counted, counted, 1)
+        return loss, tuning.apart(_split(model)[3])["model_state"]
 
     def _measure(self, params: PyTree, model_state: PyTree, batch: PyTree) -> dict[str, jax.Array]:
         return self._scores(self.forward(params, model_state, batch["inputs"]), batch["labels"])
@@ -168,8 +183,8 @@ class Task:
         self._streams = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), streams)
         return params, model_state
 
-    def _load(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        _, params, _, model_state = _split(self._build(key, load_weights=True))
+    def _load(self, key: jax.Array, *, defer: bool = False) -> tuple[PyTree, PyTree]:
+        _, params, _, model_state = _split(self._build(key, load_weights=True, defer=defer))
         if _outline((params, model_state)) != _outline(self.shapes):
             raise UsageError(
                 f"model.name {show(self._section.name)} gives other variables with "
@@ -177,24 +192,26 @@ class Task:
             )
         return params, model_state
 
-    def _build(self, key: jax.Array, *, load_weights: bool) -> nnx.Module:
+    def _build(self, key: jax.Array, *, load_weights: bool, defer: bool = False) -> nnx.Module:
         name, targets, rngs = self._section.name, self._data["label_shape"], nnx.Rngs(key)
         supplied = {
             "input_shape": tuple(self._data["input_shape"]),
             "classes": self._data["classes"] or (targets[-1] if targets else 1),
             "rngs": rngs,
             "load_weights": load_weights,
+            "defer_weights": defer,
         }
         with nnx.use_eager_sharding(False):  # Annotations must not need a mesh to be made.
             model = factories.call("model", self._section, self._factory, **supplied)
         if isinstance(model, linen.Module):
-            return FromLinen(model, jnp.zeros_like(self.example("input")), rngs=rngs)
+            model = FromLinen(model, jnp.zeros_like(self.example("input")), rngs=rngs)
         if not isinstance(model, nnx.Module):
             raise UsageError(
                 f"model.name {show(name)} returned {type(model).__name__}, but must return a "
                 "flax.nnx.Module or a flax.linen.Module."
             )
-        return model
+        with nnx.use_eager_sharding(False):
+            return tuning.tuned(model, self._config, rngs)
 
     def _assemble(self, params: PyTree, model_state: PyTree, key: jax.Array) -> Any:
         shapes, structure = jax.tree.flatten(self._streams)

@@ -54,6 +54,25 @@ class Schedule(Section):
     """The schedule's length in applied updates. By default, the run's at its first launch."""
 
 
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=4096)] = 8
+    """The width of each adapter."""
+    alpha: Amount | None = None
+    """An adapter's output is multiplied by `alpha / rank`. By default, `alpha` is the rank."""
+    targets: list[str] = ["*"]
+    """Patterns of the dense layers to adapt, such as "query", as `[freeze]` has them."""
+    also_train: list[str] = []
+    """Patterns of the model's own parameters to train beside the adapters, such as "*norm"."""
+
+
+class Freeze(Section):
+    parameters: list[str]
+    """Patterns, which may hold `*`. Each matches any run of the parts of a parameter's name.
+
+    "tokens", "*norm" and "blocks.query" are patterns; the last matches "blocks.query.kernel".
+    """
+
+
 class Mesh(Section):
     fsdp: Count = 1
     """The devices over which parameters, gradients, optimizer state and microbatches are split."""
@@ -157,6 +176,10 @@ class Config(Section):
     """The data set: a function of `fnpar.data`, and its arguments."""
     model: Component
     """The model: a function of `fnpar.models`, and its arguments."""
+    lora: Lora | None = None
+    """With this section, even an empty one, the model is frozen and gets adapters to train."""
+    freeze: Freeze | None = None
+    """The parameters that are not trained. They are kept in the type of `precision.compute`."""
     optimizer: Optimizer
     """An optimizer of `optax` or `optax.contrib` that takes a learning rate and only gradients."""
     schedule: Schedule = Field(default_factory=Schedule)
