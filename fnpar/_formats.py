@@ -3,7 +3,7 @@
 from fnpar._errors import UsageError
 
 CHECKPOINT = 1
-POSITION = 1  # Where `fit` stands in its data, within a checkpoint's `extra`.
+POSITION = 2  # Where `fit` stands in its data, within a checkpoint's `extra`.
 RUN = 1  # A run's folder with its logs. config.toml and summary.json state it.
 DATA = 2  # data.json
 COMPARISON = 1

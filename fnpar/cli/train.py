@@ -16,6 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let a resumed run change run.replicas and data.batch_size_per_replica",
     )
     parser.add_argument(
+        "--new-data",
+        action="store_true",
+        help="let a resumed run go on with other data, from that data's first epoch",
+    )
+    parser.add_argument(
         "--profile",
         metavar="FIRST:LAST",
         type=_step_range,
@@ -35,7 +40,9 @@ def run(args: argparse.Namespace) -> int:
     from fnpar.experiments import training
     from fnpar.loop import RunFolder, format_metrics
 
-    summary = training.train(config, out, resize=args.resize, profile=args.profile)
+    summary = training.train(
+        config, out, resize=args.resize, new_data=args.new_data, profile=args.profile
+    )
     if jax.process_index() == 0:
         steps, best = summary["steps"], summary.get("best_step")
         kept = "" if best in (None, steps) else f"Step {best} was the best, and is kept. "

@@ -19,7 +19,7 @@ from fnpar import _formats, exporting
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.checkpoints import read_snapshot
-from fnpar.experiments import records
+from fnpar.experiments import descriptions, records
 from fnpar.experiments.building import Task, build_strategy, meshes, variables
 from fnpar.experiments.config import Config, Mesh, Table, better, parse_config, parse_tables
 from fnpar.step import TrainState
@@ -60,6 +60,7 @@ def export_folder(name: str, out: str | None, step: int | None) -> str:
         raise UsageError(f"--out is {out}, among the run's checkpoints; choose another folder.")
     if not earlier:
         weights, source, reason = _from_checkpoint(folder, config, task, step)
+        files[descriptions.FILE] = descriptions.at_step(folder, source["step"])
     elif step in (None, earlier["step"]):
         weights = exporting.read_weights(folder, _named(*task.shapes), config.model.name)
         source, reason = earlier, f"anew for JAX {jax.__version__}"

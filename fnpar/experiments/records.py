@@ -16,7 +16,7 @@ from fnpar import _formats
 from fnpar._errors import UsageError
 from fnpar.loop import write_atomically
 
-REWRITTEN = "Delete it, and it is written again."
+REWRITTEN = "Move it away, and the run writes its own."
 
 
 def write(path: epath.Path, record: Any) -> None:
@@ -38,4 +38,4 @@ def reading(path: os.PathLike[str], version: int, remedy: str) -> Iterator[Any]:
         problem = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         if isinstance(error, pydantic.ValidationError):
             problem = "{loc[0]}: {msg}".format(**error.errors()[0])
-        raise UsageError(f"{path} is damaged ({problem}). {remedy}") from None
+        raise UsageError(f"{path} is damaged, or is not fnpar's ({problem}). {remedy}") from None

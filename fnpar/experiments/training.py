@@ -12,29 +12,36 @@ import jax
 import fnpar
 from fnpar import _formats, kernels
 from fnpar.cluster import agreement, notes, on_first_process, watchdog
-from fnpar.experiments import records, resuming
+from fnpar.experiments import descriptions, folders, records, resuming
 from fnpar.experiments.building import Workload, build_strategy, last_step, meshes, resolve
 from fnpar.experiments.config import Config, Table, better
-from fnpar.loop import EarlyStopping, Position, RunFolder, jsonable, tree_sha256, write_atomically
+from fnpar.loop import EarlyStopping, Position, RunFolder, jsonable, tree_sha256
 from fnpar.step import exchange_cost
 
 
 def train(
-    config: Config, out: str, *, resize: bool = False, profile: tuple[int, int] | None = None
+    config: Config,
+    out: str,
+    *,
+    resize: bool = False,
+    new_data: bool = False,
+    profile: tuple[int, int] | None = None,
 ) -> Table:
     """Starts or resumes the run in the folder `out`, and returns its summary.
 
     Every process calls it, after `fnpar.init`.
     """
     facts = {key: repr(value) for key, value in config.flat().items() if key != "run.cpu_devices"}
-    agreement.require_same({**facts, "--resize": str(resize)})
+    agreement.require_same({**facts, "--resize": str(resize), "--new-data": str(new_data)})
     folder = RunFolder(out)
 
     def checked(config: Config) -> Config:
-        earlier = on_first_process(lambda: resuming.read_earlier(folder.path))
+        earlier = on_first_process(lambda: folders.read_earlier(folder.path))
         if earlier is None:
             return config
-        return resuming.continue_from(earlier, config, folder=folder.path, resize=resize)
+        return resuming.continue_from(
+            earlier, config, folder=folder.path, resize=resize, new_data=new_data
+        )
 
     with contextlib.ExitStack() as held:
         # A folder in use is refused before the slow part; a new one is made only after it, when
@@ -46,7 +53,7 @@ def train(
         held.enter_context(folder)
         checked(experiment.config)  # Another run may have come and gone meanwhile.
         experiment.announce()
-        return experiment.train(folder, resize=resize, profile=profile)
+        return experiment.train(folder, resize=resize, new_data=new_data, profile=profile)
 
 
 class Experiment:
@@ -75,14 +82,16 @@ class Experiment:
         if strategy.kernel == "auto" and self.kernel == "xla" and kernels.unavailable_reason():
             say(f"Using the portable path: {kernels.unavailable_reason()}")
 
-    def train(self, folder: RunFolder, **options: Any) -> Table:
+    def train(self, folder: RunFolder, *, new_data: bool = False, **options: Any) -> Table:
         """Trains to the end, and writes and returns the summary. `options` are for `fit`."""
         run, state, stopping = self.config.run, self.shapes, None
         if section := self.config.early_stopping:
             stopping = EarlyStopping(**section.model_dump(), mode=better(section.metric))
         notes.declare_replicas(state.replicas, devices=state.layout.devices)
-        on_first_process(lambda: resuming.require_same_data(folder.path, self.workload.description))
-        folder.on_start = lambda steps: self._begin(folder, steps)
+        on_first_process(lambda: self._check(folder, new_data=new_data))
+        folder.on_start = lambda first, last: self._begin(folder, first, last)
+        folder.fingerprint = self.workload.description["fingerprint"]["train"]
+        self._last_step: int | None = None
         self._evaluation: Mapping[str, float] | None = None
         with fnpar.Checkpointer(
             folder.path / "checkpoints",
@@ -111,8 +120,12 @@ class Experiment:
                 max_skipped=run.max_skipped,
                 check_drift_every=run.check_drift_every,
                 tensorboard=run.tensorboard,
+                identity=resuming.identity(self.config),
+                new_data=new_data,
                 **options,
             )
+            if new_data and self._last_step is None:  # Only the held-out examples can be new.
+                self._record(folder, int(state.step))
             return self._summarize(folder, state, checkpointer)
 
     def _evaluate(self, state: fnpar.TrainState) -> Mapping[str, float]:
@@ -120,13 +133,24 @@ class Experiment:
         self._evaluation = self.workload.task.evaluate(state, split, size)
         return self._evaluation
 
-    def _begin(self, folder: RunFolder, steps: int) -> None:
+    def _check(self, folder: RunFolder, *, new_data: bool) -> None:
+        folders.require_room_for(self.config, folder.path)
+        data = self.workload.description
+        if new_data:
+            descriptions.require_same_meaning(folder.path, data)
+        else:
+            descriptions.require_same(folder.path, data, self.config, descriptions.NEW_DATA)
+
+    def _record(self, folder: RunFolder, step: int) -> None:
+        if jax.process_index() == 0:
+            folders.write_config(self.config, folder.path)
+            descriptions.write(folder.path, self.workload.description, step)
+            (folder.path / "summary.json").unlink(missing_ok=True)
+
+    def _begin(self, folder: RunFolder, first: int, steps: int) -> None:
         """Records the config once a step has run, and so once `fit` has nothing left to refuse."""
-        if jax.process_index():
-            return
-        (folder.path / "summary.json").unlink(missing_ok=True)
-        write_atomically(folder.path / "config.toml", self.config.to_toml().encode())
-        records.write(folder.path / "data.json", self.workload.description)
+        self._record(folder, first)
+        self._last_step = steps
         schedule = self.config.schedule
         if schedule.decay != "none" and schedule.steps and steps > schedule.steps:
             say(
@@ -139,7 +163,8 @@ class Experiment:
         self, folder: RunFolder, state: fnpar.TrainState, checkpointer: fnpar.Checkpointer
     ) -> Table:
         evaluation, size = self._evaluation or self._evaluate(state), self.workload.epoch_size
-        planned = last_step(self.config, size, Position.from_extra(checkpointer.extra, size))
+        restored = Position.from_extra(checkpointer.extra)
+        planned = self._last_step or last_step(self.config, size, restored)
         with watchdog.excused("hashing the parameters"):
             params_sha256 = tree_sha256(state.params)
         summary = {

@@ -101,6 +101,10 @@ class Referee:
     def out_of_patience(self) -> bool:
         return bool(self._rule and self._streak and self._streak.waited >= self._rule.patience)
 
+    def renew_patience(self) -> None:
+        """For new data, on which the earlier scores say nothing."""
+        self._streak = self._rule and _Streak(self._rule.metric, self._rule.mode)
+
     def judge(self, values: Mapping[str, float], step: int, *, scheduled: bool) -> bool:
         """Takes in an evaluation, and tells whether it is the best so far. All processes call it.
 

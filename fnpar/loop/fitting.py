@@ -26,8 +26,9 @@ from fnpar.loop.feeds import (
     count_examples,
     is_stream,
 )
-from fnpar.loop.logs import DeferredMetrics, Journal, RunFolder, check_tensorboard
-from fnpar.loop.profiling import ProfileWindow
+from fnpar.loop.identity import Identity
+from fnpar.loop.logs import DeferredMetrics, Journal, RunFolder, check_tensorboard, require_own_logs
+from fnpar.loop.profiling import ProfileWindow, check_profile
 from fnpar.loop.running import Evaluation, Loop, Step, StepReport
 from fnpar.loop.timer import SharedTimer
 from fnpar.step import ParallelStep, states_in, unreduced
@@ -50,6 +51,8 @@ def fit(
     checkpoint_every: int | None = 500,
     checkpoint_seconds: float | None = None,
     resize: bool = False,
+    new_data: bool = False,
+    identity: Mapping[str, Any] | None = None,
     max_skipped: int | None = 25,
     check_drift_every: int | None = None,
     profile: tuple[int, int] | None = None,
@@ -66,7 +69,8 @@ def fit(
     The same call again resumes from the newest sound checkpoint, and ends with the same bits as an
     uninterrupted run. The order of examples follows from the state's seed alone, whatever the
     devices and processes. With several processes all make this call, and each reads only the rows
-    of its own replicas.
+    of its own replicas, and a sample for the data's fingerprint. A checkpoint of other data or of
+    another seed is refused.
 
     An iterable of batches keeps its own order, and on each process gives that process's rows. An
     iterator with `get_state` and `set_state`, as Grain's have, resumes in place; any other is read
@@ -101,6 +105,10 @@ def fit(
         checkpoint_every: Steps between saves. The last step is always saved.
         checkpoint_seconds: Also save when this long has passed since the last save.
         resize: Accept a checkpoint of another replica count. The position in the data is kept.
+        new_data: Accept a checkpoint of other data, and go on from the start of this data. `epochs`
+            then counts passes over it alone. If the data is the checkpoint's, nothing changes.
+        identity: Values by name that a resume must repeat, such as `{"learning_rate": 3e-4}`. They
+            are stored as JSON, and a name that is left out or new is not compared.
         max_skipped: Give up once this many updates in a row were skipped as non-finite, or
             if the parameters are not finite at a save or at the end.
         check_drift_every: Steps between checks that all devices hold the same shared parameters.
@@ -114,8 +122,9 @@ def fit(
 
     Raises:
         Stopped: After SIGTERM or Ctrl-C.
-        UsageError: For an unusable argument, a folder in use by another run, processes that were
-            given different arguments, or too many skipped updates.
+        UsageError: For an unusable argument, a folder that is another run's or has other files
+            under the logs' names, processes that were given different arguments, or too
+            many skipped updates.
     """
     counts = {
         "batch_size_per_replica": batch_size_per_replica,
@@ -142,6 +151,8 @@ def fit(
         raise UsageError("tensorboard=True needs a place to write to; pass directory= too.")
     if not isinstance(early_stopping, EarlyStopping | None):
         raise UsageError(f"early_stopping is {early_stopping!r}; pass a fnpar.EarlyStopping(...).")
+    if not isinstance(identity, Mapping | None):
+        raise UsageError(f"identity is {identity!r}; pass a dict, such as {{'rate': 0.1}}.")
     if early_stopping and not eval_every:
         raise UsageError("early_stopping counts evaluations; pass evaluation= and eval_every= too.")
     if not streaming and batch_size_per_replica is None:
@@ -164,6 +175,8 @@ def fit(
             "evaluation": evaluation is not None,
             "early_stopping": early_stopping,
             "resize": resize,
+            "new_data": new_data,
+            "identity": identity,
             "tensorboard": tensorboard,
             "saving": directory is not None or checkpointer is not None,
             "retention": checkpointer and retention_of(checkpointer),
@@ -174,18 +187,26 @@ def fit(
         agreement.require_same({name: str(value) for name, value in settings.items()})
 
     with contextlib.ExitStack() as stack:
-        path, on_start = None, None
+        path, on_start, known = None, None, None
         if directory is not None:
             folder = directory if isinstance(directory, RunFolder) else RunFolder(directory)
             if tensorboard:
                 on_first_process(lambda: check_tensorboard(folder.path))
-            path, on_start = stack.enter_context(folder).path, folder.on_start
+            on_first_process(lambda: require_own_logs(folder.path))
+            if profile:
+                on_first_process(lambda: check_profile(folder.path / "profile"))
+            path = stack.enter_context(folder).path
+            on_start, known = folder.on_start, folder.fingerprint
             checkpointer = checkpointer or stack.enter_context(Checkpointer(path / "checkpoints"))
-        position, saved = None, {}
+        position, saved, own, is_new = None, {}, None, False
         if checkpointer is not None:
+            own = Identity(state, rows, identity, known)
             state = checkpointer.restore(state, resize=resize)
-            if position := Position.from_extra(checkpointer.extra, epoch_size):
+            if position := Position.from_extra(checkpointer.extra):
                 saved = checkpointer.extra["fit"]
+                own.require_same_run(saved, state)
+                if is_new := own.has_new_data(saved, epoch_size, allowed=new_data):
+                    position.earlier = position.examples
         first = states_in(state)[0]
         if position is None:
             done = int(first.step)
@@ -198,18 +219,27 @@ def fit(
         sizes: dict[str, Any] = {"batch_size_per_replica": batch_size_per_replica}
         sizes |= {"steps": steps, "epochs": epochs}
         if streaming:
-            feed = StreamFeed(
+            feed = stream = StreamFeed(
                 data,
                 first,
                 position,
-                saved.get("iterators"),
                 **sizes,
                 saving=checkpointer is not None,
                 say=lambda message: journal.say(message),
             )
+            stack.callback(feed.close)
+            if saved and not is_new:
+                is_new = not stream.resume(saved["iterators"], new_data=new_data)
         else:
             feed = ShuffledFeed(rows, first, position, **sizes)
-        stack.callback(feed.close)
+            stack.callback(feed.close)
+        if is_new:
+            referee.renew_patience()
+            if feed.last == position.step:
+                raise UsageError(
+                    f"The run ends at step {position.step}, where it already is, so it would take "
+                    "no step on the new data; ask for more steps or epochs."
+                )
 
         deferred = None
         period = min(one.strategy.period for one in states_in(state))
@@ -227,7 +257,8 @@ def fit(
         )
         stack.callback(journal.close)
         if position.step:
-            journal.say(f"Resuming at step {position.step}{f' of {last}' if last else ''}.")
+            where = f"{position.step}{f' of {last}' if last else ''}"
+            journal.say(f"Resuming at step {where}{', on new data' if is_new else ''}.")
         window = None
         if profile and path is not None:
             window = ProfileWindow(*profile, path / "profile")
@@ -243,6 +274,7 @@ def fit(
             evaluation=evaluation,
             eval_every=eval_every,
             referee=referee,
+            identity=own,
             callbacks=callbacks,
             checkpointer=checkpointer,
             checkpoint_every=checkpoint_every,

@@ -13,11 +13,19 @@ from etils import epath
 
 from fnpar._trees import PyTree
 from fnpar.cluster import watchdog
-from fnpar.loop.logs import write_atomically
+from fnpar.loop.logs import not_ours, write_atomically
 
 _MODULE = re.compile(r"HloModule ([\w.-]+)")
 _INSTRUCTION = re.compile(r'^\s*(?:ROOT )?%?([\w.-]+) = .*\bop_name="([^"]*)"', re.MULTILINE)
 _PHASE = re.compile(r"\bfnpar/(\w+)")
+
+
+def check_profile(directory: epath.Path) -> None:
+    """A trace is ours to replace if the profiler's files, from which it is made, are beside it."""
+    for rank in range(jax.process_count()):
+        trace = directory / f"rank{rank}.json.gz"
+        if trace.exists() and not (directory / f"rank{rank}/plugins/profile").is_dir():
+            raise not_ours(trace)
 
 
 class ProfileWindow:

@@ -18,6 +18,7 @@ from fnpar.cluster import preemption, watchdog
 from fnpar.loop.consistency import check_drift, first_non_finite
 from fnpar.loop.early_stopping import Referee
 from fnpar.loop.feeds import Feed, Position
+from fnpar.loop.identity import Identity
 from fnpar.loop.logs import Event, Journal, scalars
 from fnpar.loop.profiling import ProfileWindow
 from fnpar.loop.timer import SharedTimer
@@ -76,6 +77,7 @@ class Loop:
     evaluation: Evaluation | None
     eval_every: int | None
     referee: Referee
+    identity: Identity | None
     callbacks: Sequence[Callable[[StepReport], object]]
     checkpointer: Checkpointer | None
     checkpoint_every: int | None
@@ -83,7 +85,7 @@ class Loop:
     max_skipped: int | None
     check_drift_every: int | None
     window: ProfileWindow | None
-    on_start: Callable[[int], None] | None
+    on_start: Callable[[int, int], None] | None
 
     def run(self, state: Any) -> Any:
         try:
@@ -131,7 +133,7 @@ class Loop:
     def _begin(self, state: Any, metrics: PyTree) -> None:
         self.journal.check(metrics)
         if self.on_start and self.feed.last is not None:
-            self.on_start(self.feed.last)
+            self.on_start(self.position.step, self.feed.last)
         self.journal.event("start", self.position.step, states_in(state))
 
     def _after_step(self, state: Any, metrics: PyTree) -> Event | None:
@@ -158,7 +160,9 @@ class Loop:
             with TraceAnnotation("fnpar/callback"):
                 callback(report)
         with TraceAnnotation("fnpar/log"):
-            record = vars(self.position) | ({} if evaluation is None else {"eval": evaluation})
+            record = self.position.to_record() | (
+                {} if evaluation is None else {"eval": evaluation}
+            )
             self.journal.add(record, metrics, states_in(state), last=ending not in (None, "stop"))
 
         rings = self.timer is not None and self.timer.rings(step)
@@ -208,13 +212,16 @@ class Loop:
                 )
 
     def _save(self, state: Any, values: Mapping[str, float] | None) -> None:
-        if self.checkpointer is None:
+        if self.checkpointer is None or self.identity is None:
             return
         with TraceAnnotation("fnpar/checkpoint"):
             self.journal.sync()  # First, or a kill could leave a checkpoint beyond the log.
             jax.block_until_ready(state)
             extra = self.position.to_extra(
-                self.feed.epoch_size, iterators=self.feed.place(), **self.referee.to_json()
+                self.feed.epoch_size,
+                iterators=self.feed.place(),
+                identity=self.identity.to_json(),
+                **self.referee.to_json(),
             )
             self.checkpointer.save(state, extra=extra, metrics=values)
         if self.timer:

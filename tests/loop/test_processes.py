@@ -43,6 +43,7 @@ def test_each_process_reads_only_its_replicas_examples(job):
     by_replica = toy.ids_seen(folder / "run").reshape(6, 4, 2)[2:]
     for rank in (0, 1):
         assert ranks[rank]["read"] == by_replica[:, rank::2].reshape(4, 4).tolist()
+        assert ranks[rank]["fingerprinted"] == 1 + 2 * toy.EXAMPLES
 
 
 def test_one_process_logs_and_all_save_by_one_clock(job):

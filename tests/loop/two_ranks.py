@@ -95,7 +95,13 @@ def main(folder):
         progress=True,
     )
     evaluation = fnpar.evaluate(toy.measure, final, toy.DATA)
-    result = {"read": read, "errors": errors, "w": final.params["w"].tolist(), "eval": evaluation}
+    result = {
+        "read": read[-4:],
+        "fingerprinted": sum(map(len, read[:-4])),
+        "errors": errors,
+        "w": final.params["w"].tolist(),
+        "eval": evaluation,
+    }
     result |= streams(folder, rank, state)
     (folder / f"rank{rank}.json").write_text(json.dumps(result))
 

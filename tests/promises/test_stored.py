@@ -100,6 +100,13 @@ def test_a_run_resumes_and_a_comparison_is_found_finished(command):
     assert "layers/0/kernel" in Path("report.html").read_text(encoding="utf-8")
 
 
+def test_a_run_without_a_fingerprint_knows_its_file_by_name(command):
+    shutil.copy("pets.csv", "other.csv")
+    code, _, errors = command("train", "pets.toml", "--out", "run", data__path="other.csv")
+    assert (code, "other data: data.path" in errors) == (2, True), errors
+    assert command("train", "pets.toml", "--out", "run", data__path="./pets.csv")[0] == 0
+
+
 def test_an_export_predicts_as_it_did_and_can_be_renewed(command):
     def check(export):
         code, _, errors = command("predict", export, "pets.csv", "--out", "now.npy")

@@ -8,12 +8,13 @@ import jax
 
 from fnpar._errors import UsageError
 from fnpar._extras import require
+from fnpar.cluster import agreement, watchdog
 from fnpar.data import check_limits, describe
 from fnpar.experiments.building import meshes
 from fnpar.experiments.building.task import Task, load_dataset
 from fnpar.experiments.config import Config
 from fnpar.experiments.wording import show
-from fnpar.loop import Position
+from fnpar.loop import Position, fingerprint
 
 
 def resolve(config: Config, *, devices: int, epoch_size: int) -> Config:
@@ -49,6 +50,11 @@ class Workload:
             logging.getLogger("fnpar.data").setLevel(logging.ERROR)
         self.dataset = load_dataset(config.data)
         self.description = describe(self.dataset)
+        with watchdog.excused("fingerprinting the data"):
+            splits = {"train": self.dataset.train, "validation": self.dataset.validation}
+            prints = {name: fingerprint(dict(split)) for name, split in splits.items()}
+        agreement.require_same({f"the {name} data": str(x) for name, x in prints.items()})
+        self.description["fingerprint"] = prints
         self.epoch_size = self.description["train_examples"]
         watched = {
             "run.keep_best": config.run.keep_best,

@@ -14,7 +14,7 @@ from etils import epath
 from fnpar import _formats
 from fnpar._errors import Diverged, UsageError
 from fnpar.cluster import agreement, on_first_process
-from fnpar.experiments import records, resuming
+from fnpar.experiments import descriptions, folders, records, resuming
 from fnpar.experiments.building import Workload, meshes
 from fnpar.experiments.comparing import sweep
 from fnpar.experiments.comparing.sweep import Trial
@@ -45,9 +45,9 @@ def compare(config: Config, out: str) -> list[Table]:
             raise UsageError(f"In the run {first.folder}: {error}") from None
 
     with folder:
-        base = jsonable(config.flat())
-        runs = on_first_process(lambda: _merged(folder.path, base, trials, workload.description))
-        record = {"format": _formats.COMPARISON, "config": base, "runs": list(runs.values())}
+        runs = on_first_process(lambda: _merged(folder.path, config, trials, workload.description))
+        record: Table = {"format": _formats.COMPARISON, "config": jsonable(config.flat())}
+        record["runs"] = list(runs.values())
         records.write(folder.path / _RECORD, record)
         pending = {t.folder for t in trials if runs[t.folder]["status"] == "pending"}
         if pending:
@@ -89,15 +89,16 @@ def _read_record(folder: epath.Path) -> Table | None:
         if (folder / "config.toml").exists():
             raise UsageError(f"{folder} holds a single run; choose another folder with --out.")
         return None
-    remedy = "Delete it, and the same command will find the finished runs again."
+    remedy = "Move it away, and the same command will find the finished runs again."
     with records.reading(folder / _RECORD, _formats.COMPARISON, remedy) as stored:
         int(stored["config"]["run.replicas"])
         runs = {os.fspath(x["folder"]): {**x, "status": x["status"]} for x in stored["runs"]}
         return {"config": stored["config"], "runs": runs}
 
 
-def _merged(root: epath.Path, base: Table, trials: Sequence[Trial], data: Table) -> Table:
+def _merged(root: epath.Path, config: Config, trials: Sequence[Trial], data: Table) -> Table:
     """The runs of earlier sweeps and the trials, provided that they are comparable."""
+    base = jsonable(config.flat())
     stored = _read_record(root) or {"config": base, "runs": {}}
     # Only where the length is in steps does the base's size decide the number of examples.
     varied: tuple[str, ...] = ("strategy.", "optimizer.learning_rate", "run.seed")
@@ -107,7 +108,7 @@ def _merged(root: epath.Path, base: Table, trials: Sequence[Trial], data: Table)
     for trial in trials:
         folder = root / trial.folder
         run = {"folder": trial.folder, **trial.point, "status": "pending", "eval": None}
-        if earlier := resuming.read_earlier(folder):
+        if earlier := folders.read_earlier(folder):
             now = {"schedule.steps": earlier["schedule.steps"], **jsonable(trial.config.flat())}
             resuming.require_same(earlier, now, folder)
             if runs.get(trial.folder, run)["status"] == "diverged":
@@ -117,7 +118,8 @@ def _merged(root: epath.Path, base: Table, trials: Sequence[Trial], data: Table)
                     run |= _result({**summary["eval"]})
         runs[trial.folder] = run
     for name in runs:
-        resuming.require_same_data(root / name, data)
+        remedy = "Restore the data, or start a new comparison with another --out."
+        descriptions.require_same(root / name, data, config, remedy)
     return runs
 
 

@@ -208,9 +208,9 @@ class Config(Section):
         """The examples that a replica works on at a time."""
         return self.data.batch_size_per_replica // self.run.microbatches
 
-    def flat(self) -> Table:
+    def flat(self, *, defaults: bool = True) -> Table:
         """The values that are set, by their dotted keys."""
-        return dict(_flatten(self.model_dump(exclude_none=True)))
+        return dict(_flatten(self.model_dump(exclude_none=True, exclude_defaults=not defaults)))
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.model_dump(exclude_none=True))

@@ -5,7 +5,8 @@
 """
 
 from fnpar.loop.feeds.batches import count_examples, global_batch, local_rows
-from fnpar.loop.feeds.feed import Feed
+from fnpar.loop.feeds.feed import OTHER_DATA, Feed
+from fnpar.loop.feeds.fingerprints import Fingerprint, changed_fields, fingerprint, joined
 from fnpar.loop.feeds.padding import masked_batches
 from fnpar.loop.feeds.position import Position
 from fnpar.loop.feeds.shuffled import ShuffledFeed
@@ -13,14 +14,19 @@ from fnpar.loop.feeds.sources import as_rows, is_stream
 from fnpar.loop.feeds.streams import StreamFeed
 
 __all__ = [
+    "OTHER_DATA",
     "Feed",
+    "Fingerprint",
     "Position",
     "ShuffledFeed",
     "StreamFeed",
     "as_rows",
+    "changed_fields",
     "count_examples",
+    "fingerprint",
     "global_batch",
     "is_stream",
+    "joined",
     "local_rows",
     "masked_batches",
 ]

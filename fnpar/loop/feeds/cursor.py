@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import base64
 import copy
-import io
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
+from fnpar.loop.feeds.encoding import decode, encode
 from fnpar.loop.feeds.parts import checksum, read_part
 
 # A loader with several workers ends with a short batch from each.
@@ -27,10 +24,6 @@ class Mark(NamedTuple):
     batches: int  # Read in this pass.
     state: Any  # The iterator's own, if it has one.
 
-    def to_json(self) -> dict[str, Any]:
-        place = {"epoch": self.epoch, "batches": self.batches}
-        return {**place, "state": encode(self.state), "checksum": checksum(self.batch)}
-
 
 class Cursor:
     """Reads batches of one size, pass after pass.
@@ -38,24 +31,30 @@ class Cursor:
     Attributes:
         rows: The size of a batch; if not given, that of the first.
         short: The examples left out in short batches at the end of the last pass.
+        opening: That of the checkpoint's `place`, if the run has resumed.
     """
 
     def __init__(self, data: Iterable[Any], *, rows: int | None, reason: str) -> None:
         self.rows, self.epoch, self.batches, self.short = rows, 0, 0, 0
+        self.opening: dict[str, Any] | None = None
         self._data, self._reason = data, reason
         self._iterator: Any = None
+        self._peeked: list[Any] = []
+        self._origin: Any = None  # The state in which the first iterator came.
+        self._first: int | None = None  # The checksum of the first batch.
 
     def read(self) -> Mark | None:
         """The next whole batch, or None at the end of the pass."""
         iterator = self._open()
         sizes: list[int] = []
-        while (item := next(iterator, _END)) is not _END:
+        while (item := self._next()) is not _END:
             batch, rows = read_part(item, f"Batch {self.batches + len(sizes) + 1}")
             self.rows = self.rows or rows
             if rows and rows == self.rows and not sizes:
                 self.batches += 1
-                state = copy.deepcopy(iterator.get_state()) if has_state(iterator) else None
-                return Mark(batch, self.epoch, self.batches, state)
+                if (self.epoch, self.batches) == (0, 1):
+                    self._first = checksum(batch)
+                return Mark(batch, self.epoch, self.batches, _state_of(iterator))
             sizes.append(rows)
             if rows >= self.rows or not self.batches or len(sizes) > _MOST_SHORT_BATCHES:
                 raise UsageError(
@@ -66,16 +65,62 @@ class Cursor:
         self.short = sum(sizes)
         return None
 
+    def place(self, mark: Mark, following: Mark | None) -> dict[str, Any]:
+        """For a checkpoint: the way back to `mark`, and batches by which to know the data again."""
+        place = {"epoch": mark.epoch, "batches": mark.batches, "state": encode(mark.state)}
+        place |= {"checksum": checksum(mark.batch), "opening": self.opening}
+        if self._first is not None:
+            place["opening"] = {"state": encode(self._origin), "checksum": self._first}
+        if following and following.epoch == mark.epoch and mark.state is not None:
+            place["next"] = checksum(following.batch)
+        return place
+
+    def require_rows(self, rows: int) -> None:
+        if self.rows not in (None, rows):
+            raise UsageError(
+                f"The checkpoint's place in the iterator counts batches of {rows} rows, but "
+                f"{self._reason} {self.rows}. Keep the size, or start in a new folder."
+            )
+        self.rows, self._reason = rows, "the checkpoint's batches have"
+
+    def begins_like(self, saved: dict[str, Any]) -> bool:
+        """Whether the first batch is that of a stored place's data. It is still to be read."""
+        return bool(saved.get("opening")) and self._peek() == saved["opening"]["checksum"]
+
+    def compare(self, saved: dict[str, Any]) -> Literal["same", "other", "random"]:
+        """Holds one batch against a stored place's, with no more reading than `seek` would do."""
+        iterator = self._open()
+        if "next" in saved:
+            self.seek(saved)
+            state, expected = saved["state"], saved["next"]
+        elif saved.get("opening"):
+            state, expected = saved["opening"]["state"], saved["opening"]["checksum"]
+            if state is not None and has_state(iterator):
+                self._set_state(state)
+        else:  # Format 1 has nothing to compare with.
+            return "same"
+        if (found := self._peek()) in (expected, None):
+            return "same"
+        if state is not None and has_state(iterator):
+            self._set_state(state)
+        elif isinstance(self._data, Iterator):
+            return "other"
+        else:
+            self.close()
+        return "other" if self._peek() == found else "random"
+
     def next_pass(self) -> None:
         self.close()
         self.epoch, self.batches = self.epoch + 1, 0
 
     def seek(self, saved: dict[str, Any]) -> bool:
         """Goes to a stored mark, and tells whether the data was as before, as far as one sees."""
+        if "next" in saved and (self.epoch, self.batches) == (saved["epoch"], saved["batches"]):
+            return True
         # Each earlier pass is begun, for the sake of iterables that shuffle anew each time.
         while self.epoch < saved["epoch"]:
             if not has_state(self._open()):
-                next(self._iterator, None)
+                self._next()
             self.next_pass()
         iterator = self._open()
         if saved["state"] is not None:
@@ -84,11 +129,11 @@ class Cursor:
                     "The checkpoint holds an iterator's state, but this iterator has no "
                     "set_state; resume with the same data, or start in a new folder."
                 )
-            iterator.set_state(decode(saved["state"]))
+            self._set_state(saved["state"])
             self.batches = saved["batches"]
             return True
         while self.batches < saved["batches"]:
-            if (item := next(iterator, _END)) is _END:
+            if (item := self._next()) is _END:
                 raise UsageError(
                     f"The checkpoint is {saved['batches']} batches into the data, which now ends "
                     f"after {self.batches}. Pass a new iterator, from the start of the same data."
@@ -102,13 +147,31 @@ class Cursor:
             self._open().set_state(mark.state)
 
     def close(self) -> None:
-        iterator, self._iterator = self._iterator, None
+        iterator, self._iterator, self._peeked = self._iterator, None, []
         close_if_ours(iterator, self._data)
 
     def _open(self) -> Any:
         if self._iterator is None:
             self._iterator = iter(self._data)
+            self._origin = self._origin if self.epoch else _state_of(self._iterator)
         return self._iterator
+
+    def _next(self) -> Any:
+        return self._peeked.pop() if self._peeked else next(self._open(), _END)
+
+    def _peek(self) -> int | None:
+        """The checksum of the next batch, if there is one."""
+        item = self._next()
+        self._peeked = [item]
+        return None if item is _END else checksum(read_part(item, f"Batch {self.batches + 1}")[0])
+
+    def _set_state(self, stored: Any) -> None:
+        self._open().set_state(decode(stored))
+        self._peeked = []
+
+
+def _state_of(iterator: Any) -> Any:
+    return copy.deepcopy(iterator.get_state()) if has_state(iterator) else None
 
 
 def has_state(iterator: Iterator[Any]) -> bool:
@@ -119,38 +182,3 @@ def close_if_ours(iterator: Any, data: Iterable[Any]) -> None:
     """Ends the workers of an iterator that we made. The caller's own stays open."""
     if iterator is not data and hasattr(iterator, "close"):
         iterator.close()
-
-
-def encode(state: Any) -> Any:
-    """An iterator's state as JSON, with the types that plain JSON would lose."""
-    if isinstance(state, np.ndarray | np.generic) and not state.dtype.hasobject:
-        np.save(file := io.BytesIO(), state, allow_pickle=False)
-        kind = "array" if isinstance(state, np.ndarray) else "scalar"
-        return {kind: base64.b64encode(file.getvalue()).decode()}
-    if state is None or isinstance(state, str | int | float):
-        return state
-    if isinstance(state, bytes):
-        return {"bytes": base64.b64encode(state).decode()}
-    if isinstance(state, dict):
-        return {"dict": [[encode(key), encode(value)] for key, value in state.items()]}
-    if type(state) in (list, tuple):
-        return {type(state).__name__: [encode(item) for item in state]}
-    raise UsageError(
-        f"The iterator's get_state() holds a {type(state).__name__}, which a checkpoint cannot "
-        "store. Use dicts, lists, tuples, strings, bytes, numbers and NumPy arrays."
-    )
-
-
-def decode(stored: Any) -> Any:
-    if not isinstance(stored, dict):
-        return stored
-    ((kind, content),) = stored.items()
-    if kind == "dict":
-        return {decode(key): decode(value) for key, value in content}
-    if kind in ("list", "tuple"):
-        return (list if kind == "list" else tuple)(map(decode, content))
-    raw = base64.b64decode(content)
-    if kind == "bytes":
-        return raw
-    array = np.load(io.BytesIO(raw), allow_pickle=False)
-    return array if kind == "array" else array[()]

@@ -7,6 +7,11 @@ from typing import Any
 
 from fnpar._trees import PyTree
 
+OTHER_DATA = (
+    "Resume with the same data, start in a new folder, or pass new_data=True (--new-data) to go on "
+    "with this data."
+)
+
 
 class Feed(abc.ABC):
     """The batches of a run, from its position on. All processes make the same calls."""

@@ -20,6 +20,14 @@ class Position:
     step: int
     examples: int
     seconds: float = 0.0
+    earlier: int = 0  # Those of the examples that came from other data, before the present.
+
+    @property
+    def in_data(self) -> int:
+        return self.examples - self.earlier
+
+    def to_record(self) -> dict[str, Any]:
+        return {"step": self.step, "examples": self.examples, "seconds": self.seconds}
 
     def to_extra(self, epoch_size: int | None, **more: Any) -> dict[str, Any]:
         """A checkpoint's `extra`. An iterable has no `epoch_size`."""
@@ -27,20 +35,13 @@ class Position:
         return {"fit": own | more}
 
     @classmethod
-    def from_extra(cls, extra: Any, epoch_size: int | None) -> Position | None:
+    def from_extra(cls, extra: Any) -> Position | None:
         """The position in a checkpoint's `extra`, or None if `fit` did not write that."""
         if not isinstance(extra, dict) or "fit" not in extra:
             return None
         saved = extra["fit"]
         _formats.require_known("The checkpoint's data position", saved["format"], _formats.POSITION)
-        if saved["epoch_size"] != epoch_size:
-            before = f"{saved['epoch_size']} examples" if saved["epoch_size"] else "an iterable"
-            now = f"has {epoch_size} examples" if epoch_size else "is an iterable"
-            raise UsageError(
-                f"The checkpoint was trained on {before}, but the data now "
-                f"{now}; resume with the same data, or start in a new folder."
-            )
-        return cls(saved["step"], saved["examples"], saved["seconds"])
+        return cls(saved["step"], saved["examples"], saved["seconds"], saved.get("earlier", 0))
 
     def last_step(
         self, *, steps: int | None, epochs: float | None, epoch_size: int, batch_size: int
@@ -49,13 +50,13 @@ class Position:
         if steps is None:
             # Through its decimal form, so that 0.29 epochs of 100 examples are 29 and not 28.
             examples = int(fractions.Fraction(str(epochs)) * epoch_size)
-            last = self.step + (examples - self.examples) // batch_size
+            last = self.step + (examples - self.in_data) // batch_size
         else:
             last = steps
         if last < self.step:
             asked = f"epochs={epochs}" if steps is None else f"steps={steps}"
             raise UsageError(
-                f"The run is already at step {self.step} ({self.examples / epoch_size:.4g} "
+                f"The run is already at step {self.step} ({self.in_data / epoch_size:.4g} "
                 f"epochs), beyond {asked}; ask for at least that, or start in a new folder."
             )
         if last == 0:

@@ -34,7 +34,7 @@ class ShuffledFeed(Feed):
         )
         self._left = self.last - position.step
         seed = np.asarray(state.seed).tolist()
-        order = shuffled_batches(examples, size, seed=seed, position=position.examples)
+        order = shuffled_batches(examples, size, seed=seed, position=position.in_data)
         self._batches = read_batches(rows, itertools.islice(order, self._left), state.mesh)
 
     def more(self) -> bool:

@@ -102,7 +102,7 @@ class Examples:
                 "The data is endless, so it cannot be shuffled or counted. Leave out its repeat(), "
                 "or pass an iterator of its batches."
             )
-        self._source = source
+        self._source, self.is_list = source, isinstance(source, list)
         self._first = self._read(0)
         self.shape = (len(source),)
         self.dtype = describe_form(self._first)

@@ -13,8 +13,9 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.cluster import agreement, together, watchdog
 from fnpar.loop.feeds.batches import global_batch, local_blocks
-from fnpar.loop.feeds.cursor import Cursor, Mark, encode
-from fnpar.loop.feeds.feed import Feed
+from fnpar.loop.feeds.cursor import Cursor, Mark
+from fnpar.loop.feeds.encoding import encode
+from fnpar.loop.feeds.feed import OTHER_DATA, Feed
 from fnpar.loop.feeds.parts import check_parts, describe_part, warn
 from fnpar.loop.feeds.position import Position
 from fnpar.step import TrainState
@@ -35,7 +36,6 @@ class StreamFeed(Feed):
         data: Iterable[Any],
         state: TrainState,
         position: Position,
-        saved: dict[str, Any] | None,
         *,
         batch_size_per_replica: int | None,
         steps: int | None,
@@ -47,13 +47,11 @@ class StreamFeed(Feed):
         self._mesh, self._saving, self._say = state.mesh, saving, say
         self._replicas = state.replicas // state.mesh.shape["data"] * len(local_blocks(state.mesh))
         self._step = position.step
-        self._resume_at = None if saved is None else _own_place(saved)
+        self._resume_at: dict[str, Any] | None = None
         self._asked = f"steps={steps}" if steps else f"epochs={epochs or 1}"
         self._passes = _count_passes(data, steps, epochs)
         if steps is not None and steps < position.step:
             raise _beyond(f"at step {position.step}", self._asked)
-        if self._resume_at and self._passes and self._resume_at["epoch"] >= self._passes:
-            raise _beyond(f"in epoch {self._resume_at['epoch'] + 1}", self._asked)
 
         rows, reason = None, "the first batch has"
         if batch_size_per_replica:
@@ -62,19 +60,36 @@ class StreamFeed(Feed):
                 f"batch_size_per_replica={batch_size_per_replica} and this process's "
                 f"{self._replicas} replicas make"
             )
-        if saved is not None:
-            if rows not in (None, saved["rows"]):
-                raise UsageError(
-                    f"The checkpoint's place in the iterator counts batches of {saved['rows']} "
-                    f"rows, but {reason} {rows}. Keep the size, or start in a new folder."
-                )
-            rows, reason = saved["rows"], "the checkpoint's batches have"
         self._cursor = Cursor(data, rows=rows, reason=reason)
         self._ahead: collections.deque[Mark] = collections.deque()
         self._taken: Mark | None = None
         self._first, self._ended, self._announced = True, False, False
         self._failed = False
         self._own_error: Exception | None = None
+
+    def resume(self, saved: dict[str, Any], *, new_data: bool) -> bool:
+        """Takes up a checkpoint's `place`. With `new_data`, returns False for other data."""
+        cursor = self._cursor
+        if new_data and len(saved["places"]) != jax.process_count():
+            return False
+        place = _own_place(saved)
+        with watchdog.excused("comparing the data with the checkpoint's"):
+            if new_data and not together(lambda: cursor.begins_like(place), all):
+                return False
+            if self._passes and place["epoch"] >= self._passes:
+                raise _beyond(f"in epoch {place['epoch'] + 1}", self._asked)
+            cursor.require_rows(saved["rows"])
+            verdicts = [] if new_data else together(lambda: cursor.compare(place), list)
+        if "other" in verdicts:
+            raise UsageError(
+                "The checkpoint was trained on other batches than the iterable now gives. If it "
+                f"draws them at random, give it a seed. {OTHER_DATA}"
+            )
+        if "random" in verdicts and place["state"] is None:
+            _warn_of_other_batches()
+        cursor.opening = place.get("opening")
+        self._resume_at = place
+        return True
 
     def more(self) -> bool:
         """Whether another step follows. An error counts as one, and `take` raises it in turn."""
@@ -91,8 +106,12 @@ class StreamFeed(Feed):
 
     def place(self) -> dict[str, Any]:
         """Where every process stands after the batch last taken, whatever it has read since."""
-        assert self._taken
-        return {"rows": self._cursor.rows, "places": together(self._taken.to_json, list)}
+
+        def own() -> dict[str, Any]:
+            assert self._taken
+            return self._cursor.place(self._taken, self._ahead[0] if self._ahead else None)
+
+        return {"rows": self._cursor.rows, "places": together(own, list)}
 
     def conclude(self) -> None:
         """Tells how the data ended, once the last step is saved."""
@@ -133,10 +152,7 @@ class StreamFeed(Feed):
         for i, batch in enumerate(zip(*(report["parts"] for report in reports), strict=False)):
             check_parts(batch, first=first and not i)
         if not all(report["replayed"] for report in reports):
-            warn(
-                "The iterator did not repeat the batches from before the checkpoint, so this run "
-                "will differ from an uninterrupted one. Pass a new iterator with the same seed."
-            )
+            _warn_of_other_batches()
         counts = [len(report["parts"]) for report in reports]
         count = min(counts)
         self._ahead.extend(marks[:count])
@@ -223,6 +239,13 @@ def _own_place(saved: dict[str, Any]) -> dict[str, Any]:
             "folder. A run on arrays or a random-access source resumes on any number."
         )
     return saved["places"][jax.process_index()]
+
+
+def _warn_of_other_batches() -> None:
+    warn(
+        "The iterator did not repeat the batches from before the checkpoint, so this run will "
+        "differ from an uninterrupted one. Pass a new iterator with the same seed."
+    )
 
 
 def _beyond(where: str, asked: str) -> UsageError:

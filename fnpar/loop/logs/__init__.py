@@ -8,6 +8,7 @@ from fnpar.loop.logs.events import Event
 from fnpar.loop.logs.files import write_atomically
 from fnpar.loop.logs.folder import RunFolder
 from fnpar.loop.logs.journal import Journal
+from fnpar.loop.logs.ownership import not_ours, require_own_logs
 from fnpar.loop.logs.progress import format_metrics
 from fnpar.loop.logs.records import jsonable, scalars
 from fnpar.loop.logs.tensorboard import check_tensorboard
@@ -20,6 +21,8 @@ __all__ = [
     "check_tensorboard",
     "format_metrics",
     "jsonable",
+    "not_ours",
+    "require_own_logs",
     "scalars",
     "write_atomically",
 ]

@@ -12,6 +12,7 @@ from etils import epath
 
 from fnpar.cluster import watchdog
 from fnpar.loop.logs.files import LogFile
+from fnpar.loop.logs.ownership import EVENTS
 from fnpar.step import TrainState, exchange_cost
 
 Event = Literal["start", "stop", "early_stop", "finish"]
@@ -30,7 +31,7 @@ def log_event(directory: epath.Path, event: Event, step: int, states: Sequence[T
     if event == "start" and (sent := _bytes_per_step(states)) is not None:
         line["bytes_per_step"] = sent
     if jax.process_index() == 0:
-        with contextlib.closing(LogFile(directory / "events.jsonl")) as file:
+        with contextlib.closing(LogFile(directory / EVENTS)) as file:
             file.write(line)
 
 

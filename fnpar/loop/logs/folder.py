@@ -11,6 +11,7 @@ from etils import epath
 from fnpar._errors import UsageError
 from fnpar.checkpoints import FolderLock
 from fnpar.cluster import on_first_process
+from fnpar.loop.feeds import Fingerprint
 
 
 class RunFolder:
@@ -19,8 +20,11 @@ class RunFolder:
     All processes enter it together. The nesting lets a caller hold the folder round `fit`.
     """
 
-    on_start: Callable[[int], None] | None = None
-    """`fit` calls it with the run's last step once the first has run, and it can refuse no more."""
+    on_start: Callable[[int, int], None] | None = None
+    """`fit` calls it with the steps that it goes from and to, once it can refuse no more."""
+
+    fingerprint: Fingerprint | None = None
+    """That of the data, if the caller has it, which spares `fit` reading the data again."""
 
     def __init__(self, path: epath.PathLike) -> None:
         self._lock = FolderLock(path)

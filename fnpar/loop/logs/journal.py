@@ -15,6 +15,7 @@ from fnpar.loop.logs import fields
 from fnpar.loop.logs.deferral import DeferredMetrics, merged
 from fnpar.loop.logs.events import Event, log_event
 from fnpar.loop.logs.files import LogFile
+from fnpar.loop.logs.ownership import METRICS, keep_ended_log
 from fnpar.loop.logs.progress import open_display
 from fnpar.loop.logs.records import OWN_FIELDS, Record, check_names, jsonable, readable
 from fnpar.loop.logs.tensorboard import ScalarsFile
@@ -42,13 +43,16 @@ class Journal:
         self._waiting: collections.deque[Record] = collections.deque()  # For the devices.
         self._files: list[LogFile | ScalarsFile] = []
         self._finite: set[bool] = set()
-        lines = 0
+        lines, kept = 0, None
         if first and directory is not None:
-            self._files.append(metrics := LogFile(directory / "metrics.jsonl", resume_at=step))
+            kept = None if step else keep_ended_log(directory)
+            self._files.append(metrics := LogFile(directory / METRICS, resume_at=step))
             lines = metrics.dropped_lines
             if tensorboard:
                 self._files.append(ScalarsFile(directory / "tensorboard"))
         self._display = open_display(steps, step) if first and show else None
+        if kept:
+            self.say(f"No checkpoint of the earlier run is left; its log is now {kept}.")
         if step == 0 and lines:
             self.say(f"No checkpoint of an earlier attempt's {lines} steps; starting from step 0.")
 

@@ -65,7 +65,7 @@ def test_a_comparison_resumes_grows_and_equals_single_runs(cli, monkeypatch):
     stored = Path("c/adasum/replicas4-rate0.02-seed0/data.json")
     stored.write_text(json.dumps(read(stored) | {"train_examples": 1000}))
     assert "holds a run on other data: train_examples" in cli(*command, **SMALL)[2]
-    stored.write_text('{"format": 2}')
+    stored.write_text('{"format": 99}')
     assert "upgrade fnpar" in cli(*command, **SMALL)[2]
     assert Path("c/compare.json").read_bytes() == before
     assert "holds a single run" in cli("compare", "digits", "--out", "single")[2]

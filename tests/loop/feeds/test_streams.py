@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as hnp
 
 import fnpar
 from fnpar import UsageError
-from fnpar.loop.feeds.cursor import decode, encode
+from fnpar.loop.feeds.encoding import decode, encode
 from fnpar.loop.feeds.parts import Part, check_parts
 from tests.loop import toy
 from tests.loop.toy import ITEMS, at_step
@@ -131,7 +131,8 @@ def test_a_plain_iterable_is_skipped_forward_and_checked(tmp_path, capsys):
     log = toy.records(tmp_path)
     for options, message in [
         ({"data": toy.DATA}, "trained on an iterable, but the data now has 50"),
-        ({"data": toy.Batches(ids=range(8))}, "2 batches into the data, which now ends after 1"),
+        ({"data": toy.Batches()}, "trained on other batches"),
+        ({"data": toy.Batches(ids=next(iter(Reshuffling()))["id"])}, "2 batches into .* after 1"),
         ({"data": toy.Batches(4), "batch_size_per_replica": 1}, "counts batches of 8 rows"),
         ({"steps": 7}, "already at step 8"),
         ({"steps": None, "epochs": 1}, "already in epoch 2"),

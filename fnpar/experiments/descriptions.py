@@ -1,0 +1,108 @@
+"""A run's `data.json`: whether the data is still the same, and what it was at an earlier step."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from typing import Any
+
+from etils import epath
+
+from fnpar import _formats
+from fnpar._errors import UsageError
+from fnpar.experiments import folders, records, resuming
+from fnpar.experiments.config import Config, Table
+from fnpar.loop import changed_fields, jsonable
+
+FILE = "data.json"
+NEW_DATA = "Restore the data, pass --new-data to go on with this data, or choose another --out."
+
+_EARLIER = re.compile(r"data-until-(\d+)\.json")
+# What gives a model's inputs and outputs their meaning. New data may differ in all the rest.
+_MEANING = ("input_shape", "label_shape", "classes", "class_names")
+_ENCODING = ("features", "labels", "tokenizer")
+_STATISTICS = ("mean", "scale")
+
+
+def require_same(folder: epath.Path, description: Table, config: Config, remedy: str) -> None:
+    """A model must not go on learning from other examples, or from ones encoded another way."""
+    if changed := _changes(folder, description, config):
+        raise UsageError(
+            f"{folder} holds a run on other data: {', '.join(changed)} no longer match "
+            f"{folder / FILE}. {remedy}"
+        )
+
+
+def require_same_meaning(folder: epath.Path, description: Table) -> None:
+    """What new data must keep for the run's model to go on with it."""
+
+    def meaning(record: Table) -> Table:
+        encoding = record["preprocessing"] or {}
+        return {key: record[key] for key in _MEANING} | {x: encoding.get(x) for x in _ENCODING}
+
+    if earlier := _read(folder):
+        before, now = meaning(earlier), meaning(description)
+        if changed := [x for x in now if not _alike(before[x], now[x], ignoring=_STATISTICS)]:
+            raise UsageError(
+                f"The new data has other {', '.join(changed)} than {folder / FILE}, so the run's "
+                "model would misread it. Start a new run with another --out."
+            )
+
+
+def write(folder: epath.Path, description: Table, step: int) -> None:
+    """If the data is scaled anew, the checkpoints up to `step` keep their own description."""
+    earlier, kept = _read(folder), folder / f"data-until-{step}.json"
+    rescaled = earlier and not _alike(earlier["preprocessing"], description["preprocessing"])
+    if step and rescaled and not kept.exists():
+        records.write(kept, earlier)
+    records.write(folder / FILE, description)
+
+
+def at_step(folder: Any, step: int) -> bytes:
+    """The file that describes the data on which the run was at that step."""
+    found = filter(None, (_EARLIER.fullmatch(path.name) for path in folder.iterdir()))
+    later = [(int(match[1]), match[0]) for match in found if int(match[1]) >= step]
+    return (folder / min(later, default=(step, FILE))[1]).read_bytes()
+
+
+def _read(folder: epath.Path) -> Table | None:
+    if not (folder / FILE).exists():
+        return None
+    with records.reading(folder / FILE, _formats.DATA, records.REWRITTEN) as earlier:
+        return earlier | {key: earlier[key] for key in (*_MEANING, "preprocessing")}
+
+
+def _changes(folder: epath.Path, description: Table, config: Config) -> list[str]:
+    if (earlier := _read(folder)) is None:
+        return []
+    keys = [key for key in description if key in earlier and key not in ("format", "fingerprint")]
+    changed = [key for key in keys if not _alike(earlier[key], description[key])]
+    if "fingerprint" in earlier:
+        return changed + [
+            f"{split}{field}"
+            for split, now in description["fingerprint"].items()
+            for field in changed_fields(earlier["fingerprint"].get(split, now), now)
+        ]
+    # Format 1 has nothing but its name to tell a file by.
+    before, now = folders.read_earlier(folder) or {}, jsonable(config.flat())
+    return changed + [
+        key for key in resuming.places(before, now) if _name(before[key]) != _name(now[key])
+    ]
+
+
+def _name(path: Any) -> str:
+    return os.path.basename(os.path.normpath(str(path)))
+
+
+def _alike(before: Any, now: Any, ignoring: tuple[str, ...] = ()) -> bool:
+    """Equal, but for keys that are new, and the rounding of what another machine has summed."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        keys = before.keys() - set(ignoring)
+        return all(key in now and _alike(before[key], now[key], ignoring) for key in keys)
+    if isinstance(before, list) and isinstance(now, list | tuple):
+        pairs = zip(before, now, strict=False)
+        return len(before) == len(now) and all(_alike(a, b, ignoring) for a, b in pairs)
+    if isinstance(before, float) and isinstance(now, float):
+        return math.isclose(before, now, rel_tol=1e-6, abs_tol=1e-12)
+    return bool(before == now)
