@@ -14,7 +14,7 @@ import numpy as np
 from fnpar import _formats
 from fnpar._errors import UsageError
 from fnpar.data._labels import LEFT_OUT, nothing_counts
-from fnpar.data._rows import Array, first_where, parts
+from fnpar.data._rows import Array, first_where, parts, summary_of
 
 _log = logging.getLogger("fnpar.data")
 
@@ -100,8 +100,9 @@ def is_language(description: Mapping[str, Any]) -> bool:
 
 
 def _count_left_out(labels: Array) -> int:
-    if labels.dtype.kind in "bu":
-        return 0
+    """Of labels that come with a summary, only whether there are any."""
+    if known := summary_of(labels):
+        return int(known.leaves_out)
     return sum(int((part == LEFT_OUT).sum()) for _, part in parts(labels))
 
 
@@ -121,15 +122,15 @@ def _check_arrays(name: str, split: Mapping[str, np.ndarray]) -> None:
         )
 
 
-def _check_classes(name: str, labels: np.ndarray, classes: int) -> None:
+def _check_classes(name: str, labels: Array, classes: int) -> None:
     # JAX wraps or fills an index that is out of range, so a stray label would train silently.
     if not np.issubdtype(labels.dtype, np.integer):
         raise UsageError(
             f"The {name} labels are {labels.dtype}, but class numbers are integers; convert them, "
             "or pass classes=None for real-valued targets."
         )
-    if np.iinfo(labels.dtype).min == 0 and np.iinfo(labels.dtype).max < classes:
-        return  # No need to read a memory-mapped corpus.
+    if (known := summary_of(labels)) and known.largest < classes:
+        return  # No need to read a corpus.
     if bad := first_where(labels, lambda x: ((x < 0) & (x != LEFT_OUT)) | (x >= classes)):
         raise UsageError(
             f"Example {bad[0]} of the {name} split has the label {bad[1]}, but "

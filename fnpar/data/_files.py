@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import gzip
 import io
 import os
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import charset_normalizer
 import numpy as np
@@ -19,6 +21,7 @@ from fnpar._errors import UsageError
 PathLike = str | os.PathLike[str]
 
 CHUNK_BYTES = 1 << 22
+_PART_BYTES = 1 << 20
 MAX_TEXT_BYTES = 1 << 30
 _ALWAYS_UNPACKED = 1 << 25
 _MAX_RATIO = 200
@@ -34,9 +37,9 @@ def opened(path: Path) -> Iterator[io.BufferedIOBase]:
     """
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for ever.
-            raise UsageError(f"{path} is not a regular file; put the data into one file.")
+            raise UsageError(f"{path} is not a regular file; save the data in one.")
         with path.open("rb") as file:
-            if file.peek(2)[:2] != b"\x1f\x8b":
+            if file.peek(3)[:3] != b"\x1f\x8b\x08":
                 yield file
             else:
                 with gzip.GzipFile(fileobj=file) as unpacked:
@@ -57,9 +60,13 @@ def first_bytes(path: Path, count: int) -> bytes:
         return file.read(count)
 
 
-def check_unpacked(source: object, packed: int, unpacked: int) -> None:
-    """Refuses compressed data that would take far more memory than its size suggests."""
-    limit = min(max(_ALWAYS_UNPACKED, _MAX_RATIO * packed), _MAX_UNPACKED)
+def check_unpacked(source: object, packed: int, unpacked: int, *, held: bool = True) -> None:
+    """Refuses compressed data that would take far more room than its size suggests.
+
+    What is `held` in memory has a fixed limit too.
+    """
+    limit = max(_ALWAYS_UNPACKED, _MAX_RATIO * packed)
+    limit = min(limit, _MAX_UNPACKED) if held else limit
     if unpacked > max(limit, packed):
         raise UsageError(
             f"{source} unpacks to more than {limit:,} bytes, the limit for {packed:,} compressed "
@@ -80,6 +87,41 @@ def read_bytes(path: Path, *, remedy: str) -> bytearray:
     raise UsageError(f"{path} holds over 1 GiB, the limit for text read into memory; {remedy}.")
 
 
+def byte_parts(path: Path, advance: Callable[[int], None] = lambda _: None) -> Iterator[bytes]:
+    """A file of any size, unpacked. `advance` is told of the stored bytes that are done."""
+    with opened(path) as file:
+        stored: Any = getattr(file, "fileobj", file)
+        size, done = path.stat().st_size, 0
+        while part := file.read(_PART_BYTES):
+            check_unpacked(path, size, file.tell(), held=False)
+            yield part
+            advance(stored.tell() - done)
+            done = stored.tell()
+
+
+def text_parts(
+    path: Path, advance: Callable[[int], None], *, encoding: str | None = None, **options: Any
+) -> Iterator[str]:
+    """What `decode` makes of a file of any size, in parts that end with a line or a word."""
+    start = first_bytes(path, 1 << 16)
+    if 0 in start:  # UTF-16 or UTF-32, whose later parts would lack the byte-order mark.
+        content = read_bytes(path, remedy="save it as UTF-8")
+        yield decode(content, path, encoding=encoding, **options)
+        return
+    encoding = "utf-8" if start.startswith(codecs.BOM_UTF8) else encoding
+    held, line = bytearray(), 1
+    for part in byte_parts(path, advance):
+        held += part
+        if end := part.rfind(b"\n") + 1 or part.rfind(b" ") + 1:
+            end += len(held) - len(part)
+            yield (text := decode(held[:end], path, encoding=encoding, line=line, **options))
+            line += text.count("\n")
+            del held[:end]
+        elif len(held) > MAX_TEXT_BYTES:
+            raise UsageError(f"{path} has over 1 GiB without a space or a line break; is it text?")
+    yield decode(held, path, encoding=encoding, line=line, **options)
+
+
 def mapped(path: Path) -> np.ndarray:
     """A file's bytes, memory-mapped unless they have to be unpacked."""
     with opened(path) as file:
@@ -95,6 +137,7 @@ def decode(
     encoding: str | None = None,
     training: bool = False,
     hint: str = "",
+    line: int = 1,
 ) -> str:
     """A file's text, with "\\n" at the end of each line.
 
@@ -105,6 +148,7 @@ def decode(
         training: Whether the user can name an encoding for this very file. If not, `encoding` was
             named for another, so UTF-8 overrides it too.
         hint: What else to say of the option `encoding` in a message.
+        line: The line of the file on which `content` starts.
     """
     # With no text to sample, it goes by the byte-order mark and by what is valid. Its judgement of
     # the letters would refuse some short files, and take others in UTF-8 for Windows-1252.
@@ -120,7 +164,7 @@ def decode(
     try:
         text = content.decode(name)
     except UnicodeDecodeError as error:
-        line = content[: error.start].decode(name, "replace").count("\n") + 1
+        line += content[: error.start].decode(name, "replace").count("\n")
         raise UsageError(
             f"{source} is not text in {name.upper()}: line {line} has the byte "
             f"{content[error.start]:#04x}. {remedy}"
@@ -130,7 +174,7 @@ def decode(
             f'There is no text encoding {name!r}; use a name such as "utf-8" or "cp1250".'
         ) from None
     if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
+        line += text.count("\n", 0, text.index("\0"))
         raise UsageError(
             f"{source} is not text: line {line} has a NUL character, as in a binary file, or in "
             f"UTF-16 that is cut short or has no byte-order mark. {remedy}"

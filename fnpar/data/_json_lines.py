@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fnpar.data._files import first_bytes
 
 # After any byte-order mark. The NULs of UTF-16 and UTF-32 have been taken out.
 _OBJECT = re.compile(rb'[\s\xbb\xbf\xef\xfe\xff]*+(?:\[\s*+)?\{\s*+"(?:[^"\\\n]|\\.)*+"\s*+:')
+_MAX_LINE = 1 << 26
 _KINDS = {list: "a list", str: "a string", dict: "an object", bool: "true or false"}
 
 
@@ -22,9 +24,9 @@ def is_json(path: Path) -> bool:
     return bool(_OBJECT.match(first_bytes(path, 4096).replace(b"\0", b""))) or named
 
 
-def records(lines: Iterable[str], source: object) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object with the number of its line. Empty lines are passed over."""
-    for number, line in enumerate(lines, 1):
+def read_records(parts: Iterable[str], source: object) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object in the text that `parts` make up, with its line. Empty lines are passed over."""
+    for number, line in enumerate(_lines(parts, source), 1):
         if not (line := line.strip().lstrip("\ufeff")) or line == "\x1a":
             continue
         try:
@@ -43,6 +45,25 @@ def records(lines: Iterable[str], source: object) -> Iterator[tuple[int, dict[st
         raise UsageError(
             f"{source}, line {number}: {problem}. JSON Lines has one object on each line{remedy}."
         )
+
+
+def _lines(parts: Iterable[str], source: object) -> Iterator[str]:
+    rest, count = "", 0
+    for part in parts:
+        *whole, rest = (rest + part).split("\n")
+        yield from whole
+        count += len(whole)
+        if len(rest) > _MAX_LINE:
+            raise UsageError(
+                f"{source}, line {count + 1}: this is longer than {_MAX_LINE:,} characters, the "
+                "limit; JSON Lines has one object on each line."
+            )
+    yield rest
+
+
+def keys_of(record: Mapping[str, Any]) -> str:
+    keys = ", ".join(repr(key[:60]) for key in itertools.islice(record, 10))
+    return f"the key{'s' * (len(record) > 1)} {keys}" if keys else "no keys"
 
 
 def kind_of(value: Any) -> str:

@@ -13,11 +13,16 @@ from fnpar._errors import UsageError
 from fnpar.data._arrays import array_inputs
 from fnpar.data._files import PathLike
 from fnpar.data._labels import LEFT_OUT
-from fnpar.data._rows import Array, parts
+from fnpar.data._rows import Array, parts, summary_of
 from fnpar.data._tables import table_inputs
 from fnpar.data._text import text_inputs
 
-_READERS: dict[Any, Any] = {"table": table_inputs, "text": text_inputs, "tokens": text_inputs}
+_READERS: dict[Any, Any] = {
+    "table": table_inputs,
+    "text": text_inputs,
+    "tokens": text_inputs,
+    "chat": text_inputs,
+}
 
 
 def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Array:
@@ -60,7 +65,7 @@ def check_limits(inputs: Array, limits: Sequence[int | None], source: object) ->
     rows = np.array([np.inf if x is None else x for x in limits])
     if inputs.dtype.kind not in "iu" or rows.min() == np.inf:
         return
-    if inputs.dtype.kind == "u" and np.iinfo(inputs.dtype).max < rows.min():
+    if (known := summary_of(inputs)) and known.largest < rows.min():
         return
     for start, part in parts(inputs):
         values = part.reshape(len(part), -1)

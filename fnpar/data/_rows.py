@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,24 @@ _EAGER_BYTES = 1 << 25
 LARGEST = float(np.finfo(np.float32).max)
 
 
+class Summary(NamedTuple):
+    """What is known of integers without reading them: they lie from 0 to `largest`, or are -100."""
+
+    largest: int
+    leaves_out: bool
+
+
 class Rows:
     """A read-only array whose rows are made when they are indexed. `np.asarray` makes them all."""
 
-    def __init__(self, read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray | range) -> None:
+    def __init__(
+        self,
+        read: Callable[[np.ndarray], np.ndarray],
+        rows: np.ndarray | range,
+        summary: Summary | None = None,
+    ) -> None:
         """Row i is the one that `read` gives for `rows[i]`."""
-        self._read, self._rows = read, rows
+        self._read, self._rows, self.summary = read, rows, summary
         sample = read(np.zeros(0, np.intp))
         self.shape = (len(rows), *sample.shape[1:])
         self.dtype, self.ndim = sample.dtype, sample.ndim
@@ -52,6 +64,12 @@ class Rows:
 
 
 Array = np.ndarray | Rows
+
+
+def summary_of(array: Array) -> Summary | None:
+    if isinstance(array, Rows) and array.summary:
+        return array.summary
+    return Summary(np.iinfo(array.dtype).max, False) if array.dtype.kind == "u" else None
 
 
 def select(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray | int) -> Array:

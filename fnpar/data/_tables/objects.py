@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fnpar._errors import UsageError
-from fnpar.data._json_lines import kind_of, records
+from fnpar.data._json_lines import kind_of, read_records
 from fnpar.data._tables.columns import MAX_COLUMNS, Columns, tidy
 
 _MAX_CELLS = 1 << 28
@@ -19,7 +19,7 @@ def read_objects(text: str, source: str) -> Columns:
     """A key that an object lacks is a missing value. A nested value is an error only if used."""
     lines: list[int] = []
     columns: dict[str, list[Any]] = {}
-    for line, record in records(text.split("\n"), source):
+    for line, record in read_records([text], source):
         for key, value in record.items():
             column = columns.setdefault(key, [])
             column += [None] * (len(lines) - len(column))

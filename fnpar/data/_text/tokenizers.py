@@ -1,53 +1,53 @@
-"""Hugging Face tokenizers."""
+"""Hugging Face tokenizers, with their special tokens and their chat template."""
 
 from __future__ import annotations
 
-import os
+import functools
+import json
 import re
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar._extras import require
-from fnpar.data._files import PathLike, decode, opened
+from fnpar.data._files import PathLike
+from fnpar.data._text.templates import Template
+from fnpar.data._text.tokenizer_files import find_tokenizer
 
-_MAX_BYTES = 1 << 26
 _PIECE = 1 << 17
 # Between two words, or after a lone line break: where no common tokenizer has a token's middle.
 _SEAM = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+# For a tokenizer whose settings name no end token, as GPT-2's do not.
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
-def find_tokenizer(name: PathLike) -> str:
-    """The text of a tokenizer.json, given the file, its folder or a Hugging Face name."""
-    path = Path(name).expanduser()
-    if os.path.isdir(path):
-        path /= "tokenizer.json"
-    elif isinstance(name, str) and not os.path.exists(path) and not _is_path(name):
-        hub = require("huggingface_hub", extra="pretrained", purpose="Loading a tokenizer by name")
-        try:
-            path = Path(hub.hf_hub_download(name, "tokenizer.json"))
-        except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
-            raise UsageError(
-                f"There is no file or folder {name}, and no tokenizer.json of that name can be "
-                "fetched from Hugging Face; check the name and the connection. The client says: "
-                + " ".join(str(error).split())
-            ) from None
-    with opened(path) as file:
-        content = file.read(_MAX_BYTES + 1)
-    if len(content) > _MAX_BYTES:
-        raise UsageError(f"{path} is over 64 MiB, the limit for a tokenizer; is it the right file?")
-    return decode(content, path)
+def load_tokenizer(name: PathLike) -> Tokenizer:
+    """From a tokenizer.json, its folder, or the name of a model on Hugging Face."""
+    return Tokenizer(*find_tokenizer(name), source=name)
 
 
-def _is_path(name: str) -> bool:
-    return name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+def stored_tokenizer(description: Mapping[str, Any]) -> Tokenizer | None:
+    """The one that made the training data's tokens, if any did."""
+    stored = description.get("preprocessing") or {}
+    if stored.get("kind") not in ("text", "chat") or not stored["tokenizer"]:
+        return None
+    return Tokenizer(
+        stored["tokenizer"], stored.get("tokenizer_config", {}), "The stored tokenizer"
+    )
 
 
 class Tokenizer:
-    """Text to token numbers, with no special token added and none cut off."""
+    """Text to token numbers and back, with no special token added and none cut off.
 
-    def __init__(self, definition: str, source: object) -> None:
+    Attributes:
+        size: The largest token's number plus one.
+        begin: The token that the tokenizer puts before a text, if it does.
+        end: The token that ends a text, if there is one.
+    """
+
+    def __init__(self, definition: str, settings: Mapping[str, Any], source: object) -> None:
         library = require("tokenizers", extra="pretrained", purpose="Tokenizing text")
         try:
             tokenizer = library.Tokenizer.from_str(definition)
@@ -57,27 +57,120 @@ class Tokenizer:
             else:
                 tokenizer.no_truncation()
                 tokenizer.no_padding()
+            around = tokenizer.encode("", add_special_tokens=True).ids
         except Exception as error:  # Before version 1, the library raises nothing narrower.
             raise UsageError(
                 f"{source} is not a tokenizer ({str(error)[:200]}); give a tokenizer.json, its "
                 "folder, or a Hugging Face name."
             ) from None
-        self._tokenizer = tokenizer
-        self.size: int = max(tokenizer.get_vocab().values(), default=0) + 1
+        self._tokenizer, self._source, vocabulary = tokenizer, source, tokenizer.get_vocab()
+        added = {x["content"] for x in json.loads(definition).get("added_tokens") or ()}
+        self._added = {x: vocabulary[x] for x in added if x in vocabulary}
+        self.size: int = max(vocabulary.values(), default=0) + 1
+        end = settings.get("eos_token") or next((x for x in _USUAL_ENDS if x in self._added), None)
+        self.end: int | None = vocabulary.get(str(end)) if end else None
+        first = vocabulary.get(str(settings.get("bos_token")))
+        leads = around and (around[0] != self.end or around[0] == first)
+        self.begin: int | None = around[0] if leads else None
+        if settings.get("add_bos_token") is True and first is not None:
+            self.begin = first
+        self.stored = {
+            "tokenizer": definition,
+            "tokenizer_config": {**settings, **({"eos_token": end} if end else {})},
+        }
+
+    def files(self) -> dict[str, bytes]:
+        """What `AutoTokenizer` of `transformers` loads, by name."""
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._settings}
+        settings.pop("auto_map", None)  # It names code, which is not carried along.
+        return {
+            "tokenizer.json": str(self.stored["tokenizer"]).encode(),
+            "tokenizer_config.json": (json.dumps(settings, indent=2) + "\n").encode(),
+        }
 
     def encode(self, text: str, source: object) -> np.ndarray:
-        """In pieces, since the library takes many times a text's size in memory."""
-        pieces, start = [np.zeros(0, np.int32)], 0
-        while start < len(text):
-            seam = _SEAM.search(text, start + _PIECE, start + 8 * _PIECE)
-            end = seam.start() if seam else start + 8 * _PIECE
-            try:
-                encoding = self._tokenizer.encode(text[start:end], add_special_tokens=False)
-            except Exception as error:  # The library raises nothing narrower here either.
-                raise UsageError(
-                    f"The tokenizer cannot encode {source} ({str(error)[:200]}); use one that has "
-                    "a token for unknown words."
-                ) from None
-            pieces.append(np.array(encoding.ids, np.int32))
-            start = end
-        return np.concatenate(pieces)
+        return np.concatenate([np.zeros(0, np.int32), *self.encode_each(pieces([text]), source)])
+
+    def encode_each(self, texts: Iterable[str], source: object) -> list[np.ndarray]:
+        """On all cores. The library takes many times their size in memory."""
+        valid = [x if x.isascii() else x.encode(errors="replace").decode() for x in texts]
+        try:
+            encodings = self._tokenizer.encode_batch(valid, add_special_tokens=False)
+        except Exception as error:  # The library raises nothing narrower here either.
+            raise UsageError(
+                f"The tokenizer cannot encode {source} ({str(error)[:200]}); use one that has "
+                "a token for unknown words."
+            ) from None
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def prompt(self, text: str) -> np.ndarray:
+        """A text that no template has made, with the begin token if the tokenizer has one."""
+        tokens = self.encode(text, "the prompt")
+        if self.begin is None or tokens[:1].tolist() == [self.begin]:
+            return tokens
+        return np.insert(tokens, 0, self.begin)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        known = [int(token) for token in tokens if 0 <= token < self.size]
+        return self._tokenizer.decode(known, skip_special_tokens=False)
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = False,
+        tools: Any = None,
+    ) -> str:
+        """The text that the chat template makes of `messages`."""
+        template = self._templates.get("tool_use" if tools else "") or self._templates.get(
+            "default"
+        )
+        if template is None:
+            raise UsageError(
+                f"{self._source} has no chat template. Use the tokenizer of a model that was tuned "
+                "for chat, give the data a template, or write prompts and completions."
+            )
+        return template.render(messages, add_generation_prompt=add_generation_prompt, tools=tools)
+
+    @functools.cached_property
+    def stops(self) -> dict[str, int]:
+        """The tokens that end an answer: the end token, and the template's own if it has one."""
+        found = {} if self.end is None else {self._settings["eos_token"]: self.end}
+        probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ue000"}]
+        try:
+            after = self.render(probe).partition("\ue000")[2].lstrip()
+        except UsageError:
+            return found
+        closing = [x for x in self._added if x.strip() and after.startswith(x)]
+        return found | {x: self._added[x] for x in sorted(closing, key=len)[-1:]}
+
+    @property
+    def _settings(self) -> Any:
+        return self.stored["tokenizer_config"]
+
+    @functools.cached_property
+    def _templates(self) -> dict[str, Template]:
+        given = self._settings.get("chat_template") or []
+        named = given if isinstance(given, list) else [{"name": "default", "template": given}]
+        tokens = {key: x for key, x in self._settings.items() if key.endswith("_token") and x}
+        return {
+            str(x.get("name")): Template(x["template"], tokens)
+            for x in named
+            if isinstance(x, dict) and isinstance(x.get("template"), str)
+        }
+
+
+def pieces(parts: Iterable[str]) -> Iterator[str]:
+    """The text that `parts` make up, in pieces of a size to tokenize, however it was parted."""
+    text, start = "", 0
+
+    def next_end() -> int:
+        seam = _SEAM.search(text, start + _PIECE, start + 8 * _PIECE)
+        return seam.start() if seam else start + 8 * _PIECE
+
+    for part in parts:
+        text, start = text[start:] + part, 0
+        while len(text) - start > 8 * _PIECE:
+            yield text[start : (start := next_end())]
+    while start < len(text):
+        yield text[start : (start := next_end())]

@@ -30,7 +30,8 @@ def test_rows_are_the_files_bytes_and_the_tail_is_held_out(
 
 
 def test_a_large_file_is_not_loaded(tmp_path, monkeypatch):
-    monkeypatch.setattr("fnpar.data._text.examples.CHUNK_BYTES", 2**14)
+    monkeypatch.setattr("fnpar.data._text.corpora.CHUNK_BYTES", 2**14)
+    monkeypatch.setattr("fnpar.data._text.cache.CHUNK_BYTES", 2**14)
     (tmp_path / "large").write_bytes("aé\n".encode() * 2**20)
     tracemalloc.start()
     try:
@@ -45,7 +46,8 @@ def test_a_large_file_is_not_loaded(tmp_path, monkeypatch):
     ("name", "options", "message"),
     [
         ("absent", {}, "Cannot read .*absent"),
-        (".", {}, "not a regular file"),
+        ("/dev/null", {}, "not a regular file"),
+        ("*.txt", {}, "no file in"),
         ("empty", {}, "has 0 bytes"),
         ("short", {"context": 5}, "has 11 bytes"),
         ("unmarked", {}, 'line 1 has a NUL .* UTF-16 .*"bytes" takes'),
