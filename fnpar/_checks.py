@@ -6,6 +6,8 @@ from typing import Any
 
 from fnpar._errors import UsageError
 
+MOST_STEPS = 2**31 - 1
+
 
 def is_number(value: Any, kind: Any = numbers.Real) -> bool:
     """Python takes booleans for integers, and we do not."""
@@ -20,6 +22,13 @@ def whole_number(name: str, value: Any, *, least: int = 0) -> int:
 
 def positive_int(name: str, value: Any) -> int:
     return whole_number(name, value, least=1)
+
+
+def step_count(name: str, value: Any, *, least: int = 0) -> int:
+    """One that a state's 32-bit counters can be compared with."""
+    if (count := whole_number(name, value, least=least)) > MOST_STEPS:
+        raise UsageError(f"{name}={count} must be at most {MOST_STEPS:,} steps.")
+    return count
 
 
 def fraction(name: str, value: Any) -> float:

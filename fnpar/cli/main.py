@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import re
 import sys
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ import fnpar
 from fnpar._errors import UsageError
 from fnpar.cluster import notes
 from fnpar.experiments import printable
+
+_LONG_WORD = re.compile(r"(\S{500})\S+")  # Such as a key that fills its file.
 
 _COMMANDS = {
     "train": "Train a model from a config; the same command again resumes.",
@@ -30,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.handler(args)
     except (UsageError, OSError) as error:
-        text = printable(str(error))
+        text = _LONG_WORD.sub(r"\1...", printable(str(error)))
         notes.declare_failure(text)
         print(f"fnpar {args.subcommand}: error: {text}", file=sys.stderr, flush=True)
         return 2 if isinstance(error, UsageError) else 1

@@ -13,6 +13,7 @@ __all__ = [
     "agreement",
     "init",
     "launcher",
+    "memory",
     "notes",
     "on_first_process",
     "preemption",

@@ -13,6 +13,7 @@ from fnpar.cluster import (
     agreement,
     allocator,
     exits,
+    memory,
     notes,
     placement,
     preemption,
@@ -59,8 +60,8 @@ def init(
     """
     if notes.VARIABLE in os.environ and not session.started:  # Under the launcher, even if alone.
         exits.report_at_exit()
-    if cpu_devices is not None and (type(cpu_devices) is not int or cpu_devices < 1):
-        raise UsageError(f"cpu_devices is {cpu_devices!r}, but must be a whole number, 1 or more.")
+    if cpu_devices is not None and (type(cpu_devices) is not int or not 1 <= cpu_devices <= 4096):
+        raise UsageError(f"cpu_devices is {cpu_devices!r}, but must be a whole number, 1 to 4,096.")
     stall_timeout = timeouts.stall(stall_timeout)
     if session.started:
         return
@@ -99,6 +100,8 @@ def _set_cpu_devices(count: int) -> None:
 
     flagged = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not flagged and jax.config.values["jax_num_cpu_devices"] < 0:
+        if _only_cpu_is_possible():
+            memory.require_room_for_devices(count)
         try:
             jax.config.update("jax_num_cpu_devices", count)
         except RuntimeError:

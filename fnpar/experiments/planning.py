@@ -7,6 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from fnpar._errors import UsageError
 from fnpar._trees import PyTree, is_per_replica
 from fnpar.data import describe
 from fnpar.experiments.building import (
@@ -18,16 +19,26 @@ from fnpar.experiments.building import (
     resolve,
 )
 from fnpar.experiments.config import Config
-from fnpar.step import TrainState, exchange_cost
+from fnpar.step import TrainState, exchange_cost, memory
+
+_MOST_DEVICES, _MOST_PARAMETERS = 2**20, 10**14
 
 
 def plan(config: Config, devices: int) -> tuple[dict[str, str], list[str]]:
     """The figures by their labels, and remarks on them."""
+    if devices > _MOST_DEVICES:
+        raise UsageError(f"--devices is {devices:,}, but must be at most {_MOST_DEVICES:,}.")
     description = describe(load_dataset(config.data))
     task, epoch_size = Task(config, description), description["train_examples"]
     config = resolve(config, devices=devices, epoch_size=epoch_size)
     mesh = meshes.planned_mesh(config, devices)
     state = task.abstract_state(build_strategy(config), mesh, config.run.replicas)
+    parameters = sum(math.prod(x.shape) for x in jax.tree.leaves(state.params))
+    if parameters > _MOST_PARAMETERS:
+        raise UsageError(
+            f"The model has {parameters:,} parameters, and a plan goes up to {_MOST_PARAMETERS:,}; "
+            "check the sizes in [model]."
+        )
     traffic = exchange_cost(state)
     marked = list(filter(is_per_replica, jax.tree.leaves(state, is_leaf=is_per_replica)))
     frozen = sum(x.size for x in jax.tree.leaves(state.extras))
@@ -37,7 +48,7 @@ def plan(config: Config, devices: int) -> tuple[dict[str, str], list[str]]:
         "Mesh": meshes.describe(mesh),
         "Replicas": f"{state.replicas:,} ({state.layout.per_device:,} on each device)",
         "Steps": f"{last_step(config, epoch_size):,} of {config.batch_size:,} examples",
-        "Parameters": f"{sum(x.size for x in jax.tree.leaves(state.params)):,}",
+        "Parameters": f"{parameters:,}",
         **({"Frozen parameters": f"{frozen:,}"} if frozen else {}),
         "State per device": _amount(_bytes(state, per_device=True)),
         **{label: _amount(size) for label, size in _working_copies(state).items()},
@@ -67,10 +78,9 @@ def _working_copies(state: TrainState) -> dict[str, int]:
 
 
 def _bytes(tree: PyTree, *, per_device: bool) -> int:
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape) if per_device else x.shape) * x.dtype.itemsize
-        for x in jax.tree.leaves(tree)
-    )
+    if per_device:
+        return memory.bytes_per_device(tree)
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _amount(size: float) -> str:

@@ -15,8 +15,14 @@ from fnpar.cluster import agreement, notes, on_first_process, watchdog
 from fnpar.experiments import descriptions, folders, records, resuming
 from fnpar.experiments.building import Workload, build_strategy, last_step, meshes, resolve
 from fnpar.experiments.config import Config, Table, better
-from fnpar.loop import EarlyStopping, Position, RunFolder, jsonable, tree_sha256
-from fnpar.step import exchange_cost
+from fnpar.loop import (
+    EarlyStopping,
+    Position,
+    RunFolder,
+    jsonable,
+    tree_sha256,
+)
+from fnpar.step import exchange_cost, memory
 
 
 def train(
@@ -64,6 +70,9 @@ class Experiment:
         self.config = resolve(config, devices=devices, epoch_size=workload.epoch_size)
         strategy, mesh = build_strategy(self.config), meshes.real_mesh(config, devices)
         self.shapes = workload.task.abstract_state(strategy, mesh, self.config.run.replicas)
+        gradients = self.shapes.layout.per_device * memory.bytes_per_device(self.shapes.params)
+        size = memory.bytes_per_device(self.shapes) + gradients
+        memory.require_room("The state with its gradients", size, mesh)
         self.step = fnpar.parallelize(workload.task.train_step)
         self.kernel = kernels.resolve(strategy.kernel) if strategy.kernel else "xla"
 

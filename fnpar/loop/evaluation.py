@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, map_per_replica
 from fnpar.loop.feeds import count_examples, masked_batches
-from fnpar.step import TrainState
+from fnpar.step import TrainState, memory
 
 Measure = Callable[[TrainState, PyTree], Mapping[str, jax.Array | tuple[jax.Array, jax.Array]]]
 
@@ -61,6 +61,8 @@ def evaluate(
     counts: dict[str, float] = collections.defaultdict(float)
 
     def add(real: np.ndarray, measured: PyTree) -> None:
+        with memory.running_out("The evaluation", "Lower its batch_size_per_replica."):
+            jax.block_until_ready(measured)
         for name, value in measured.items():
             pair = value if isinstance(value, tuple) else (value, real)
             values, weights = (np.asarray(x)[real].astype(np.float64) for x in pair)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from fnpar._checks import is_number
+from fnpar._checks import is_number, step_count
 from fnpar._errors import UsageError
 from fnpar._trees import named_leaves
 from fnpar.checkpoints import Checkpointer, retention_of
@@ -29,6 +29,7 @@ from fnpar.loop.feeds import (
 from fnpar.loop.identity import Identity
 from fnpar.loop.logs import DeferredMetrics, Journal, RunFolder, check_tensorboard, require_own_logs
 from fnpar.loop.profiling import ProfileWindow, check_profile
+from fnpar.loop.room import require_room_for_state
 from fnpar.loop.running import Evaluation, Loop, Step, StepReport
 from fnpar.loop.timer import SharedTimer
 from fnpar.step import ParallelStep, states_in, unreduced
@@ -137,6 +138,7 @@ def fit(
     amounts = {"epochs": epochs, "checkpoint_seconds": checkpoint_seconds}
     _check_positive(counts, numbers.Integral, "a whole number")
     _check_positive(amounts, numbers.Real, "a finite number")
+    step_count("steps", steps or 0)
     streaming = is_stream(data)
     if (steps and epochs) or not (steps or epochs or streaming):
         raise UsageError("Give the run's length as either steps or epochs.")
@@ -166,6 +168,7 @@ def fit(
             f"fit needs a TrainState, not {type(state).__name__}; make one with "
             "fnpar.TrainState.create(params, strategy)."
         )
+    require_room_for_state(state)
     rows = None if streaming else as_rows(data)
     epoch_size = None if streaming else count_examples(rows)
     if jax.process_count() > 1:  # The state and the step compare parameters and program themselves.

@@ -15,6 +15,7 @@ from fnpar._errors import Diverged
 from fnpar._trees import PyTree
 from fnpar.checkpoints import Checkpointer
 from fnpar.cluster import preemption, watchdog
+from fnpar.loop import room
 from fnpar.loop.consistency import check_drift, first_non_finite
 from fnpar.loop.early_stopping import Referee
 from fnpar.loop.feeds import Feed, Position
@@ -105,16 +106,16 @@ class Loop:
         elif not self._more():
             ending = "finish"
         while ending is None:
-            with TraceAnnotation("fnpar/data"):
-                batch = self.feed.take()
-            examples = len(jax.tree.leaves(batch)[0])
-            if self.window:
-                self.window.before(position.step + 1, self.step, state, batch)
-            with StepTraceAnnotation("fnpar/step", step_num=position.step + 1):
-                state, metrics = self.step(state, batch)
-            if origin is None:  # The clock leaves out the compilation.
+            if origin is None:
+                with room.taking_first_step():
+                    room.require_room_for_step(self.step, state, self.feed.shapes)
+                    state, metrics, examples = self._take_step(state)
+                    with watchdog.waiting():
+                        jax.block_until_ready(state)
                 self._begin(state, metrics)
-                origin = time.monotonic() - position.seconds
+                origin = time.monotonic() - position.seconds  # It leaves out the compilation.
+            else:
+                state, metrics, examples = self._take_step(state)
             position.step += 1
             position.examples += examples
             position.seconds = round(time.monotonic() - origin, 4)
@@ -125,6 +126,15 @@ class Loop:
         if ending == "stop":
             raise Stopped(preemption.exit_code(), state)
         return map_states(TrainState.synchronized, state)
+
+    def _take_step(self, state: Any) -> tuple[Any, PyTree, int]:
+        number = self.position.step + 1
+        with TraceAnnotation("fnpar/data"):
+            batch = self.feed.take()
+        if self.window:
+            self.window.before(number, self.step, state, batch)
+        with StepTraceAnnotation("fnpar/step", step_num=number):
+            return *self.step(state, batch), len(jax.tree.leaves(batch)[0])
 
     def _more(self) -> bool:
         with TraceAnnotation("fnpar/data"):
@@ -190,7 +200,8 @@ class Loop:
 
     def _check_health(self, state: Any, limit: int, *, saving: bool) -> None:
         for one in states_in(state):
-            streak, step = int(one.health.streak), self.position.step
+            # Waiting raises the error of a step that ran out of memory, where reading would hang.
+            streak, step = int(jax.block_until_ready(one.health.streak)), self.position.step
             # A step cannot take back a shared optimizer's update without a copy of its state.
             with one.layout.context():
                 name = first_non_finite(one.params) if saving or streak >= limit else None

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fnpar import _formats
+from fnpar import _formats, _toml
 
 Record = dict[str, Any]
 
@@ -42,7 +41,7 @@ def read_document(path: Path, notes: list[str], *, known_format: int) -> Record 
     if text is None:
         return None
     try:
-        content = tomllib.loads(text) if path.suffix == ".toml" else json.loads(text)
+        content = _toml.loads(text) if path.suffix == ".toml" else json.loads(text)
         if not isinstance(content, dict):
             raise ValueError("it is not an object")
         if not is_count(content.get("format", 1)):

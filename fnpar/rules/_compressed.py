@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnpar import collectives, kernels
-from fnpar._checks import whole_number
+from fnpar._checks import step_count, whole_number
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica, map_per_replica
 from fnpar.collectives import (
@@ -59,7 +59,7 @@ class Compressor(abc.ABC):
         if self.combine not in ("mean", "adasum"):
             raise UsageError(f'combine={self.combine!r} must be "mean" or "adasum".')
         whole_number("min_size", self.min_size)
-        whole_number("warmup_steps", self.warmup_steps)
+        step_count("warmup_steps", self.warmup_steps)
         kernels.require_known(self.kernel)
 
     @abc.abstractmethod

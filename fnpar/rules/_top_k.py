@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from fnpar import collectives
-from fnpar._checks import fraction, positive_int
+from fnpar._checks import fraction, step_count
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica
 from fnpar.collectives import Axes, Counts, split_columns
@@ -62,7 +62,7 @@ def top_k(
         ramp_steps = _STEPS_A_LEVEL * len(levels)
     compressor = TopK(
         levels=levels,
-        ramp_steps=positive_int("ramp_steps", ramp_steps),
+        ramp_steps=step_count("ramp_steps", ramp_steps, least=1),
         momentum=fraction("momentum", momentum),
         nesterov=nesterov,
         combine=combine,

@@ -28,6 +28,7 @@ __all__ = [
     "gradients",
     "is_state",
     "map_states",
+    "memory",
     "nearest_multiples",
     "parallelize",
     "place",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from fnpar import insight as insights
 from fnpar._checks import positive_int
@@ -19,7 +20,7 @@ from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica, map_per_replica, named_leaves
 from fnpar.cluster import agreement, notes
 from fnpar.collectives import axes_of
-from fnpar.step import sharding
+from fnpar.step import memory, sharding
 from fnpar.step.checksums import checksum
 from fnpar.step.health import Health
 from fnpar.step.inputs import bare_shapes, require_arrays, strongly_typed
@@ -30,6 +31,7 @@ from fnpar.strategies import Strategy, require_strategy
 State = TypeVar("State")
 
 _LONGEST_INTERVAL = 1_000_000  # Steps are counted in 32 bits.
+_MOST_REPLICAS = 65_536  # Tracing an exchange takes time and memory for each.
 
 
 class Values(NamedTuple):
@@ -55,16 +57,22 @@ class Recipe:
         """The state at step 0, made in its shardings."""
         layout, make = self.layout, jax.jit(functools.partial(self._make, cls))
         notes.declare_replicas(layout.replicas, devices=layout.devices)
-        with layout.context():
-            values = jax.tree.map(place, self.values, layout.shardings(self.values, stacked=False))
+        with layout.context(), memory.running_out("The state"):
+            given = layout.shardings(self.values, stacked=False)
+            self._require_room(bare_shapes(self.values), given)
+            values = jax.tree.map(place, self.values, given)
+            shapes = make.eval_shape(values)
+            shardings = layout.shardings(shapes)
+            self._require_room(shapes, shardings)
             leaves, structure = flatten(values)
             # What was read just now is nobody else's, and may be too large to hold twice.
             own = [i for i, x in enumerate(jax.tree.leaves(self.values)) if isinstance(x, Deferred)]
             state: Any = jax.jit(
                 lambda *leaves: make(structure.unflatten(leaves)),
-                out_shardings=layout.shardings(make.eval_shape(values)),
+                out_shardings=shardings,
                 donate_argnums=own,
             )(*leaves)
+            jax.block_until_ready(state)
             _require_same_on_all_processes(
                 Values(state.params, state.model_state, state.extras, values.seed)
             )
@@ -73,6 +81,11 @@ class Recipe:
     def shapes(self, cls: Callable[..., State]) -> State:
         shapes = jax.eval_shape(functools.partial(self._make, cls), bare_shapes(self.values))
         return self.layout.with_shardings(shapes)
+
+    def _require_room(self, shapes: PyTree, shardings: PyTree) -> None:
+        is_real = not isinstance(jax.device_put(0), jax.core.Tracer)  # As under `jax.eval_shape`.
+        if is_real and isinstance(mesh := self.layout.mesh, Mesh):
+            memory.require_room("The state", memory.bytes_per_device(shapes, shardings), mesh)
 
     def _make(self, cls: Callable[..., State], values: Values) -> State:
         params, replicas, every = self.params(values), self.layout.replicas, self.insight_every
@@ -134,6 +147,11 @@ def recipe(
     values = Values(None if function else params, model_state, extras, key_data)
     require_arrays(values, "")
     layout = Layout.of(mesh, replicas)
+    if layout.replicas > _MOST_REPLICAS:
+        raise UsageError(
+            f"{layout.replicas:,} replicas are more than {_MOST_REPLICAS:,}, the limit; use fewer, "
+            "with a larger batch for each."
+        )
     plain = Recipe(values, function, strategy, layout, precision, every if insight else None)
 
     if extras_specs is None:

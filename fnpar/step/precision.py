@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 import jax.numpy as jnp
 
-from fnpar._checks import is_number, positive_int
+from fnpar._checks import is_number, step_count
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.strategies import Outcome
@@ -54,8 +54,8 @@ class Precision:
     def __post_init__(self) -> None:
         if self.compute not in get_args(ComputeType):
             raise UsageError(f"compute={self.compute!r} must be one of {get_args(ComputeType)}.")
-        positive_int("grow_after", self.grow_after)
-        positive_int("shrink_after", self.shrink_after)
+        step_count("grow_after", self.grow_after, least=1)
+        step_count("shrink_after", self.shrink_after, least=1)
         _require_between("min_scale", self.min_scale, 2.0**-100, 2.0**100)
         _require_between("initial_scale", self.initial_scale, self.min_scale, 2.0**100)
         _require_between("growth", self.growth, 1, math.inf)

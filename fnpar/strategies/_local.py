@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from fnpar._checks import positive_int
+from fnpar._checks import step_count
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree
 from fnpar.collectives import Axes, AxisName
@@ -60,7 +60,7 @@ def local(
     <Strategy local(mean, period=8)>
     """
     fixed = None if outer is None else base.as_optimizer(outer, "outer")
-    return build(optimizer, rule, Period(positive_int("period", period)), lambda _: fixed)
+    return build(optimizer, rule, Period(step_count("period", period, least=1)), lambda _: fixed)
 
 
 def build(

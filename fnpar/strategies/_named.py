@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from fnpar import rules
-from fnpar._checks import fraction, is_number, positive_int, whole_number
+from fnpar._checks import fraction, is_number, step_count
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.collectives import Axes, AxisName, Mask
@@ -152,8 +152,8 @@ def local_sgd(
         learning_rate: For that formula, the optimizer's schedule, if it has one.
         rule: What combines the displacements, in place of the mean.
     """
-    warmup_steps = whole_number("warmup_steps", warmup_steps)
-    schedule = Period(positive_int("period", period), warmup_steps, adaptive, learning_rate)
+    warmup_steps = step_count("warmup_steps", warmup_steps)
+    schedule = Period(step_count("period", period, least=1), warmup_steps, adaptive, learning_rate)
     return build(optimizer, rule or rules.mean(), schedule)
 
 
@@ -198,7 +198,7 @@ def bmuf(
         gain = replicas * (1 - momentum) * (1 + momentum if nesterov else 1)
         return optax.sgd(block_learning_rate * gain, momentum)
 
-    schedule = Period(positive_int("period", period))
+    schedule = Period(step_count("period", period, least=1))
     name = "bmuf" if form == "paper" else "cntk_bmuf"
     rule = rule or rules.mean()
     return build(optimizer, rule, schedule, outer, reset_optimizer=reset_optimizer, name=name)
@@ -218,7 +218,7 @@ def diloco(
         rule: What combines the displacements, in place of the mean.
     """
     outer = optax.sgd(0.7, 0.9, nesterov=True) if outer is None else outer
-    fixed, schedule = as_optimizer(outer, "outer"), Period(positive_int("period", period))
+    fixed, schedule = as_optimizer(outer, "outer"), Period(step_count("period", period, least=1))
     return build(optimizer, rule or rules.mean(), schedule, lambda _: fixed, name="diloco")
 
 

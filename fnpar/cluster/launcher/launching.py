@@ -39,6 +39,9 @@ def launch(
     ):
         if value is not None and value < least:
             raise UsageError(f"{option} is {value}, but must be {least} or more.")
+    for option, value, most in (("-n", processes, 1024), ("--nodes", nodes, 65_536)):
+        if value > most:
+            raise UsageError(f"{option} is {value:,}, but must be {most:,} or less.")
     if nodes > 1 and (node_rank is None or not coordinator):
         raise UsageError(
             f"--nodes {nodes} needs this host's --node-rank, and --coordinator HOST:PORT, "

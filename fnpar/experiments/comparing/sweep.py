@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from fnpar._errors import UsageError
-from fnpar.experiments.config import Component, Config, Contender, parse_config
+from fnpar.experiments.config import Compare, Component, Config, Contender, parse_config
 from fnpar.experiments.wording import show
 
 MAX_RUNS = 10_000
@@ -44,18 +44,17 @@ def trials(config: Config, *, fewest: int = 1) -> list[Trial]:
     `fewest` is the replica count that the config's is set against, if no counts are listed.
     """
     assert config.run.replicas
-    sweep, found = config.compare, list[Trial]()
+    sweep, found = config.compare, list[tuple[str, Contender, tuple[int, float, int]]]()
     seeds = dict.fromkeys(sweep.seeds or [config.run.seed])
     for strategy, contender in _contenders(config):
         counts = contender.replicas or sweep.replicas or [fewest, config.run.replicas]
         rates = contender.learning_rates or sweep.learning_rates or [config.optimizer.learning_rate]
         if len(found) + len(counts) * len(rates) * len(seeds) > MAX_RUNS:
             raise UsageError(f"The comparison has over {MAX_RUNS:,} runs, the limit; try fewer.")
-        for replicas, rate, seed in itertools.product(
-            sorted(set(counts)), sorted(set(rates)), seeds
-        ):
-            found.append(Trial(strategy, _varied(config, contender, replicas, rate, seed)))
-    return found
+        points = itertools.product(sorted(set(counts)), sorted(set(rates)), seeds)
+        found += [(strategy, contender, point) for point in points]
+    base = config.model_copy(update={"compare": Compare()})  # Or each run would copy the lists.
+    return [Trial(name, _varied(base, contender, *point)) for name, contender, point in found]
 
 
 def _contenders(config: Config) -> Iterator[tuple[str, Contender]]:

@@ -6,6 +6,7 @@ explains what is wrong with them. `factories` calls the function that a table na
 """
 
 from fnpar.experiments.config.sections import (
+    Compare,
     Component,
     Config,
     Contender,
@@ -26,6 +27,7 @@ from fnpar.experiments.config.sources import (
 from fnpar.experiments.config.validation import parse_config, validate
 
 __all__ = [
+    "Compare",
     "Component",
     "Config",
     "Contender",

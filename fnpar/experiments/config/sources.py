@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import fnpar
+from fnpar import _toml
 from fnpar._errors import UsageError
 from fnpar.data import decode
 from fnpar.experiments.config.sections import Config, Table
@@ -63,7 +63,7 @@ def parse_tables(content: bytes, source: str) -> Table:
         raise UsageError(f"{source} is over 1 MiB, the limit for a config; is it the right file?")
     text = decode(content, source)
     try:
-        tables = tomllib.loads(text)
+        tables = _toml.loads(text)
     except RecursionError:
         raise _too_deep(source) from None
     except ValueError as error:
@@ -107,7 +107,7 @@ def _override(tables: Table, override: str) -> None:
 
 def _parse_value(text: str) -> Any:
     try:
-        parsed = tomllib.loads(f"value = {text}")
+        parsed = _toml.loads(f"value = {text}")
     except (ValueError, RecursionError):
         return text
     # A comment or a second key would drop part of what was typed.

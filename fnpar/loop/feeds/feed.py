@@ -18,6 +18,7 @@ class Feed(abc.ABC):
 
     last: int | None  # The step at which the run is to end, if that is known.
     epoch_size: int | None = None  # The number of examples, unless they come from an iterable.
+    shapes: PyTree = None  # Those of the first global batch, if `more` has said that there is one.
 
     @abc.abstractmethod
     def more(self) -> bool:

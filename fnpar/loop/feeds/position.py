@@ -7,6 +7,7 @@ import fractions
 from typing import Any
 
 from fnpar import _formats
+from fnpar._checks import MOST_STEPS
 from fnpar._errors import UsageError
 
 
@@ -58,6 +59,11 @@ class Position:
             raise UsageError(
                 f"The run is already at step {self.step} ({self.in_data / epoch_size:.4g} "
                 f"epochs), beyond {asked}; ask for at least that, or start in a new folder."
+            )
+        if last > MOST_STEPS:
+            raise UsageError(
+                f"{epochs:g} epochs take more than {MOST_STEPS:,} steps, which is as far as a "
+                "state counts; use fewer."
             )
         if last == 0:
             raise UsageError(

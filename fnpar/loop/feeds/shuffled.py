@@ -11,6 +11,7 @@ from fnpar._trees import PyTree
 from fnpar.loop.feeds.batches import count_examples, read_batches
 from fnpar.loop.feeds.feed import Feed
 from fnpar.loop.feeds.position import Position
+from fnpar.loop.feeds.sources import batch_shapes
 from fnpar.step import TrainState
 
 
@@ -32,6 +33,7 @@ class ShuffledFeed(Feed):
         self.last = position.last_step(
             steps=steps, epochs=epochs, epoch_size=examples, batch_size=size
         )
+        self.shapes = batch_shapes(rows, size)
         self._left = self.last - position.step
         seed = np.asarray(state.seed).tolist()
         order = shuffled_batches(examples, size, seed=seed, position=position.in_data)
@@ -59,9 +61,10 @@ def shuffled_batches(
     epoch, offset = divmod(position, examples)
     left = _permutation(examples, seed, epoch)[offset:]
     while True:
-        while len(left) < batch_size:
-            epoch += 1
-            left = np.concatenate([left, _permutation(examples, seed, epoch)])
+        if (more := -((len(left) - batch_size) // examples)) > 0:
+            epochs = range(epoch + 1, epoch + more + 1)
+            left = np.concatenate([left, *(_permutation(examples, seed, x) for x in epochs)])
+            epoch += more
         yield left[:batch_size]
         left = left[batch_size:]
 

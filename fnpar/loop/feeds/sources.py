@@ -83,6 +83,19 @@ def as_arrays(item: Any, what: str) -> PyTree:
     return arrays
 
 
+def batch_shapes(rows: PyTree, size: int) -> PyTree:
+    """Those of `size` of the rows, as devices hold them. Nothing is read."""
+
+    def batched(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((size, *shape), jax.dtypes.canonicalize_dtype(dtype))
+
+    if isinstance(rows, Examples):
+        return jax.tree.map(lambda x: batched(x.shape, x.dtype), rows.first)
+    if not all(hasattr(x, "dtype") for x in jax.tree.leaves(rows)):
+        return None
+    return jax.tree.map(lambda x: batched(x.shape[1:], x.dtype), rows)
+
+
 def describe_form(arrays: PyTree) -> str:
     """Names, types and shapes, as in `['x'] float32[8, 3], ['y'] int32[8]`."""
     return ", ".join(f"{name} {x.dtype}{list(x.shape)}" for name, x in named_leaves(arrays))
@@ -103,12 +116,12 @@ class Examples:
                 "or pass an iterator of its batches."
             )
         self._source, self.is_list = source, isinstance(source, list)
-        self._first = self._read(0)
+        self.first = self._read(0)
         self.shape = (len(source),)
-        self.dtype = describe_form(self._first)
+        self.dtype = describe_form(self.first)
 
     def __getitem__(self, indices: np.ndarray) -> PyTree:
-        models, structure = flatten(self._first)
+        models, structure = flatten(self.first)
         columns = [np.empty((len(indices), *x.shape), x.dtype) for x in models]
         for row, index in enumerate(indices.tolist()):
             example = self._read(index)

@@ -18,6 +18,7 @@ from fnpar.loop.feeds.encoding import encode
 from fnpar.loop.feeds.feed import OTHER_DATA, Feed
 from fnpar.loop.feeds.parts import check_parts, describe_part, warn
 from fnpar.loop.feeds.position import Position
+from fnpar.loop.feeds.sources import batch_shapes
 from fnpar.step import TrainState
 
 # A process must not begin a step for which another has no batch. They read this many at a time and
@@ -46,7 +47,7 @@ class StreamFeed(Feed):
         self.last = steps
         self._mesh, self._saving, self._say = state.mesh, saving, say
         self._replicas = state.replicas // state.mesh.shape["data"] * len(local_blocks(state.mesh))
-        self._step = position.step
+        self._all_replicas, self._step = state.replicas, position.step
         self._resume_at: dict[str, Any] | None = None
         self._asked = f"steps={steps}" if steps else f"epochs={epochs or 1}"
         self._passes = _count_passes(data, steps, epochs)
@@ -156,6 +157,9 @@ class StreamFeed(Feed):
         counts = [len(report["parts"]) for report in reports]
         count = min(counts)
         self._ahead.extend(marks[:count])
+        if first and count:
+            size = (self._cursor.rows or 0) // self._replicas * self._all_replicas
+            self.shapes = batch_shapes(marks[0].batch, size)
         if count == wanted:
             return
         self._failed = any(r["failed"] and len(r["parts"]) == count for r in reports)
