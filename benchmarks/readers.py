@@ -4,6 +4,7 @@ python benchmarks/readers.py [--scale 1] [--only csv,npy] [--tokenizer NAME]
 
 Each reading is a process of its own. Memory is the growth of its private pages, sampled every
 millisecond on Linux; pages of a memory-mapped file belong to the system's cache and do not count.
+"Again" is the CPU time of a second reading, which finds what the first has put in the cache.
 """
 
 import argparse
@@ -90,6 +91,24 @@ def text_utf16(path, size):
     return "text", {}
 
 
+def documents(path, size):
+    content = prose(size)
+    with path.open("w") as file:
+        for start in range(0, size, 2000):
+            print(json.dumps({"text": content[start : start + 2000]}), file=file)
+    return "text", {}
+
+
+def chats(path, count):
+    content = prose(500 * count)
+    with path.open("w") as file:
+        for start in range(0, len(content), 500):
+            question = {"role": "user", "content": content[start : start + 200]}
+            answer = {"role": "assistant", "content": content[start + 200 : start + 500]}
+            print(json.dumps({"messages": [question, answer]}), file=file)
+    return "chat", {}
+
+
 def tokens(path, count):
     np.random.default_rng(0).integers(50257, size=count, dtype=np.uint16).tofile(path)
     return "tokens", {"dtype": "uint16", "classes": 50257}
@@ -105,7 +124,9 @@ CASES = {
     "idx": (saved_by(save_idx), 60_000, "images"),
     "text": (text, 10_000_000, "characters"),
     "text-utf16": (text_utf16, 10_000_000, "characters"),
-    "text-tokenized": (text, 1_000_000, "characters"),
+    "text-tokenized": (text, 20_000_000, "characters"),
+    "jsonl-tokenized": (documents, 20_000_000, "characters"),
+    "chat-tokenized": (chats, 5_000, "conversations"),
     "tokens": (tokens, 20_000_000, "tokens"),
 }
 
@@ -140,29 +161,32 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--scale", type=float, default=1, help="multiplies every size")
     parser.add_argument("--only", default=",".join(CASES), help="cases, separated by commas")
-    parser.add_argument("--tokenizer", default="distilbert/distilgpt2")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--read", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.read:
         return read(*json.loads(arguments.read))
-    print("| Reader | Usual size | File, MB | CPU, s | at 10x | Memory, MB | at 10x |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Reader | Usual size | File, MB | CPU, s | at 10x | Memory, MB | at 10x | Again, s | at 10x |"
+    )
+    print("|---" * 9 + "|")
     for name in arguments.only.split(","):
         write, size, unit = CASES[name]
         size, results = int(size * arguments.scale), []
-        library = "tokenizers" if name == "text-tokenized" else None
+        library = "tokenizers" if name.endswith("tokenized") else None
         for factor in (1, 10):
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "data")
                 factory, options = write(path, size * factor)
-                if name == "text-tokenized":
+                if library:
                     options["tokenizer"] = arguments.tokenizer
-                result = measure(factory, options | {"path": str(path)}, library)
-                results.append((path.stat().st_size / 1e6, *result))
-        (file, seconds, memory), (_, seconds10, memory10) = results
+                os.environ["FNPAR_CACHE"] = str(Path(folder, "cache"))
+                call = factory, options | {"path": str(path)}, library
+                results.append((path.stat().st_size / 1e6, *measure(*call), measure(*call)[0]))
+        (file, seconds, memory, again), (_, seconds10, memory10, again10) = results
         print(
             f"| {name} | {size:,} {unit} | {file:.1f} | {seconds:.2f} | {seconds10:.2f} "
-            f"| {memory:.0f} | {memory10:.0f} |",
+            f"| {memory:.0f} | {memory10:.0f} | {again:.2f} | {again10:.2f} |",
             flush=True,
         )
 

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fnpar.data import read_inputs
+    from fnpar.data import read_inputs, text_decoder
     from fnpar.exporting import Model, Predictions, are_predictions
 
     source = Path(args.file).expanduser()
@@ -25,8 +25,10 @@ def run(args: argparse.Namespace) -> int:
     if out and out.exists() and source.exists() and out.samefile(source):
         raise UsageError(f"--out is {args.out}, the file of the examples; give another name.")
     model = Model(Path(args.export).expanduser())
-    predictions = Predictions(model.description, model.output_shape)
     inputs = read_inputs(source, model.description)
+    predictions = Predictions(
+        model.description, model.output_shape, text_decoder(model.description)
+    )
     batches = model.outputs(inputs)
     if out:
         require_replaceable(out, are_predictions)

@@ -11,6 +11,14 @@ from fnpar.data._files import decode
 from fnpar.data._labels import LEFT_OUT
 from fnpar.data._preprocessing import check_limits, read_inputs
 from fnpar.data._tables import table
-from fnpar.data._text import Tokenizer, chat, load_tokenizer, stored_tokenizer, text, tokens
+from fnpar.data._text import (
+    Tokenizer,
+    chat,
+    load_tokenizer,
+    stored_tokenizer,
+    text,
+    text_decoder,
+    tokens,
+)
 
 __all__ = ["Dataset", "arrays", "chat", "digits", "fashion_mnist", "table", "text", "tokens"]

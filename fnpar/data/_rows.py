@@ -20,6 +20,7 @@ class Summary(NamedTuple):
 
     largest: int
     leaves_out: bool
+    digest: str | None = None  # Of all that they are read from.
 
 
 class Rows:
@@ -36,6 +37,11 @@ class Rows:
         sample = read(np.zeros(0, np.intp))
         self.shape = (len(rows), *sample.shape[1:])
         self.dtype, self.ndim = sample.dtype, sample.ndim
+
+    @property
+    def digest(self) -> str | None:
+        """`fit` tells data apart by it, where it would otherwise have to read the rows."""
+        return self.summary.digest if self.summary else None
 
     def __len__(self) -> int:
         return self.shape[0]

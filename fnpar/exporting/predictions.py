@@ -7,7 +7,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -16,6 +16,7 @@ from fnpar._errors import UsageError
 
 _CLASS_COLUMNS = 100  # With more classes than this, only the likeliest get columns.
 _LIKELIEST = 5
+_OF_TEXT = ["predictions", "probabilities", "text"]
 _COLUMN = re.compile(r"(prediction|probabilit(y|ie))(s|_\d)?|p(rediction)?\(.*\)", re.S)
 # The format lets a header be padded to any multiple of 64 bytes. NumPy takes the least, so this
 # length tells our arrays from a user's own.
@@ -28,7 +29,7 @@ def are_predictions(opening: bytes) -> bool:
     if not opening.startswith((b"prediction", b'"prediction(')):
         return opening.startswith(_NPY_OPENING)
     header = next(csv.reader(io.StringIO(opening.decode(errors="replace"), newline="")))
-    return all(map(_COLUMN.fullmatch, header))
+    return all(map(_COLUMN.fullmatch, header)) or header == _OF_TEXT
 
 
 class Predictions:
@@ -39,7 +40,14 @@ class Predictions:
         not_finite: How many of the examples so far had a result that is not finite.
     """
 
-    def __init__(self, description: Mapping[str, Any], output_shape: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        description: Mapping[str, Any],
+        output_shape: tuple[int, ...],
+        decode: Callable[[list[int]], str] | None = None,
+    ) -> None:
+        """`decode` makes text of tokens, if the model is one of text."""
+        self._decode = decode
         self._classes, self._positions = description["classes"], tuple(description["label_shape"])
         self._preprocessing = description.get("preprocessing") or {}
         if self._preprocessing.get("kind") in ("text", "tokens", "chat") and output_shape:
@@ -93,7 +101,7 @@ class Predictions:
                 return ["prediction"]
             return [f"prediction({x})" for x in (labels if len(labels) == count else range(count))]
         if self._positions:
-            return ["predictions", "probabilities"]
+            return _OF_TEXT[: 3 if self._decode else 2]
         if self._classes <= _CLASS_COLUMNS:
             return ["prediction", *(f"p({name})" for name in self._names)]
         suffixes = ["", *(f"_{rank}" for rank in range(2, _LIKELIEST + 1))]
@@ -115,13 +123,19 @@ class Predictions:
         return "" if math.isnan(probabilities[index]) else str(self._names[index])
 
     def _by_position(self, row: np.ndarray) -> list[str]:
-        """Two JSON lists: each position's likeliest class, and how likely it is."""
+        """Two JSON lists: each position's likeliest class, and how likely it is.
+
+        Tokens are also given as a JSON string, which no spreadsheet takes for a formula.
+        """
         best, chances = row.argmax(-1).ravel().tolist(), row.max(-1).ravel().tolist()
         pairs = [
             (None, None) if math.isnan(p) else (self._names[i], float(f"{p:.7g}"))
             for i, p in zip(best, chances, strict=True)
         ]
-        return [json.dumps(column, ensure_ascii=False) for column in zip(*pairs, strict=True)]
+        columns: list[Any] = list(zip(*pairs, strict=True))
+        if self._decode:
+            columns.append(self._decode([token for token in columns[0] if token is not None]))
+        return [json.dumps(column, ensure_ascii=False) for column in columns]
 
 
 def _quoted(cell: str) -> str:

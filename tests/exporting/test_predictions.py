@@ -7,19 +7,20 @@ import os
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fnpar.data import Dataset
+from fnpar.data import Dataset, text
 from fnpar.exporting.loading import Model
 from fnpar.exporting.predictions import Predictions
 from fnpar.exporting.writing import export
 
 
-def parsed(text):
-    return list(csv.reader(io.StringIO(text, newline="")))
+def parsed(content):
+    return list(csv.reader(io.StringIO(content, newline="")))
 
 
 def rows(outputs, *, classes=None, label_shape=(), **description):
@@ -123,3 +124,15 @@ def test_a_closed_pipe_is_quiet(command, cli, monkeypatch):
     with open(writer, "w") as pipe, monkeypatch.context() as patch:  # Closing flushes once more.
         patch.setattr(sys, "stdout", pipe)
         assert cli(*command.split()) == (141, "", "")
+
+
+def test_a_model_of_text_predicts_text(cli):
+    """This one answers each byte with the next in the alphabet, and pads its vocabulary."""
+    Path("a.txt").write_text("<HAL\x1f+" * 4)
+    dataset = text(path="a.txt", context=6)
+    example = dataset.train["inputs"]
+    export(lambda _, x: jax.nn.one_hot(x + 1, 260), {}, example, "model", dataset=dataset)
+    for _ in range(2):  # Its own file is replaced.
+        assert cli("predict", "model", "a.txt", "--out", "next.csv")[0] == 0
+    header, first, *_ = parsed(Path("next.csv").read_text())
+    assert (header[2], first[2], json.loads(first[0])) == ("text", '"=IBM ,"', list(b"=IBM ,"))

@@ -6,7 +6,7 @@ and `streams` reads back a row at a time.
 
 from fnpar.data._text.chat import chat
 from fnpar.data._text.examples import text, text_inputs, tokens
-from fnpar.data._text.tokenizers import Tokenizer, load_tokenizer, stored_tokenizer
+from fnpar.data._text.tokenizers import Tokenizer, load_tokenizer, stored_tokenizer, text_decoder
 
 __all__ = [
     "Tokenizer",
@@ -14,6 +14,7 @@ __all__ = [
     "load_tokenizer",
     "stored_tokenizer",
     "text",
+    "text_decoder",
     "text_inputs",
     "tokens",
 ]

@@ -43,11 +43,15 @@ _ABANDONED_SECONDS = 86_400
 
 
 class Entry(NamedTuple):
-    """A group of files, the file that was made of them, and what its maker returned."""
+    """A group of files, the file that was made of them, and what its maker returned.
+
+    `digests` are those of the group's content and of that file's.
+    """
 
     files: Sequence[Path]
     made: Path
     facts: Any
+    digests: tuple[str, str]
 
 
 @contextlib.contextmanager
@@ -72,7 +76,7 @@ def prepared(
             progress = Progress(
                 f"{'Tokenizing' if tokenizing else 'Reading'} {name_of(files)}", total
             )
-            cache = _Cache(folder, _hash([_VERSION, settings]), build, progress, tokenizing)
+            cache = _Cache(folder, digest_of([_VERSION, settings]), build, progress, tokenizing)
             groups = list(_groups(files))
             first = [cache.entry(group, wait=False) for group in groups]
             entries = [
@@ -131,11 +135,11 @@ class _Cache(NamedTuple):
         with self._locked(stamp, wait=wait) as taken:
             if not taken:
                 return None
-            key = _hash([self.settings, self._digest(files)])
-            if not (entry := self._stored(key, files)):
-                entry = self._built(key, files, stamp)
+            content = self._digest(files)
+            made = self.folder / f"{digest_of([self.settings, content])}.bin"
+            facts, digest = self._stored(made) or self._built(made, files, stamp)
         self.progress.advance(done + sum(x.stat().st_size for x in files) - self.progress.done)
-        return entry
+        return Entry(files, made, facts, (content, digest))
 
     @contextlib.contextmanager
     def _locked(self, stamp: str, *, wait: bool) -> Iterator[bool]:
@@ -150,33 +154,30 @@ class _Cache(NamedTuple):
         finally:
             lock.release()
 
-    def _stored(self, key: str, files: Sequence[Path]) -> Entry | None:
-        made = self.folder / f"{key}.bin"
+    def _stored(self, made: Path) -> tuple[Any, str] | None:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            facts, check = json.loads((self.folder / f"{key}.json").read_bytes())
-            if check == _hash([facts, self._digest([made], ours=True)]):
-                return Entry(files, made, facts)
+            facts, check = json.loads(made.with_suffix(".json").read_bytes())
+            if check == digest_of([facts, digest := self._digest([made], ours=True)]):
+                return facts, digest
         return None
 
-    def _built(self, key: str, files: Sequence[Path], stamp: str) -> Entry:
+    def _built(self, made: Path, files: Sequence[Path], stamp: str) -> tuple[Any, str]:
         if self.slow:
             self.progress.announce()
         for draft in self.folder.glob("*.fnpar-draft"):  # Of processes that were killed.
             with contextlib.suppress(OSError):
                 if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
                     draft.unlink()
-        made = self.folder / f"{key}.bin"
         with _replacing(made) as file:
             facts = self.build(files, file, self.progress.advance)
             file.flush()
             os.fsync(file.fileno())
             if _stamp(files) != stamp:
                 raise UsageError(f"{name_of(files)} changed while it was read; start again.")
-        with _replacing(self.folder / f"{key}.json") as file:
-            file.write(
-                json.dumps([facts, _hash([facts, self._digest([made], ours=True)])]).encode()
-            )
-        return Entry(files, made, facts)
+        digest = self._digest([made], ours=True)
+        with _replacing(made.with_suffix(".json")) as file:
+            file.write(json.dumps([facts, digest_of([facts, digest])]).encode())
+        return facts, digest
 
     def _digest(self, files: Sequence[Path], *, ours: bool = False) -> str:
         memo = self.folder / f"{_stamp(files)}.digest"
@@ -196,8 +197,8 @@ class _Cache(NamedTuple):
             digests.append(digest.hexdigest())
         if settled:
             with _replacing(memo) as note:
-                note.write(_hash(digests).encode())
-        return _hash(digests)
+                note.write(digest_of(digests).encode())
+        return digest_of(digests)
 
 
 def _acquired(lock: filelock.BaseFileLock, seconds: float) -> bool:
@@ -221,8 +222,8 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 def _stamp(files: Sequence[Path]) -> str:
     stats = [(os.path.realpath(file), file.stat()) for file in files]
-    return _hash([(x, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for x, s in stats])
+    return digest_of([(x, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for x, s in stats])
 
 
-def _hash(value: Any) -> str:
+def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()

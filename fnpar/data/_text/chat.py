@@ -18,7 +18,7 @@ from fnpar.data._json_lines import read_records
 from fnpar.data._labels import LEFT_OUT
 from fnpar.data._rows import Array, Rows, Summary
 from fnpar.data._splits import check_fraction, split
-from fnpar.data._text.cache import Advance, prepared
+from fnpar.data._text.cache import Advance, digest_of, prepared
 from fnpar.data._text.conversations import encode_example
 from fnpar.data._text.examples import check_context, loaded_if_small
 from fnpar.data._text.shards import Paths, find_shards, name_of
@@ -104,6 +104,7 @@ class _Examples:
             self._starts = np.cumulative_sum(
                 lengths.read(0, np.empty(self.count, np.int64)), include_initial=True
             )
+        self._digest = digest_of([entry.digests[1] for entry in entries])
         cut, lost = (sum(x.facts[key] for x in entries) for key in ("cut", "lost"))
         if not self.count + lost:
             raise UsageError(f"{name_of(files)} is empty, but should have an example on each line.")
@@ -124,7 +125,11 @@ class _Examples:
         largest = self._tokenizer.size - 1
         return {
             name: loaded_if_small(
-                Rows(functools.partial(self._read, labels), rows, Summary(largest, labels))
+                Rows(
+                    functools.partial(self._read, labels),
+                    rows,
+                    Summary(largest, labels, self._digest),
+                )
             )
             for name, labels in (("inputs", False), ("labels", True))
         }

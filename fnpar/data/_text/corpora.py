@@ -16,7 +16,7 @@ from fnpar.data._arrays import is_npy, is_npz, read_array
 from fnpar.data._files import CHUNK_BYTES, byte_parts, is_packed, opened, text_parts
 from fnpar.data._json_lines import is_json, keys_of, kind_of, read_records
 from fnpar.data._labels import LEFT_OUT
-from fnpar.data._text.cache import Advance, Build, prepared
+from fnpar.data._text.cache import Advance, Build, digest_of, prepared
 from fnpar.data._text.streams import Stream, Stretch
 from fnpar.data._text.tokenizers import Tokenizer, pieces
 
@@ -25,11 +25,12 @@ _CHECKED_AT_ONCE = 1 << 19
 
 
 class Corpus(NamedTuple):
-    """Tokens, a number that none exceeds, and whether any is -100."""
+    """Tokens, a number that none exceeds, whether any is -100, and a digest of them."""
 
     stream: Stream
     largest: int
     leaves_out: bool
+    digest: str | None = None
 
 
 class TextOptions(NamedTuple):
@@ -122,10 +123,15 @@ def _corpus(files: Sequence[Path], settings: Any, build: Build, *, tokenizing: b
             for entry in entries
             for index, *place in entry.facts["places"]
         ]
+        # Files that are read in place count by their own content.
+        digests = [
+            x.digests[all(place[0] is None for place in x.facts["places"]) :] for x in entries
+        ]
         return Corpus(
             Stream(stretches, keeping=[entry.made for entry in entries]),
             max(entry.facts["largest"] for entry in entries),
             any(entry.facts.get("leaves_out") for entry in entries),
+            digest_of(digests),
         )
 
 

@@ -146,7 +146,9 @@ class _Part(NamedTuple):
                 starts = self.start + labels + rows * context
                 return _windows(self.corpus, starts, context, dtype, labels=labels)
 
-            summary = Summary(self.corpus.largest, labels and self.corpus.leaves_out)
+            summary = Summary(
+                self.corpus.largest, labels and self.corpus.leaves_out, self.corpus.digest
+            )
             return loaded_if_small(
                 Rows(read, range((self.end - self.start - 1) // context), summary)
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,15 @@ def stored_tokenizer(description: Mapping[str, Any]) -> Tokenizer | None:
     return Tokenizer(
         stored["tokenizer"], stored.get("tokenizer_config", {}), "The stored tokenizer"
     )
+
+
+def text_decoder(description: Mapping[str, Any]) -> Callable[[Iterable[int]], str] | None:
+    """From a model's tokens to text, if it was trained on text."""
+    if tokenizer := stored_tokenizer(description):
+        return tokenizer.decode
+    if (description.get("preprocessing") or {}).get("kind") == "text":
+        return lambda tokens: bytes(x for x in tokens if x < 256).decode(errors="replace")
+    return None
 
 
 class Tokenizer:

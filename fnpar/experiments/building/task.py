@@ -24,6 +24,9 @@ from fnpar.models import FromLinen
 from fnpar.step import Precision, TrainState, gradients
 from fnpar.strategies import Strategy
 
+# By name: each example's mean over the labels that count, and how many those are.
+Scores = dict[str, tuple[jax.Array, jax.Array]]
+
 
 def load_dataset(section: Data) -> data.Dataset:
     choices = factories.returning(data.Dataset, factories.exported(data))
@@ -129,15 +132,14 @@ class Task:
         scale = {"loss_scale": state.loss_scale.scale} if state.loss_scale else {}
         return state, {"loss": result.loss, **scale}
 
-    def measure(self, state: TrainState, batch: PyTree) -> dict[str, jax.Array]:
-        """Each example's scores, in which a label that is left out scores 0."""
+    def measure(self, state: TrainState, batch: PyTree) -> Scores:
+        """For `evaluate`."""
         return self._measure(*tuning.variables(state), batch)
 
     def evaluate(self, state: TrainState, split: Mapping[str, Any], size: int) -> dict[str, float]:
         """The scores over all labels of `split` that count, with `size` examples to a replica."""
         scores = evaluate(self.measure, state, dict(split), batch_size_per_replica=size)
-        examples, counted = scores.pop("examples"), scores.pop("counted", 1)
-        scores = {name: value / counted for name, value in scores.items()}
+        examples = scores.pop("examples")
         if data.is_language(self._data):
             scores["perplexity"] = math.inf if scores["loss"] > 700 else math.exp(scores["loss"])
         return scores | {"examples": examples}
@@ -166,12 +168,15 @@ class Task:
     ) -> tuple[jax.Array, PyTree]:
         model = self._assemble(params, tuning.together(model_state, frozen), key)
         model.train()
-        scores = self._scores(model(self._cast(batch["inputs"])), batch["labels"])
-        counted = scores["counted"].mean() if self._leaves_out else 1
-        loss = scores["loss"].mean() / jnp.where(counted, counted, 1)
+        losses, counts = self._scores(model(self._cast(batch["inputs"])), batch["labels"])["loss"]
+        loss = (
+            (losses * counts).sum() / jnp.maximum(counts.sum(), 1)
+            if self._leaves_out
+            else losses.mean()
+        )
         return loss, tuning.apart(_split(model)[3])["model_state"]
 
-    def _measure(self, params: PyTree, model_state: PyTree, batch: PyTree) -> dict[str, jax.Array]:
+    def _measure(self, params: PyTree, model_state: PyTree, batch: PyTree) -> Scores:
         return self._scores(self.forward(params, model_state, batch["inputs"]), batch["labels"])
 
     def _cast(self, tree: PyTree) -> PyTree:
@@ -226,7 +231,7 @@ class Task:
             self._graph, params, jax.tree.unflatten(structure, streams), model_state, copy=True
         )
 
-    def _scores(self, outputs: jax.Array, labels: jax.Array) -> dict[str, jax.Array]:
+    def _scores(self, outputs: jax.Array, labels: jax.Array) -> Scores:
         classes = self._data["classes"]
         if data.is_language(self._data):  # Pretrained models pad their vocabulary.
             classes = max(classes, outputs.shape[-1])
@@ -239,9 +244,8 @@ class Task:
                 f"for an example, but the labels call for {wanted[1:]}."
             )
         outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
-        if self._leaves_out:
-            counts = _counts(labels)
-            labels = jnp.where(counts, labels, 0)
+        counts = _counts(labels) if self._leaves_out else jnp.ones(labels.shape, bool)
+        labels = jnp.where(counts, labels, 0)
         if classes:
             labels = labels.astype(jnp.int32)  # As an index, a narrow type could overflow.
             scores = {
@@ -250,10 +254,10 @@ class Task:
             }
         else:
             scores = {"loss": jnp.square(outputs - labels)}
-        if self._leaves_out:
-            scores = {name: jnp.where(counts, x, 0) for name, x in scores.items()}
-            scores["counted"] = counts
-        return {name: x.reshape(len(labels), -1).mean(1) for name, x in scores.items()}
+        axes = tuple(range(1, labels.ndim))
+        each = counts.sum(axes, jnp.float32)
+        totals = {name: jnp.where(counts, x, 0).sum(axes) for name, x in scores.items()}
+        return {name: (x / jnp.maximum(each, 1), each) for name, x in totals.items()}
 
 
 def _counts(labels: jax.Array) -> jax.Array:

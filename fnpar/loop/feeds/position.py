@@ -22,6 +22,7 @@ class Position:
     examples: int
     seconds: float = 0.0
     earlier: int = 0  # Those of the examples that came from other data, before the present.
+    listed: bool = False  # The order is that of format 1, which lists an epoch of any size.
 
     @property
     def in_data(self) -> int:
@@ -42,7 +43,8 @@ class Position:
             return None
         saved = extra["fit"]
         _formats.require_known("The checkpoint's data position", saved["format"], _formats.POSITION)
-        return cls(saved["step"], saved["examples"], saved["seconds"], saved.get("earlier", 0))
+        later = saved.get("earlier", 0), saved.get("listed", True)
+        return cls(saved["step"], saved["examples"], saved["seconds"], *later)
 
     def last_step(
         self, *, steps: int | None, epochs: float | None, epoch_size: int, batch_size: int

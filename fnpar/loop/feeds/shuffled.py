@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,9 @@ from fnpar.loop.feeds.feed import Feed
 from fnpar.loop.feeds.position import Position
 from fnpar.loop.feeds.sources import batch_shapes
 from fnpar.step import TrainState
+
+_MOST_LISTED = 1 << 20  # Part of the stored position's meaning.
+_COMPUTED_AT_ONCE = 1 << 12
 
 
 class ShuffledFeed(Feed):
@@ -36,7 +40,9 @@ class ShuffledFeed(Feed):
         self.shapes = batch_shapes(rows, size)
         self._left = self.last - position.step
         seed = np.asarray(state.seed).tolist()
-        order = shuffled_batches(examples, size, seed=seed, position=position.in_data)
+        order = shuffled_batches(
+            examples, size, seed=seed, position=position.in_data, listed=position.listed
+        )
         self._batches = read_batches(rows, itertools.islice(order, self._left), state.mesh)
 
     def more(self) -> bool:
@@ -51,25 +57,57 @@ class ShuffledFeed(Feed):
 
 
 def shuffled_batches(
-    examples: int, batch_size: int, *, seed: Sequence[int], position: int = 0
+    examples: int, batch_size: int, *, seed: Sequence[int], position: int = 0, listed: bool = False
 ) -> Iterator[np.ndarray]:
     """Endless batches of example indices, starting after the first `position` of the stream.
 
     The stream depends on `examples` and `seed` alone, so it is the same for any devices and any
-    batch size. A batch may straddle two epochs; no example is dropped.
+    batch size. A batch may straddle two epochs; no example is dropped. The order of many examples
+    is computed as it is needed, unless it is to be `listed` like that of a few.
     """
-    epoch, offset = divmod(position, examples)
-    left = _permutation(examples, seed, epoch)[offset:]
+    runs, left = _runs(examples, seed, position, listed), np.zeros(0, np.int64)
     while True:
-        if (more := -((len(left) - batch_size) // examples)) > 0:
-            epochs = range(epoch + 1, epoch + more + 1)
-            left = np.concatenate([left, *(_permutation(examples, seed, x) for x in epochs)])
-            epoch += more
+        parts, count = [left], len(left)
+        while count < batch_size:
+            parts.append(next(runs))
+            count += len(parts[-1])
+        left = np.concatenate(parts) if len(parts) > 1 else left
         yield left[:batch_size]
         left = left[batch_size:]
 
 
-def _permutation(examples: int, seed: Sequence[int], epoch: int) -> np.ndarray:
-    # NumPy promises the legacy generator's stream for ever, but not Generator's: a run must
-    # resume with the same order after an upgrade.
-    return np.random.RandomState([*seed, epoch]).permutation(examples)
+def _runs(examples: int, seed: Sequence[int], position: int, listed: bool) -> Iterator[np.ndarray]:
+    """The stream, in runs of any length."""
+    first, offset = divmod(position, examples)
+    for epoch in itertools.count(first):
+        # NumPy promises the legacy generator's stream for ever, but not Generator's: a run must
+        # resume with the same order after an upgrade.
+        random = np.random.RandomState([*seed, epoch])
+        if listed or examples <= _MOST_LISTED:
+            yield random.permutation(examples)[offset:]
+        else:
+            keys = random.randint(2**63, size=6, dtype=np.uint64)
+            for start in range(offset, examples, _COMPUTED_AT_ONCE):
+                yield _permuted(
+                    np.arange(start, min(start + _COMPUTED_AT_ONCE, examples)), examples, keys
+                )
+        offset = 0
+
+
+def _permuted(places: np.ndarray, examples: int, keys: np.ndarray) -> np.ndarray:
+    """What a permutation of `range(examples)` has at `places`.
+
+    A Feistel network permutes the smallest square that holds the examples, with a round for each
+    key. A result that lies beyond them is permuted again, until it is among them.
+    """
+    side = math.isqrt(examples - 1) + 1
+    values, beyond = places.astype(np.uint64), np.arange(len(places))
+    while len(beyond):
+        row, column = np.divmod(values[beyond], side)
+        for key in keys:
+            mixed = (column + key) * 0x9E3779B97F4A7C15
+            mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9
+            row, column = column, (row + (mixed ^ mixed >> 27) % side) % side
+        values[beyond] = row * side + column
+        beyond = beyond[values[beyond] >= examples]
+    return values.astype(np.int64)

@@ -105,6 +105,17 @@ def test_shards_of_tokens_are_joined_and_those_held_out_are_not_trained_on():
         data.tokens(path="d", dtype="uint16")
 
 
+def test_one_changed_token_changes_the_digest_and_a_move_does_not():
+    def digests(folder):
+        texts = [data.text(path=folder, context=2, tokenizer=x) for x in (None, "tok")]
+        sets = [*texts, data.tokens(path=folder, context=2, dtype="uint8")]
+        return {x.train["inputs"].digest for x in sets}
+
+    write({"a/1": "some more text", "b/2": "some more text", "c/1": "some mere text"})
+    assert digests("a") == digests("b")
+    assert not digests("a") & digests("c")
+
+
 def read_all(path="d"):
     return spelt(stream(data.text, path, tokenizer="tok"))
 
