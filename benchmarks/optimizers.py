@@ -1,22 +1,25 @@
 """Trains two tiny problems with each of Optax's optimizers under each shape of strategy.
 
-    python -m benchmarks.optimizers [NAME ...]
+    python -m benchmarks.optimizers [NAME ...] [--replicas 8 ...] [--shapes adasum ...] [--rate 1]
 
 A cell holds the worst of three seeds for least squares, and for a ReLU classifier: the final loss
 on examples without noise, as a share of the first. So 1 is no progress. The first
 column is one replica's. Refusals are ignored, so as to show what they prevent, and marked with "!".
-`lbfgs` and `rprop` need exact gradients, so they fail here on one replica too.
+`lbfgs` and `rprop` need exact gradients, so they fail here on one replica too, and `acprop` and
+`simplified_ademamix` fail on the classifier. `--rate` scales each optimizer's updates.
 """
 
-import sys
-import warnings
+import argparse
+import contextlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fnpar import PerReplica, UsageError, strategies
+from fnpar import PerReplica, UsageError
+from fnpar.strategies import _refusals
 from tests.strategies.optimizers import OPTIMIZERS, SHAPES, TAKE_VALUE
 
 STEPS, BATCH, REPLICAS = 1200, 4, 8
@@ -64,37 +67,36 @@ def remaining_loss(strategy, replicas, takes_value, start, data, classify):
     return loss(params, TEST, 0.0, classify) / loss(start, TEST, 0.0, classify)
 
 
-def disguised(optimizer):
-    """The same optimizer, with a state that no strategy recognizes."""
-    structure = jax.tree.structure(optimizer.init(SEEDS[0][0]))
+def cell(strategy, replicas, takes_value):
+    def losses():
+        cases = [(*seed, classify) for classify in (False, True) for seed in SEEDS]
+        run = jax.jit(lambda *case: remaining_loss(strategy, replicas, takes_value, *case))
+        return "{:.2g} {:.2g}".format(*np.reshape([run(*case) for case in cases], (2, -1)).max(1))
 
-    def update(grads, state, params):
-        updates, state = optimizer.update(grads, structure.unflatten(state), params)
-        return updates, jax.tree.leaves(state)
-
-    return optax.GradientTransformation(lambda p: jax.tree.leaves(optimizer.init(p)), update)
-
-
-def cell(shape, optimizer, replicas, takes_value):
-    strategy, mark, start = shape(optimizer), "", SEEDS[0][0]
-    try:
-        strategy.check(strategy.init(start), start, replicas)
-    except UsageError:
-        strategy, mark = shape(disguised(optimizer)), "!"
-    run = jax.jit(lambda *case: remaining_loss(strategy, replicas, takes_value, *case))
-    found = [np.max([run(*seed, classify) for seed in SEEDS]) for classify in (False, True)]
-    return mark + "{:.2g} {:.2g}".format(*found)
+    with contextlib.suppress(UsageError):
+        return losses()
+    checks = {name: mock.DEFAULT for name in vars(_refusals) if name.startswith("require_")}
+    with mock.patch.multiple(_refusals, **checks):
+        return "!" + losses()
 
 
-def main(names):
-    warnings.filterwarnings("ignore", "The optimizer keeps a copy")
-    print("| | one replica |", " | ".join(SHAPES), "|\n" + "|---" * (len(SHAPES) + 2) + "|")
-    for name in names or OPTIMIZERS:
-        optimizer, takes_value = OPTIMIZERS[name](), name in TAKE_VALUE
-        cells = [cell(strategies.mean, optimizer, 1, takes_value)]
-        cells += [cell(shape, optimizer, REPLICAS, takes_value) for shape in SHAPES.values()]
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", default=list(OPTIMIZERS))
+    parser.add_argument("--replicas", nargs="+", type=int, default=[REPLICAS], choices=range(1, 9))
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES)
+    parser.add_argument("--rate", type=float, default=1.0)
+    args = parser.parse_args()
+    columns = [("mean", 1), *((shape, n) for shape in args.shapes for n in args.replicas)]
+    print("| |", " | ".join(f"{shape} on {n}" for shape, n in columns), "|")
+    print("|---" * (len(columns) + 1) + "|")
+    for name in args.names:
+        optimizer = OPTIMIZERS[name]()
+        if args.rate != 1:
+            optimizer = optax.chain(optimizer, optax.scale(args.rate))
+        cells = [cell(SHAPES[shape](optimizer), n, name in TAKE_VALUE) for shape, n in columns]
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

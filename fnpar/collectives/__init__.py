@@ -19,9 +19,18 @@ from fnpar.collectives._layers import Mask, count_layers, stacked_leaves
 from fnpar.collectives._leaves import require_floats, require_groups
 from fnpar.collectives._linear import all_gather, broadcast, mean, sum
 from fnpar.collectives._schedule import plan
-from fnpar.collectives._shards import axes_of
+from fnpar.collectives._shards import (
+    WHOLE_LEAVES,
+    Shard,
+    any_shard,
+    axes_of,
+    holding,
+    sum_over_shards,
+    typed_like,
+)
 from fnpar.collectives._slices import Reducer
 from fnpar.collectives._stacked import adasum_stacked
 from fnpar.collectives._traffic import Traffic, count_traffic, foreign_collectives
+from fnpar.collectives._varying import varying_axes
 
 __all__ = ["adasum", "adasum_stacked", "all_gather", "broadcast", "mean", "sum"]

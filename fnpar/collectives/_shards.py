@@ -2,16 +2,60 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from fnpar.collectives._axes import Axes
+from fnpar.collectives._varying import as_invariant, as_varying, varying_axes
 
 Leaves = list[jax.Array]
+Names = tuple[Hashable, ...]
+
+WHOLE_LEAVES = "fnpar_whole_leaves"
+"""In a traced program, marks what works on shards and yet gives the whole leaves' result."""
+
+_HELD = jax.make_user_context(default_value=())
+
+
+class Shard(NamedTuple):
+    """One device's part of a leaf that the caller's own `shard_map` has split."""
+
+    shape: tuple[int, ...]
+    split: Names
+    """The mesh axes along which the rest of the leaf lies."""
+    within_layers: Names
+    """Those that split another dimension than the leading one."""
+
+
+def holding(shards: tuple[Shard, ...]) -> contextlib.AbstractContextManager[None]:
+    """In this scope, collectives take a tree of these shapes for parts of larger leaves."""
+    return _HELD(shards)
+
+
+def any_shard(flags: jax.Array) -> jax.Array:
+    """Whether each flag is set here, or on a device that holds other parts of the leaves."""
+    names = _split_axes()
+    return lax.pmax(_varying(flags.astype(jnp.int32), names), names) > 0 if names else flags
+
+
+def sum_over_shards(values: Sequence[jax.Array]) -> Leaves:
+    """From a value for each leaf at hand to its sum over all parts of that leaf."""
+    if not _HELD.value:
+        return list(values)
+    pairs = zip(values, _HELD.value, strict=True)
+    return [lax.psum(_varying(x, own.split), own.split) if own.split else x for x, own in pairs]
+
+
+def typed_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`x`, typed as equal on all the shards on which `like` is. The caller vouches that it is."""
+    return as_invariant(x, tuple(n for n in _split_axes() if n not in varying_axes(like)))
 
 
 def axes_of(spec: PartitionSpec) -> tuple[Hashable, ...]:
@@ -26,6 +70,8 @@ def on_shards(function: Callable[..., Leaves], leaves: Leaves, axes: Axes, *whol
     describes are passed whole, for XLA to partition: the result is the same. `function`
     takes the leaves, the `Axes` and then `whole`, which every device of a replica gets in full.
     """
+    if _HELD.value:
+        return _on_held(function, leaves, axes, whole)
     if not leaves or [x.shape for x in leaves] != [shape for shape, _ in axes.leaves]:
         return function(leaves, dataclasses.replace(axes, leaves=()), *whole)
     specs = [spec for _, spec in axes.leaves]
@@ -39,15 +85,7 @@ def on_shards(function: Callable[..., Leaves], leaves: Leaves, axes: Axes, *whol
     split = [tuple(n for n in mesh.axis_names if n in axes_of(spec)) for spec in within]
 
     def on_device(shards: Leaves, whole: tuple[Any, ...]) -> Leaves:
-        results = list(shards)
-        for names in dict.fromkeys(split):
-            alike = [i for i, own in enumerate(split) if own == names]
-            marks = tuple(stacked[i] for i in alike) if axes.stacked else ()
-            inner = dataclasses.replace(axes, leaves=(), shards=names, stacked=marks)
-            combined = function([shards[i] for i in alike], inner, *whole)
-            for i, result in zip(alike, combined, strict=True):
-                results[i] = result
-        return results
+        return _by_split(function, shards, split, axes, whole)
 
     others = set(mesh.axis_names) - set(mesh.manual_axes)
     return jax.shard_map(
@@ -57,3 +95,48 @@ def on_shards(function: Callable[..., Leaves], leaves: Leaves, axes: Axes, *whol
         axis_names=others,
         check_vma=False,
     )(leaves, whole)
+
+
+def _on_held(
+    function: Callable[..., Leaves], leaves: Leaves, axes: Axes, whole: tuple[Any, ...]
+) -> Leaves:
+    """Other leaves count as split in every way: Adasum is the same if it sees a leaf twice."""
+    split = [_split_axes()] * len(leaves)
+    if [x.shape for x in leaves] == [own.shape for own in _HELD.value]:
+        pairs = zip(_HELD.value, axes.stacked or (False,) * len(leaves), strict=True)
+        split = [own.within_layers if mark else own.split for own, mark in pairs]
+
+    def typed(shards: Leaves, axes: Axes, *whole: Any) -> Leaves:
+        # What travels together must have one type.
+        names = (*axes.shards, *sorted({n for x in shards for n in varying_axes(x)}, key=str))
+        with jax.named_scope(WHOLE_LEAVES):
+            given = [_varying(x, tuple(dict.fromkeys(names))) for x in shards]
+            return list(map(typed_like, function(given, axes, *whole), shards))
+
+    return _by_split(typed, leaves, split, axes, whole)
+
+
+def _by_split(
+    function: Callable[..., Leaves],
+    shards: Leaves,
+    split: Sequence[Names],
+    axes: Axes,
+    whole: tuple[Any, ...],
+) -> Leaves:
+    results = list(shards)
+    for names in dict.fromkeys(split):
+        alike = [i for i, own in enumerate(split) if own == names]
+        marks = tuple(axes.stacked[i] for i in alike) if axes.stacked else ()
+        inner = dataclasses.replace(axes, leaves=(), shards=names, stacked=marks)
+        combined = function([shards[i] for i in alike], inner, *whole)
+        for i, result in zip(alike, combined, strict=True):
+            results[i] = result
+    return results
+
+
+def _split_axes() -> Names:
+    return tuple(dict.fromkeys(name for own in _HELD.value for name in own.split))
+
+
+def _varying(x: jax.Array, names: Names) -> jax.Array:
+    return as_varying(x, names) if names and varying_axes(lax.axis_index(names[0])) else x

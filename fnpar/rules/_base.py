@@ -82,6 +82,11 @@ def all_weights(weight: Any, axes: Axes) -> jax.Array:
     return axes.all_rows(jnp.asarray(weight, jnp.float32))[:, 0]
 
 
+def mean_of_rows(rows: jax.Array) -> jax.Array:
+    """The mean along the leading axis, which leaves equal rows as they are."""
+    return rows[0] + (rows - rows[0]).mean(0)
+
+
 def ratio(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a / b`, and 0 where there is nothing to divide by."""
     return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)

@@ -27,7 +27,7 @@ from fnpar.collectives import (
     stacked_leaves,
 )
 from fnpar.kernels import KernelChoice
-from fnpar.rules._base import Rule, all_weights, ratio, scaled
+from fnpar.rules._base import Rule, all_weights, mean_of_rows, ratio, scaled
 
 Reduction = Literal["mean", "adasum"]
 Leaves = list[jax.Array]
@@ -107,7 +107,7 @@ class Compressor(abc.ABC):
     def resize(self, state: Any, replicas: int) -> Any:
         """Every new replica starts from the mean of the old ones, which keeps the residual."""
         return map_per_replica(
-            lambda x: jnp.broadcast_to(x.mean(0), (replicas, *x.shape[1:])), state
+            lambda x: jnp.broadcast_to(mean_of_rows(x), (replicas, *x.shape[1:])), state
         )
 
     def reduce(self, leaves: Leaves, axes: Axes, counts: Counts) -> Leaves:

@@ -15,7 +15,7 @@ from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, by_marker, is_per_replica, map_per_replica
 from fnpar.collectives import Axes, AxisName, from_wire, naming, require_groups, to_wire
-from fnpar.rules._base import Rule, require_rule
+from fnpar.rules._base import Rule, mean_of_rows, require_rule
 
 _GROUP, _MEMBER = "fnpar_group", "fnpar_member"
 
@@ -119,7 +119,7 @@ class _TwoLevel:
 
         def repeat(x: jax.Array) -> jax.Array:
             grid = x.reshape(-1, self.size, *x.shape[1:])
-            typical = grid.mean(0) if jnp.issubdtype(x.dtype, jnp.inexact) else grid[0]
+            typical = mean_of_rows(grid) if jnp.issubdtype(x.dtype, jnp.inexact) else grid[0]
             return jnp.concatenate([typical] * groups)
 
         def interleave(*positions: Any) -> Any:

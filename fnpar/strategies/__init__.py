@@ -12,6 +12,8 @@ from fnpar.strategies._base import (
     Update,
     all_finite,
     consensus,
+    distance,
+    offset,
     require_strategy,
     select,
 )
@@ -27,6 +29,7 @@ from fnpar.strategies._named import (
     power_sgd,
 )
 from fnpar.strategies._optax import distributed_optimizer, state_specs
+from fnpar.strategies._probes import copy_leaves, shifted
 from fnpar.strategies._synchronous import synchronous
 
 __all__ = [

@@ -16,6 +16,7 @@ from fnpar._trees import PyTree
 from fnpar.collectives import Axes, AxisName
 from fnpar.rules import ratio
 from fnpar.strategies import _refusals as refusals
+from fnpar.strategies._average import lengthened_iterates
 from fnpar.strategies._base import (
     Strategy,
     Update,
@@ -25,8 +26,8 @@ from fnpar.strategies._base import (
     select,
     squared_norm,
 )
-from fnpar.strategies._probes import within_bounds
-from fnpar.strategies._synchronous import SynchronousState, synchronous
+from fnpar.strategies._probes import TracedStep, find_bounds, find_copies, within_bounds
+from fnpar.strategies._synchronous import SynchronousState, build
 
 
 class Gain(NamedTuple):
@@ -85,22 +86,33 @@ def adascale(
         return combined, _advance(state, squares, weights, squared_norm(combined), smoothing)
 
     rule = dataclasses.replace(mean, name="adascale", init=init, combine=combine, by_slices=False)
-    plain = synchronous(optimizer, rule)
+
+    def shape(replicas: int) -> Strategy:
+        def lengthen(step: TracedStep, updates: PyTree, new: PyTree, by: Gain) -> tuple[Any, Any]:
+            bounds = find_bounds(step)
+            if replicas > 1:
+                copies = find_copies(as_optimizer(optimizer).init, step)
+                refusals.require_no_copies(step.state, copies, "AdaScale")
+                refusals.require_no_projection(bounds, "AdaScale")
+            scaled = jax.tree.map(lambda x: (x * by.gain).astype(x.dtype), updates)
+            new = lengthened_iterates(step.state, new, by.gain)
+            if clock == "gain":
+                new = _at_time(new, by.progress)
+            return within_bounds(bounds, scaled, step.params, updates), new
+
+        return build(optimizer, rule, lengthen)
+
+    plain = shape(1)
 
     def check(state: SynchronousState, params: PyTree, replicas: int) -> None:
         plain.check(state, params, replicas)
         refusals.require_fixed_rate(state, replicas, "AdaScale")
+        if clock == "gain":
+            refusals.require_one_clock(state.optimizer)
 
     def update(grads: PyTree, state: SynchronousState, params: PyTree, **others: Any) -> Update:
         check(state, grads, replicas := Axes.of(others["axis_name"]).size)
-        if replicas > 1:
-            refusals.warn_if_anchored(plain.init, params, "AdaScale")
-        updates, state, outcome = plain.update(grads, state, params, **others)
-        if clock == "gain":
-            state = state._replace(optimizer=_at_time(state.optimizer, state.rule.progress))
-        scaled = jax.tree.map(lambda x: (x * state.rule.gain).astype(x.dtype), updates)
-        bounded = within_bounds(as_optimizer(optimizer), scaled, params)
-        return select(outcome.applied, bounded, scaled), state, outcome
+        return shape(replicas).update(grads, state, params, **others)
 
     return dataclasses.replace(plain, update=update, check=check)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ class Average:
     init: Callable[[PyTree], PyTree]
 
     def is_kept(self, state: PyTree) -> bool:
-        return bool(_schedule_free(state))
+        return has_iterates(state)
 
     def params(self, state: PyTree, params: PyTree) -> PyTree:
         """The evaluation weights that belong to the training weights `params`."""
@@ -33,22 +34,45 @@ class Average:
         (shift,) = transpose(list(map(_shift, _schedule_free(state), seen)))
         return jax.tree.map(lambda y, dy: y + dy.conj(), params, shift)
 
-    def restart(self, state: PyTree, params: PyTree) -> PyTree:
-        """The state in which `params` are both the training and the evaluation weights."""
-        iterates = iter(self._iterates(params))
+    def restart(self, state: PyTree, params: PyTree, changed: PyTree = True) -> PyTree:
+        """The state in which `params` are both the training and the evaluation weights.
 
-        def one(node: Any) -> Any:
-            if not _is_schedule_free(node):
-                return node
-            z = jax.tree.map(
-                lambda z, y: jnp.zeros_like(z) + y.astype(z.dtype), node.z, next(iterates)
-            )
-            return node._replace(z=z)
+        `changed` is a prefix of `params` whose booleans say which leaves this is to hold for.
+        """
+        marks = jax.tree.map(_marked, params, jax.tree.broadcast(changed, params))
+        iterates = zip(self._iterates(params), self._iterates(marks), strict=True)
 
-        return jax.tree.map(one, state, is_leaf=_is_schedule_free)
+        def restarted(z: jax.Array, y: jax.Array, mark: jax.Array) -> jax.Array:
+            return jnp.where(mark != 0, y.astype(z.dtype), z)
+
+        return map_iterates(lambda z: jax.tree.map(restarted, z, *next(iterates)), state)
 
     def _iterates(self, params: PyTree) -> list[PyTree]:
         return [node.z for node in _schedule_free(self.init(params))]
+
+
+def has_iterates(state: PyTree) -> bool:
+    return bool(_schedule_free(state))
+
+
+def map_iterates(function: Callable[..., PyTree], state: PyTree, *others: PyTree) -> PyTree:
+    """Applies `function` to each `z` in an optimizer's state, and in other such states."""
+
+    def one(node: Any, *others: Any) -> Any:
+        if not _is_schedule_free(node):
+            return node
+        return node._replace(z=function(node.z, *(other.z for other in others)))
+
+    return jax.tree.map(one, state, *others, is_leaf=_is_schedule_free)
+
+
+def lengthened_iterates(old: PyTree, new: PyTree, gain: jax.Array) -> PyTree:
+    """The state `new` for a step that is `gain` times as long, or its average would take that."""
+
+    def one(new: jax.Array, old: jax.Array) -> jax.Array:
+        return (new + (gain - 1) * (new - old)).astype(new.dtype)
+
+    return map_iterates(functools.partial(jax.tree.map, one), new, old)
 
 
 def _shift(state: Any, training: PyTree) -> PyTree:
@@ -64,6 +88,11 @@ def _shift(state: Any, training: PyTree) -> PyTree:
         return parts.sum(tuple(range(factors.ndim))).conj().astype(y.dtype)
 
     return jax.tree.map(one, training, state.z)
+
+
+def _marked(x: jax.Array, mark: bool) -> jax.Array:
+    """A wrapper may keep the two parts of a complex number apart."""
+    return jnp.full_like(x, mark * (1 + 1j if jnp.iscomplexobj(x) else 1))
 
 
 def _is_schedule_free(node: Any) -> bool:

@@ -14,7 +14,7 @@ import optax
 from fnpar import collectives, rules
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten, named_leaves
-from fnpar.collectives import Axes, AxisName
+from fnpar.collectives import Axes, AxisName, any_shard, sum_over_shards, typed_like
 from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule, all_weights, inherit
 from fnpar.strategies._average import Average
@@ -192,37 +192,30 @@ def all_finite(tree: PyTree) -> jax.Array:
 
 def squared_norm(tree: PyTree) -> jax.Array:
     wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in jax.tree.leaves(tree)]
-    return jnp.asarray(sum(jnp.sum(jnp.square(jnp.abs(x))) for x in wide), jnp.float32)
+    squares = sum_over_shards([jnp.sum(jnp.square(jnp.abs(x))) for x in wide])
+    return jnp.asarray(sum(squares), jnp.float32)
 
 
-def as_moments_see(grads: PyTree, optimizer_state: PyTree) -> PyTree:
-    """What must be finite for an optimizer's moments to stay so: the gradient's squared norm.
-
-    Reading the new moments themselves would add about a tenth to a step.
-    """
-    return squared_norm(grads) if any(map(jnp.ndim, jax.tree.leaves(optimizer_state))) else grads
-
-
-def is_faulty(tree: PyTree, weight: jax.Array | None) -> jax.Array:
+def is_faulty(is_finite: jax.Array, weight: jax.Array | None) -> jax.Array:
     """Whether this replica has a say and something unusable to say."""
     if weight is None:
-        return ~all_finite(tree)
-    return (weight != 0) & ~(all_finite((tree, weight)) & (weight > 0))
+        return ~is_finite
+    return (weight != 0) & ~(is_finite & jnp.isfinite(weight) & (weight > 0))
 
 
 def poll(faulty: jax.Array, weight: jax.Array | None, axes: Axes) -> tuple[jax.Array, jax.Array]:
     """The first faulty replica or -1, and whether any replica has examples, in one exchange."""
     active = jnp.bool_(True) if weight is None else weight > 0
-    votes = axes.all_rows(jnp.stack([faulty, active]).astype(jnp.int32))
+    votes = axes.all_rows(jnp.stack([any_shard(faulty), active]).astype(jnp.int32))
     culprit = jnp.where(votes[:, 0].any(), votes[:, 0].argmax(), -1)
     return culprit.astype(jnp.int32), votes[:, 1].any()
 
 
 def judge(
-    culprit: jax.Array, active: jax.Array, combined: PyTree, weight: jax.Array | None
+    culprit: jax.Array, active: jax.Array, is_finite: jax.Array, weight: jax.Array | None
 ) -> Outcome:
-    """Skips an update if a replica was faulty or the combination overflowed."""
-    skip = (culprit >= 0) | ~all_finite(combined)
+    """Skips an update if a replica was faulty or what came of the combination is not finite."""
+    skip = (culprit >= 0) | any_shard(~is_finite)
     # Or XLA would work the verdict out again for every leaf that depends on it.
     skip, applied = jax.lax.optimization_barrier((skip, active & ~skip))
     count = skip.astype(jnp.int32)
@@ -243,16 +236,29 @@ def select(keep: Any, new: PyTree, old: PyTree) -> PyTree:
     return jax.tree.map(one, new, old)
 
 
+def same_on_shards(new: PyTree, old: PyTree) -> PyTree:
+    """Types a state's scalars as before. A count of bad steps cannot differ once all have voted."""
+    return jax.tree.map(lambda x, like: x if jnp.ndim(x) else typed_like(x, like), new, old)
+
+
 def zero_unless(keep: Any, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.where(keep, x, jnp.zeros_like(x)), tree)
 
 
 def consensus(tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:
-    """One value for all: floats' weighted mean, and the first active one's other arrays."""
+    """One value for all: floats' weighted mean, and the first active one's other arrays.
+
+    What is averaged is the distance from one replica's floats, so equal values keep their bits.
+    """
     leaves, structure = flatten(tree)
-    first = 0 if weight is None else (all_weights(weight, axes) > 0).argmax()
-    floats = axes.varying([x for x in leaves if _is_inexact(x)])
-    means = iter(rules.mean().combine(floats, (), axis_name=axes.name, weight=weight)[0])
+    first: Any = 0
+    heaviest: Any = 0
+    if weight is not None:
+        weights = all_weights(weight, axes)
+        first, heaviest = (weights > 0).argmax(), weights.argmax()
+    floats = [x for x in leaves if _is_inexact(x)]
+    origins = collectives.broadcast(floats, axes.name, root=heaviest)
+    means = iter(mean_around(origins, floats, weight, axes))
 
     def agree(x: Any) -> Any:
         if _is_inexact(x):
@@ -260,6 +266,26 @@ def consensus(tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:
         return collectives.broadcast(x, axes.name, root=first) if isinstance(x, jax.Array) else x
 
     return structure.unflatten(map(agree, leaves))
+
+
+def mean_around(origin: PyTree, tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:
+    """The weighted mean of `tree`. It is the shared `origin` exactly where no replica differs."""
+    distances = weighted_mean(jax.tree.map(distance, tree, origin), weight, axes)
+    return jax.tree.map(offset, origin, distances)
+
+
+def weighted_mean(tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:
+    return rules.mean().combine(axes.varying(tree), (), axis_name=axes.name, weight=weight)[0]
+
+
+def distance(x: jax.Array, origin: jax.Array) -> jax.Array:
+    """In at least float32; and 0 between equal infinities."""
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    return jnp.where(x == origin, 0, x.astype(wide) - origin.astype(wide))
+
+
+def offset(origin: jax.Array, distance: jax.Array) -> jax.Array:
+    return jnp.where(distance == 0, origin, (origin + distance).astype(origin.dtype))
 
 
 def _is_inexact(x: Any) -> bool:

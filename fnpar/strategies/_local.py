@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,14 +16,22 @@ from fnpar._checks import step_count
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree
 from fnpar.collectives import Axes, AxisName
-from fnpar.rules import Rule, inherit, ratio, require_rule
+from fnpar.rules import Rule, inherit, require_rule
 from fnpar.strategies import _base as base
 from fnpar.strategies import _refusals as refusals
 from fnpar.strategies._average import Average
 from fnpar.strategies._base import Exchange, Outcome, Progress, Strategy, Update
+from fnpar.strategies._finite import stays_finite
+from fnpar.strategies._noise import with_own_noise
 from fnpar.strategies._period import Clock, Period
-from fnpar.strategies._probes import within_bounds
-from fnpar.strategies._schedules import but_for_schedules, cleared
+from fnpar.strategies._probes import (
+    TracedStep,
+    find_bounds,
+    without_arguments,
+)
+from fnpar.strategies._resizing import common_move, pooled_optimizers
+from fnpar.strategies._schedules import but_for_schedules
+from fnpar.strategies._upkeep import Upkeep
 
 
 class Pending(NamedTuple):
@@ -118,13 +127,11 @@ class _Local:
 
     def check(self, state: LocalState, params: PyTree, replicas: int) -> None:
         refusals.require_usable(state, params)
-        if self._adds_up(replicas):
-            refusals.require_fixed_rate(state.optimizer, replicas, "Adasum")
-        if replicas > 1 and any(
-            jnp.issubdtype(x.dtype, jnp.inexact) for x in jax.tree.leaves(state.outer)
-        ):
-            refusals.require_no_runaway(state.optimizer)
-        if replicas > 1 and self.reset_optimizer:
+        if method := self._adds_up(replicas):
+            refusals.require_fixed_rate(state.optimizer, replicas, method)
+        if _has_momentum(state):
+            refusals.require_no_runaway(state.optimizer, is_reset=self.reset_optimizer)
+        if self.reset_optimizer:
             refusals.require_resettable(state.optimizer)
 
     def every_step(
@@ -139,11 +146,13 @@ class _Local:
     ) -> Update:
         axes = Axes.of(axis_name)
         weight = self._check_inputs(grads, state, params, weight, axes)
-        moved, optimizer, faulty = self._step(grads, state, params, weight, extra_args)
+        moved, optimizer, faulty, upkeep = self._step(
+            grads, state, params, weight, extra_args, axes
+        )
         culprit, active = base.poll(faulty, weight, axes)
         stepped = state._replace(optimizer=optimizer)
-        combined, updates, new = self._sync(moved, stepped, params, weight, axes)
-        outcome = base.judge(culprit, active, updates, weight)
+        combined, updates, new, is_finite = self._sync(moved, stepped, params, weight, axes, upkeep)
+        outcome = base.judge(culprit, active, is_finite, weight)
         outcome = outcome._replace(exchange=Exchange(moved, combined))
         state = base.select(outcome.applied, new, state)
         return base.zero_unless(outcome.applied, updates), state, outcome
@@ -167,7 +176,7 @@ class _Local:
         axes = Axes.of(axis_name)
         weight = self._check_inputs(grads, state, params, weight, axes)
         own = self.local_params(state, params)
-        moved, optimizer, faulty = self._step(grads, state, own, weight, extra_args)
+        moved, optimizer, faulty, upkeep = self._step(grads, state, own, weight, extra_args, axes)
         weight = jnp.float32(1) if weight is None else weight
         before, clock = state.pending.value, state.clock.tick()
         pending = before._replace(
@@ -196,7 +205,7 @@ class _Local:
                 loss = base.consensus(jnp.asarray(extra_args["value"], jnp.float32), weight, axes)
             ending = stepped._replace(clock=self.period.restart(clock, loss))
             combined, (updates, new, outcome) = self._end_period(
-                ending, state, params, faulty, axes
+                ending, state, params, faulty, axes, upkeep
             )
             return combined, (updates, new, outcome._replace(kept=outcome.applied & (weight > 0)))
 
@@ -209,7 +218,10 @@ class _Local:
     def synchronize(self, state: LocalState, params: PyTree, *, axis_name: AxisName) -> Update:
         assert state.clock is not None
         ending = state._replace(clock=self.period.restart(state.clock, None))
-        return self._end_period(ending, state, params, jnp.bool_(False), Axes.of(axis_name))[1]
+        axes, own = Axes.of(axis_name), self.local_params(state, params)
+        step = without_arguments(self.optimizer, own, state.optimizer.value, own)
+        upkeep = self._upkeep(step, axes.size)
+        return self._end_period(ending, state, params, jnp.bool_(False), axes, upkeep)[1]
 
     def local_params(self, state: LocalState, params: PyTree) -> PyTree:
         assert state.pending is not None
@@ -221,17 +233,16 @@ class _Local:
         return Progress(state.clock.phase, self.period.now(state.clock), state.pending.value.weight)
 
     def resize(self, state: LocalState, replicas: int) -> LocalState:
-        """Optimizers are inherited; mid-period, all go on from the mean of where the old were."""
-        resized = inherit(state._replace(rule=()), replicas)
+        """Optimizers are inherited; mid-period, all go on from where the old ones would meet."""
+        old = state.pending.value if state.pending else None
+        pooled = PerReplica(pooled_optimizers(state.optimizer.value, old.weight if old else None))
+        resized = inherit(state._replace(optimizer=pooled, rule=()), replicas)
         resized = resized._replace(rule=self.rule.resize(state.rule, replicas))
-        if state.pending is None:
+        if old is None:
             return resized
-        old = state.pending.value
-        shares = ratio(old.weight, old.weight.sum())
         displacement = jax.tree.map(
-            lambda x: jnp.broadcast_to(
-                jnp.tensordot(shares, x, 1, precision="highest"), (replicas, *x.shape[1:])
-            ).astype(x.dtype),
+            lambda x, like: jnp.broadcast_to(x, (replicas, *x.shape)).astype(like.dtype),
+            common_move(old.displacement, old.weight, self.rule, replicas),
             old.displacement,
         )
         none = jnp.zeros(replicas, jnp.int32)
@@ -241,17 +252,16 @@ class _Local:
         )
         return resized._replace(pending=PerReplica(pending))
 
-    def _adds_up(self, replicas: int) -> bool:
-        """Whether Adasum, plain or within another rule, combines the moves."""
-        return "adasum" in self.rule.name and replicas > (self.rule.adasum_group or 1)
+    def _adds_up(self, replicas: int) -> str | None:
+        """The method, if the rule makes a longer move of the replicas' than their mean."""
+        if "adasum" in self.rule.name and replicas > (self.rule.adasum_group or 1):
+            return "Adasum"
+        return "rules.sum" if self.rule.name == "sum" and replicas > 1 else None
 
     def _check_inputs(
         self, grads: PyTree, state: LocalState, params: PyTree, weight: Any, axes: Axes
     ) -> jax.Array | None:
         self.check(state, grads, axes.size)
-        if (adds_up := self._adds_up(axes.size)) or (self.reset_optimizer and axes.size > 1):
-            cause = "Adasum" if adds_up else "reset_optimizer=True"
-            refusals.warn_if_anchored(self.optimizer.init, params, cause)
         return base.check_inputs(grads, params, weight, axes)
 
     def _step(
@@ -261,43 +271,73 @@ class _Local:
         params: PyTree,
         weight: jax.Array | None,
         extra_args: dict[str, Any],
-    ) -> tuple[PyTree, PerReplica[PyTree], jax.Array]:
-        """Steps this replica's optimizer: the move, its new state, and whether it is faulty."""
+        axes: Axes,
+    ) -> tuple[PyTree, PerReplica[PyTree], jax.Array, Upkeep]:
+        """Steps this replica's optimizer: the move, its state, whether it is faulty, its upkeep."""
         old = state.optimizer.value
+        update = with_own_noise(functools.partial(self.optimizer.update, **extra_args), axes)
         with jax.named_scope("fnpar/optimizer"):
-            moved, new = self.optimizer.update(grads, old, params, **extra_args)
-        faulty = base.is_faulty((base.as_moments_see(grads, old), moved, extra_args), weight)
+            step = TracedStep(update, grads, old, params)
+            moved, new = step.run(grads, old, params)
+        is_finite = stays_finite(grads, moved, old, new) & base.all_finite(extra_args)
         if weight is not None:
             moved, new = (
                 base.zero_unless(weight > 0, moved),
                 but_for_schedules(weight > 0, new, old),
             )
-        return moved, PerReplica(new), faulty
+        upkeep = self._upkeep(step, axes.size)
+        self._refuse(upkeep, step, state.outer, axes.size)
+        return moved, PerReplica(new), base.is_faulty(is_finite, weight), upkeep
+
+    def _refuse(self, upkeep: Upkeep, step: TracedStep, outer_state: PyTree, replicas: int) -> None:
+        """What only the optimizer's traced step shows. A sync alone refuses nothing."""
+        outer, method = self.outer(replicas), self._adds_up(replicas)
+        if upkeep.bounds.projects and (method or outer):
+            last = outer and without_arguments(outer, step.params, outer_state, step.params)
+            if not (last and find_bounds(last).projects):
+                refusals.require_no_projection(upkeep.bounds, method or "the outer optimizer")
+        if self.reset_optimizer:
+            refusals.require_no_acprop(step)
+        if cause := method or (self.reset_optimizer and "reset_optimizer=True"):
+            refusals.require_no_copies(step.state, upkeep.anchors, cause)
+
+    def _upkeep(self, step: TracedStep | None, replicas: int) -> Upkeep:
+        is_plain = replicas == 1 and not self.outer(replicas)
+        options = {"resets": self.reset_optimizer, "every_step": self.period.longest == 1}
+        return Upkeep.of(self.optimizer.init, None if is_plain else step, **options)
 
     def _sync(
-        self, moved: PyTree, state: LocalState, params: PyTree, weight: jax.Array | None, axes: Axes
-    ) -> tuple[PyTree, PyTree, LocalState]:
-        """The rule's result, the updates that the outer optimizer makes of it, and the state."""
+        self,
+        moved: PyTree,
+        state: LocalState,
+        params: PyTree,
+        weight: jax.Array | None,
+        axes: Axes,
+        upkeep: Upkeep,
+    ) -> tuple[PyTree, PyTree, LocalState, jax.Array]:
+        """The rule's result, the updates that come of it, the state, and whether all are finite."""
         with jax.named_scope("fnpar/combine"):
             combined, rule = self.rule.combine(
                 axes.varying(moved), state.rule, axis_name=axes.name, weight=weight
             )
-        updates, state = combined, state._replace(rule=rule)
+        updates, state, is_finite = combined, state._replace(rule=rule), base.all_finite(combined)
         if outer := self.outer(axes.size):
             with jax.named_scope("fnpar/outer_optimizer"):
                 gradient = jax.tree.map(jnp.negative, combined)
                 updates, outer_state = outer.update(gradient, state.outer, params)
+                is_finite = stays_finite(gradient, updates, state.outer, outer_state)
             state = state._replace(outer=outer_state)
-        updates = within_bounds(self.optimizer, updates, params)
-        if self.reset_optimizer:
-            # Some optimizers remember where they start, and would go back there.
-            start = None if params is None else optax.apply_updates(params, updates)
-            fresh = PerReplica(self.optimizer.init(start))
-            state = state._replace(optimizer=cleared(state.optimizer, fresh))
-        return combined, updates, state
+        updates, optimizer = upkeep(updates, state.optimizer.value, params, moved, weight, axes)
+        return combined, updates, state._replace(optimizer=PerReplica(optimizer)), is_finite
 
     def _end_period(
-        self, stepped: LocalState, before: LocalState, params: PyTree, faulty: jax.Array, axes: Axes
+        self,
+        stepped: LocalState,
+        before: LocalState,
+        params: PyTree,
+        faulty: jax.Array,
+        axes: Axes,
+        upkeep: Upkeep,
     ) -> tuple[PyTree, Update]:
         """Syncs from `stepped`, and gives the rule's result beside the update.
 
@@ -307,10 +347,10 @@ class _Local:
         assert before.pending is not None
         pending = stepped.pending.value
         culprit, active = base.poll(faulty, pending.weight, axes)
-        combined, updates, new = self._sync(
-            pending.displacement, stepped, params, pending.weight, axes
+        combined, updates, new, is_finite = self._sync(
+            pending.displacement, stepped, params, pending.weight, axes, upkeep
         )
-        outcome = base.judge(culprit, active, updates, pending.weight)
+        outcome = base.judge(culprit, active, is_finite, pending.weight)
         fresh = _nothing_pending(params)
         combined, updates = (
             base.select(outcome.applied, x, fresh.value.displacement) for x in (combined, updates)
@@ -333,6 +373,10 @@ class _Local:
             before._replace(pending=PerReplica(reported)),
         )
         return combined, (updates, state, _as_arrays(outcome))
+
+
+def _has_momentum(state: LocalState) -> bool:
+    return any(jnp.issubdtype(x.dtype, jnp.inexact) for x in jax.tree.leaves(state.outer))
 
 
 def _nothing_pending(params: PyTree) -> PerReplica[Pending]:

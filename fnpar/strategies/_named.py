@@ -181,8 +181,8 @@ def bmuf(
     Args:
         block_momentum: By default `1 - 1 / N`.
         reset_optimizer: Whether each sync clears the local optimizers' state, except for schedules,
-            Optax's noise and gradients that are being accumulated. Pass False if the optimizer
-            reads its schedule off a count of its own, as `optax.contrib.momo` does.
+            noise, gradients that are being accumulated and a schedule-free optimizer's average.
+            `madgrad` and `momo_adam`, whose sums depend on their schedule, are left as they are.
         rule: What combines the displacements, in place of the mean.
     """
     if form not in ("paper", "cntk"):

@@ -11,18 +11,19 @@ from jax.sharding import PartitionSpec
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, by_marker, is_per_replica, map_per_replica
-from fnpar.collectives import Axes, AxisName, is_bound
-from fnpar.strategies._base import Strategy, require_strategy
+from fnpar.collectives import Axes, AxisName, holding, is_bound
+from fnpar.strategies import _split as split
+from fnpar.strategies._base import Strategy, require_strategy, same_on_shards
 
 
 class DistributedState(NamedTuple):
     strategy: PyTree
     skipped: jax.Array
-    """Updates that were zeroed because some replica's gradient was not finite."""
+    """Updates that were zeroed because a gradient, or what came of it, was not finite."""
 
 
 def distributed_optimizer(
-    strategy: Strategy, axis_name: AxisName
+    strategy: Strategy, axis_name: AxisName, *, param_specs: PyTree = None
 ) -> optax.GradientTransformationExtraArgs:
     """An optimizer that takes each replica's own gradients and gives all the same updates.
 
@@ -38,6 +39,13 @@ def distributed_optimizer(
     >>> step = lambda grads: tx.update(grads, tx.init(grads))[0]
     >>> jax.vmap(step, axis_name="i")(jnp.eye(2)).tolist()
     [[-1.0, -1.0], [-1.0, -1.0]]
+
+    Args:
+        param_specs: How the `shard_map` splits the parameters over its other axes: a prefix of
+            their tree, of `PartitionSpec`s. Split leaves get the whole leaves' result, and are
+            skipped together. Devices along an axis that no spec names have nothing to do with each
+            other, so `PartitionSpec()` suits separate models. By default a leaf counts as split
+            over every other axis along which it may vary.
     """
     require_strategy(strategy)
     if strategy.period > 1:
@@ -71,23 +79,39 @@ def distributed_optimizer(
         updates: PyTree, state: DistributedState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, DistributedState]:
         own = map_per_replica(inside, state.strategy)
-        updates, own, outcome = strategy.update(
-            updates, own, params, axis_name=axis_name, **extra_args
-        )
-        return updates, DistributedState(outside(own), state.skipped + outcome.skipped)
+        axes = Axes.of(axis_name)
+
+        @jax.jit  # So that it is traced once, though it may be examined before it runs.
+        def step(grads: PyTree, params: PyTree) -> tuple[PyTree, PyTree, Any]:
+            updates, new, outcome = strategy.update(
+                grads, own, params, axis_name=axis_name, **extra_args
+            )
+            return updates, same_on_shards(new, own), outcome.skipped
+
+        shards, stated = split.shards_of(updates, param_specs, axes), param_specs is not None
+        with holding(shards):
+            split.require_whole_result(strategy, step, updates, params, shards, axes, stated=stated)
+            updates, new, skipped = step(updates, params)
+        return updates, DistributedState(outside(new), state.skipped + skipped)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def state_specs(state: PyTree, axis_name: AxisName) -> PyTree:
+def state_specs(state: PyTree, axis_name: AxisName, *, param_specs: PyTree = None) -> PyTree:
     """`PartitionSpec`s for a tree that holds the state of a `distributed_optimizer`, or its shapes.
 
-    What differs between replicas is sharded over `axis_name`, and the rest is replicated:
+    What differs between replicas is sharded over `axis_name`, and the rest is replicated.
+    With the optimizer's `param_specs`, what belongs to a parameter is also split like it.
 
         specs = fnpar.state_specs(jax.eval_shape(tx.init, params), "data")
         state = jax.shard_map(tx.init, mesh=mesh, in_specs=P(), out_specs=specs)(params)
     """
     prefix = by_marker(state, per_replica=PartitionSpec(axis_name), shared=PartitionSpec())
-    return jax.tree.map(
+    specs = jax.tree.map(
         lambda node, spec: jax.tree.map(lambda _: spec, node), state, prefix, is_leaf=is_per_replica
     )
+
+    def follow(path: tuple[Any, ...], leaf: Any, spec: PartitionSpec) -> PartitionSpec:
+        return PartitionSpec(*spec, *split.spec_in_state(path, leaf.ndim - len(spec), param_specs))
+
+    return specs if param_specs is None else jax.tree.map_with_path(follow, state, specs)

@@ -18,6 +18,8 @@ from fnpar.strategies import _base as base
 from fnpar.strategies import _refusals as refusals
 from fnpar.strategies._average import Average
 from fnpar.strategies._base import Exchange, Strategy, Update
+from fnpar.strategies._finite import stays_finite
+from fnpar.strategies._probes import TracedStep
 
 
 class SynchronousState(NamedTuple):
@@ -25,16 +27,24 @@ class SynchronousState(NamedTuple):
     rule: PyTree
 
 
+Adjust = Callable[[TracedStep, PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
+"""`(step, updates, optimizer's state, rule's state)` gives the updates and state that count."""
+
+
 def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy:
     """Combines the replicas' gradients by `rule`, and gives the result to one shared optimizer.
 
-    Extra arguments for the optimizer are averaged first, or its copies would drift apart. A loss
-    given as `value_fn` or `obj_fn`, for a line search or Sophia, becomes the mean of all replicas'.
+    Extra arguments for the optimizer are averaged first, or its copies would drift apart. A
+    `value_fn`, `obj_fn` or `grad_fn`, for a line search, Sophia or SAM, becomes the replicas' mean.
 
     >>> import optax, fnpar
     >>> fnpar.strategies.synchronous(optax.sgd(0.1), fnpar.rules.adasum())
     <Strategy synchronous(adasum)>
     """
+    return build(optimizer, rule, lambda step, updates, state, _: (updates, state))
+
+
+def build(optimizer: optax.GradientTransformation, rule: Rule, adjust: Adjust) -> Strategy:
     shared = base.as_optimizer(optimizer)
     require_rule(rule)
 
@@ -43,6 +53,7 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
 
     def check(state: SynchronousState, params: PyTree, replicas: int) -> None:
         refusals.require_usable(state, params)
+        refusals.require_one_momentum(state.optimizer, rule)
 
     def update(
         grads: PyTree,
@@ -57,33 +68,36 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
         check(state, grads, axes.size)
         weight = base.check_inputs(grads, params, weight, axes)
         # The exchange does not wait for the verdict, which needs the whole backward pass.
-        culprit, active = base.poll(base.is_faulty((grads, extra_args), weight), weight, axes)
+        faulty = base.is_faulty(base.all_finite((grads, extra_args)), weight)
+        culprit, active = base.poll(faulty, weight, axes)
         if weight is not None:
             grads = base.zero_unless(weight > 0, grads)
         with jax.named_scope("fnpar/combine"):
             mixed, rule_state = rule.combine(grads, state.rule, axis_name=axis_name, weight=weight)
-        outcome = base.judge(culprit, active, base.as_moments_see(mixed, state.optimizer), weight)
-        outcome = outcome._replace(exchange=Exchange(grads, mixed))
-        losses = {
-            name: _mean_loss(extra_args[name], extra_args, weight, axes)
-            for name in ("value_fn", "obj_fn")
-            if callable(extra_args.get(name))
-        }
-        extra_args = base.consensus(extra_args, weight, axes) | losses
+        extra_args = _shared_arguments(extra_args, weight, axes)
 
-        @jax.jit  # So that the optimizer is traced once.
-        def step(grads: PyTree, old: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        def plain(grads: PyTree, old: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
             updates, new = shared.update(grads, old, params, **extra_args)
-            return updates, base.select(True, new, old)
+            return updates, base.same_on_shards(base.select(True, new, old), old)
 
-        def skip(grads: PyTree, old: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
-            shapes, _ = jax.eval_shape(step, grads, old, params)
-            return jax.tree.map(lambda x, like: jnp.zeros_like(x, like.dtype), grads, shapes), old
+        def step() -> tuple[PyTree, PyTree]:
+            updates, new = traced.run(mixed, state.optimizer, params)
+            return adjust(traced, updates, new, rule_state)
 
-        # A branch updates the optimizer's state in place, where choosing afterwards would copy it.
+        def skip() -> tuple[PyTree, PyTree]:
+            return jax.tree.map(jnp.zeros_like, tried[0]), state.optimizer
+
         with jax.named_scope("fnpar/optimizer"):
-            updates, new = lax.cond(outcome.applied, step, skip, mixed, state.optimizer, params)
+            traced = TracedStep(plain, mixed, state.optimizer, params)
+            tried = step()
+            is_finite = stays_finite(mixed, tried[0], state.optimizer, tried[1])
+            outcome = base.judge(culprit, active, is_finite, weight)
+            if traced.is_cheap:  # The try is then never stored, and the branch works in place.
+                updates, new = lax.cond(outcome.applied, step, skip)
+            else:
+                updates, new = base.select(outcome.applied, tried, skip())
         rule_state = base.select(outcome.applied, rule_state, state.rule)
+        outcome = outcome._replace(exchange=Exchange(grads, mixed))
         return updates, SynchronousState(new, rule_state), outcome
 
     def resize(state: SynchronousState, replicas: int) -> SynchronousState:
@@ -101,6 +115,18 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
     )
 
 
+def _shared_arguments(own: dict[str, Any], weight: jax.Array | None, axes: Axes) -> dict[str, Any]:
+    shared = base.consensus(own, weight, axes)
+    for name in ("value_fn", "obj_fn"):
+        if callable(own.get(name)):
+            shared[name] = _mean_loss(own[name], own, weight, axes)
+    if callable(gradient := own.get("grad_fn")):
+        shared["grad_fn"] = lambda params, *args: base.weighted_mean(
+            gradient(axes.varying(params), *args), weight, axes
+        )
+    return shared
+
+
 def _mean_loss(
     loss: Callable[..., jax.Array], own_args: dict[str, Any], weight: jax.Array | None, axes: Axes
 ) -> Callable[..., jax.Array]:
@@ -112,12 +138,12 @@ def _mean_loss(
 
         @jax.custom_jvp
         def mean(params: PyTree) -> jax.Array:
-            return base.consensus(own(params), weight, axes)
+            return base.weighted_mean(own(params), weight, axes)
 
         @mean.defjvp
         def derivative(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Any, Any]:
             found = jax.value_and_grad(own)(*axes.varying(primals))
-            value, grads = base.consensus(found, weight, axes)
+            value, grads = base.weighted_mean(found, weight, axes)
             change = optax.tree.vdot(optax.tree.conj(grads), *tangents)
             return value, change.real.astype(value.dtype)
 

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
@@ -51,10 +50,16 @@ def test_one_over_all_replicas_passes_through_transformations(mean):
     assert len(traced) == 1
 
 
-def test_parameters_that_the_optimizer_has_ruined_are_neither_saved_nor_returned(tmp_path):
-    strategy = fnpar.strategies.mean(optax.sgd(lambda count: 0.01 * jnp.sqrt(2.0 - count)))
+def test_parameters_that_a_step_has_ruined_are_neither_saved_nor_returned(tmp_path):
+    @fnpar.parallelize
+    def step(state, batch):
+        state, metrics = toy.replica_step(state, batch)
+        params = jax.tree.map(lambda x: x * jnp.sqrt(3.0 - state.step), state.params)
+        return state.replace(params=params), metrics
+
+    options = {"batch_size_per_replica": 2, "checkpoint_every": 2, "directory": tmp_path}
     with pytest.raises(fnpar.UsageError, match=r"At step 4, the parameter \['w'\] is not finite"):
-        toy.fit(toy.new_state(strategy), steps=9, checkpoint_every=2, directory=tmp_path)
+        fnpar.fit(step, toy.new_state(), toy.DATA, steps=9, progress=False, **options)
     assert toy.saved_steps(tmp_path) == [2]
 
 

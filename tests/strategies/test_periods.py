@@ -209,7 +209,7 @@ def test_the_reset_of_bmuf_rewinds_neither_a_decay_schedule_nor_noise():
     decay = optax.add_decayed_weights(lambda count: jnp.where(count >= 2, 0.5, 0))
     optimizer = optax.chain(decay, optax.add_noise(0.01, 0.5, key=0), optax.sgd(1.0))
     expected, params = optimizer.init(jnp.ones(3)), jnp.ones(3)
-    state = create(strategies.bmuf(optimizer, 2, block_momentum=0), params=params)
+    state = create(strategies.bmuf(optimizer, 2, block_momentum=0), 1, 1, params)
     step = fnpar.parallelize(lambda state, _: (state.apply_gradients(jnp.zeros(3)), {}))
     for _ in range(4):
         state, _ = step(state, None)

@@ -31,7 +31,7 @@ def trained(state, steps=5, **more):
 
 
 def by_hand(period, replicas, steps=5):
-    """Both sets of weights, as means over plain Optax runs that average every `period` steps."""
+    """Both sets of weights, as means over plain Optax runs that meet every `period` steps."""
     ys = [problem.initial_params()] * len(replicas)
     states, update = [FREE.init(y) for y in ys], jax.jit(FREE.update)
     for step in range(steps):
@@ -40,7 +40,8 @@ def by_hand(period, replicas, steps=5):
             updates, states[i] = update(grads, states[i], ys[i])
             ys[i] = optax.apply_updates(ys[i], updates)
         if (step + 1) % period == 0:
-            ys = [mean(ys)] * len(ys)
+            ys, z = [mean(ys)] * len(ys), mean([state.z for state in states])
+            states = [state._replace(z=z) for state in states]
     return mean(ys), mean(list(map(contrib.schedule_free_eval_params, states, ys)))
 
 
@@ -128,10 +129,33 @@ def test_replaced_weights_are_where_training_starts(shape):
     assert_same(replaced.for_evaluation().params, created.for_evaluation().params)
 
 
+def test_replicas_with_other_data_and_other_weights_are_evaluated_at_the_optimum():
+    targets, weights = np.float32([0, 10]), np.float32([9, 1])
+
+    @fnpar.parallelize
+    def step(state, batch):
+        return state.apply_gradients(state.params - batch[0], weight=batch[1][0]), {}
+
+    state = problem.create(strategies.local_sgd(FREE, 2), 1, 2, np.zeros(1, "f"))
+    for _ in range(100):
+        state, _ = step(state, (targets, weights))
+    np.testing.assert_allclose(state.for_evaluation().params, 1, atol=0.02)
+
+
 @pytest.mark.slow
-def test_a_reset_optimizer_starts_from_the_parameters_after_the_sync():
-    state = trained(problem.create(strategies.bmuf(FREE, 2)), 2)
-    assert_close(jax.tree.map(lambda z: z[0], state.strategy_state.optimizer.value.z), state.params)
+def test_under_adascale_the_average_of_one_iterate_is_that_iterate():
+    state = problem.create(strategies.adascale(FREE))
+    state, _ = problem.train_step(state, problem.batch_at(0))
+    assert state.strategy_state.rule.gain > 1.2
+    assert_close(state.for_evaluation().params, state.strategy_state.optimizer.z)
+
+
+@pytest.mark.slow
+def test_replacing_one_leaf_keeps_the_average_of_the_other():
+    state = trained(problem.create(strategies.mean(FREE)))
+    replaced = state.replace(params=state.params | {"b": np.zeros(3, "f")})
+    expected = state.for_evaluation().params | {"b": np.zeros(3)}
+    assert_close(replaced.for_evaluation().params, expected)
 
 
 @pytest.mark.slow

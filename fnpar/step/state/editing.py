@@ -10,14 +10,16 @@ import numpy as np
 
 from fnpar import insight as insights
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree
+from fnpar._trees import PerReplica, PyTree, flatten
 from fnpar.rules import inherit
 from fnpar.step import inputs
 from fnpar.step.layout import place
 from fnpar.step.precision import cast_floats
 from fnpar.step.state.fields import Fields, State
 from fnpar.step.state.model_state import for_each_replica, pooled
+from fnpar.step.state.updating import synchronized
 from fnpar.step.state.views import compiled
+from fnpar.strategies import copy_leaves, shifted
 
 
 def replaced(state: State, changes: dict[str, PyTree]) -> State:
@@ -30,15 +32,58 @@ def replaced(state: State, changes: dict[str, PyTree]) -> State:
         return dataclasses.replace(state, **changes)
     if state.precision and "params" in changes:
         changes["params"] = cast_floats(changes["params"], jnp.float32)
-    for name in changes:
-        changes[name] = inputs.unshared(changes[name], getattr(state, name))
+    changes = {name: inputs.unshared(new, getattr(state, name)) for name, new in changes.items()}
+    params = changes.pop("params", state.params)
     new = dataclasses.replace(state, **changes)
     if state.local_model_state and "model_state" in changes:
-        own = for_each_replica(new.model_state, state.layout.replicas)
-        new = dataclasses.replace(new, local_model_state=own)
-    if keeps_average(state) and _ids(new.params) != _ids(state.params):
-        return compiled(_restarted, new)
-    return new
+        own = for_each_replica(new.model_state, state.layout.replicas).value
+        if changed := _changed(new.model_state, state.model_state):
+            own = _mixed(changed, own, state.local_model_state.value)
+        new = dataclasses.replace(new, local_model_state=PerReplica(own))
+    return _with_params(new, params)
+
+
+def _with_params(state: State, params: PyTree) -> State:
+    changed = _changed(params, state.params)
+    arrays = jax.tree.leaves((state.params, state.strategy_state))
+    is_abstract = any(
+        isinstance(x, jax.ShapeDtypeStruct) for x in (*arrays, *jax.tree.leaves(params))
+    )
+    if not any(changed) or state.strategy_state is None or is_abstract:
+        return dataclasses.replace(state, params=params)
+    if state.strategy.progress:
+        phase = state.strategy.progress(state.strategy_state).phase
+        # Or the next sync would add the old moves to the new values.
+        if isinstance(phase, jax.core.Tracer) or phase > 0:
+            state = compiled(synchronized, state)
+            params = _mixed(changed, params, state.params)
+    new = dataclasses.replace(state, params=params)
+    if not copy_leaves(state.strategy.init, state.params):
+        return new
+    return compiled(_rebased, new, state.params, flatten(params)[1].unflatten(changed))
+
+
+def _changed(new: PyTree, old: PyTree) -> list[bool]:
+    """For each leaf, whether it is another array; nothing if the two trees differ in form."""
+    (leaves, structure), (olds, old_structure) = flatten(new), flatten(old)
+    if structure != old_structure or list(map(np.shape, leaves)) != list(map(np.shape, olds)):
+        return []
+    return [x is not y for x, y in zip(leaves, olds, strict=True)]
+
+
+def _mixed(changed: list[bool], new: PyTree, old: PyTree) -> PyTree:
+    leaves, structure = flatten(new)
+    triples = zip(changed, leaves, jax.tree.leaves(old), strict=True)
+    return structure.unflatten(x if is_new else y for is_new, x, y in triples)
+
+
+def _rebased(state: State, before: PyTree, changed: PyTree) -> State:
+    """An optimizer that remembers the parameters `before` would lead back to them."""
+    init, average = state.strategy.init, state.strategy.average
+    moved = shifted(init, state.strategy_state, copy_leaves(init, before), before, state.params)
+    if average:
+        moved = average.restart(moved, state.params, changed)
+    return dataclasses.replace(state, strategy_state=moved)
 
 
 def resized(state: State, replicas: int) -> State:
@@ -67,17 +112,9 @@ def keeps_average(state: Fields) -> bool:
     return bool(state.strategy.average and state.strategy.average.is_kept(state.strategy_state))
 
 
-def _ids(tree: PyTree) -> list[int]:
-    return list(map(id, jax.tree.leaves(tree)))
-
-
 def averaged(state: State) -> State:
-    assert state.strategy.average
-    params = state.strategy.average.params(state.strategy_state, state.params)
-    return _restarted(dataclasses.replace(state, params=params))
-
-
-def _restarted(state: State) -> State:
-    assert state.strategy.average
-    restarted = state.strategy.average.restart(state.strategy_state, state.params)
-    return dataclasses.replace(state, strategy_state=restarted)
+    average = state.strategy.average
+    assert average
+    params = average.params(state.strategy_state, state.params)
+    restarted = average.restart(state.strategy_state, params)
+    return dataclasses.replace(state, params=params, strategy_state=restarted)

@@ -11,7 +11,7 @@ from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica
 from fnpar.collectives import Axes
 from fnpar.rules import ratio
 from fnpar.step.layout import REPLICA_AXES
-from fnpar.strategies import Outcome, all_finite, consensus, select
+from fnpar.strategies import Outcome, all_finite, consensus, distance, offset, select
 
 
 def agreed(model_state: PyTree, synced: PyTree, outcome: Outcome) -> PyTree:
@@ -26,22 +26,23 @@ def agreed(model_state: PyTree, synced: PyTree, outcome: Outcome) -> PyTree:
     ]
     shared = consensus([nodes[i] for i in changed], outcome.weight, Axes.of(REPLICA_AXES))
     for i, value in zip(changed, shared, strict=True):
-        nodes[i] = select(outcome.applied & all_finite(value), value, olds[i])
+        is_sound = all_finite(_news(value, olds[i]))
+        nodes[i] = select(outcome.applied & is_sound, value, olds[i])
     return structure.unflatten(nodes)
 
 
 def pooled(copies: PerReplica[PyTree], weights: jax.Array) -> PerReplica[PyTree]:
     """The replicas' copies of the model state, each set to what a sync would agree on."""
-    active = weights > 0
+    weights = jnp.where(weights.any(), weights, 1)
 
     def pool(node: Any) -> Any:
         if is_per_replica(node):
             return node
-        value = node[active.argmax()]
-        if jnp.issubdtype(node.dtype, jnp.inexact):
-            shares = ratio(weights, weights.sum()).reshape(-1, *[1] * value.ndim)
-            mean = jnp.where(shares > 0, shares * node, 0).sum(0).astype(node.dtype)
-            value = jnp.where(active.any(), mean, value)
+        if not jnp.issubdtype(node.dtype, jnp.inexact):
+            return jnp.broadcast_to(node[(weights > 0).argmax()], node.shape)
+        origin = node[weights.argmax()]
+        shares = ratio(weights, weights.sum()).reshape(-1, *[1] * origin.ndim)
+        value = offset(origin, jnp.where(shares > 0, shares * distance(node, origin), 0).sum(0))
         return jnp.broadcast_to(value, node.shape)
 
     return PerReplica(jax.tree.map(pool, copies.value, is_leaf=is_per_replica))
@@ -54,3 +55,9 @@ def for_each_replica(tree: PyTree, replicas: int) -> PerReplica[PyTree]:
         return jnp.broadcast_to(node, (replicas, *jnp.shape(node)))
 
     return PerReplica(jax.tree.map(repeat, tree, is_leaf=is_per_replica))
+
+
+def _news(value: Any, old: Any) -> Any:
+    """Without the values that stay as they were, such as the infinities of a mask."""
+    is_float = jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
+    return jnp.where(value == old, 0, value) if is_float else ()

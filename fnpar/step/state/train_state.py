@@ -187,7 +187,10 @@ class TrainState(Fields):
     ) -> TrainState:
         """A state with other values for those that are given.
 
-        Outside a step, new `params` also become a schedule-free optimizer's evaluation weights.
+        Outside a step, all replicas go on from the new arrays, and leaves that you pass back as
+        they are keep their progress. For that, new `params` end an unfinished period with a sync;
+        to edit the weights that this gives, start from `synchronized()`. An optimizer's own copy of
+        the weights moves with them, and a schedule-free optimizer's average starts from them.
         """
         given = {"params": params, "model_state": model_state, "extras": extras}
         changes = {name: value for name, value in given.items() if value is not ...}
@@ -235,8 +238,9 @@ class TrainState(Fields):
     def resized(self, replicas: int) -> TrainState:
         """The state for another number of replicas.
 
-        Each new replica copies the optimizer of the nearest old one. Residuals, and the progress of
-        an unfinished period, are averaged. Of the insight, only the noise scale is kept.
+        Each new replica copies the optimizer of the nearest old one. Residuals and accumulated
+        gradients are averaged. In the middle of a period, all replicas go on from where the rule
+        would have combined the old ones. Of the insight, only the noise scale is kept.
         """
         self._require_outside("resized()")
         replicas = Layout.of(self.mesh, replicas).replicas

@@ -51,7 +51,7 @@ def stepped(
         (updates, strategy_state, outcome), seen = insights.observe(state.insight, step, update)
     else:
         (updates, strategy_state, outcome), seen = update(grads), None
-    new = _updated(state, updates, strategy_state, outcome, model_state)
+    new = _updated(state, updates, strategy_state, outcome, model_state, outcome)
     assert new.in_step
     return dataclasses.replace(
         new,
@@ -73,29 +73,38 @@ def _synchronize(state: State) -> tuple[State]:
         update = state.strategy.synchronize(
             state.strategy_state, last_synced(state)[0], axis_name=REPLICA_AXES
         )
-    return (leave(_updated(state, *update, state.model_state)),)
+    outcome = update[2]
+    # With no step to combine, the model state may still have been replaced since the last sync.
+    weight = None if outcome.weight is None else jnp.where(outcome.applied, outcome.weight, 1)
+    agreeing = Outcome(jnp.bool_(True), weight=weight)
+    return (leave(_updated(state, *update, state.model_state, agreeing)),)
 
 
 def _updated(
-    state: State, updates: PyTree, strategy_state: PyTree, outcome: Outcome, model_state: PyTree
+    state: State,
+    updates: PyTree,
+    strategy_state: PyTree,
+    outcome: Outcome,
+    model_state: PyTree,
+    agreeing: Outcome,
 ) -> State:
-    """One replica's view after the strategy has spoken."""
+    """One replica's view after the strategy has spoken. The model state follows `agreeing`."""
     assert state.in_step
     params, synced_model_state = last_synced(state)
     params = select(outcome.applied, optax.apply_updates(params, updates), params)
     model_state = select(outcome.kept, model_state, state.model_state)
 
     def agree() -> PyTree:
-        return agreed(model_state, synced_model_state, outcome)
+        return agreed(model_state, synced_model_state, agreeing)
 
     changes = {"strategy_state": strategy_state, "health": state.health.after(outcome)}
     if not state.strategy.local_params:
         return dataclasses.replace(state, params=params, model_state=agree(), **changes)
-    synced = lax.cond(outcome.applied, agree, lambda: synced_model_state)
+    synced = lax.cond(agreeing.applied, agree, lambda: synced_model_state)
     return dataclasses.replace(
         state,
         params=state.strategy.local_params(strategy_state, params),
-        model_state=select(outcome.applied, synced, model_state),
+        model_state=select(agreeing.applied, synced, model_state),
         in_step=state.in_step._replace(synced=(params, synced)),
         **changes,
     )

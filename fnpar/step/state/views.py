@@ -50,6 +50,6 @@ def each_replica(state: State, function: Callable[[State], Any]) -> Any:
     return map_replicas(lambda state, _, i: function(enter(state, i)), state.layout, state)
 
 
-def compiled(function: Callable[[State], State], state: State) -> State:
+def compiled(function: Callable[..., State], state: State, *args: Any) -> State:
     with state.layout.context():
-        return jax.jit(function, out_shardings=state.layout.shardings(state))(state)
+        return jax.jit(function, out_shardings=state.layout.shardings(state))(state, *args)
