@@ -5,7 +5,7 @@
 The frozen weights are `extras`: sharded over the mesh's "model" axis and checkpointed, but never
 exchanged, and without optimizer state. Only the adapters are `params`, so only their bytes travel
 between replicas. The frozen weights here are random; in earnest, restore trained ones into the same
-shardings with `Checkpointer.restore_params`.
+shardings with `Checkpointer.restore_params`. A run writes them once, however often it saves.
 """
 
 from typing import Any

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fnpar import collectives, data, experimental, models, rules, strategies, testing
     from fnpar._errors import Diverged, UsageError
     from fnpar._trees import PerReplica
-    from fnpar.checkpoints import Checkpointer
+    from fnpar.checkpoints import Checkpointer, warm_start
     from fnpar.cluster import init, should_stop
     from fnpar.exporting import export
     from fnpar.loop import (
@@ -64,6 +64,7 @@ __all__ = [
     "state_specs",
     "strategies",
     "testing",
+    "warm_start",
 ]
 
 _HOMES = {
@@ -89,6 +90,7 @@ _HOMES = {
     "parallelize": "step",
     "should_stop": "cluster",
     "state_specs": "strategies",
+    "warm_start": "checkpoints",
 }
 
 

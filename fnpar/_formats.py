@@ -2,7 +2,7 @@
 
 from fnpar._errors import UsageError
 
-CHECKPOINT = 1
+CHECKPOINT = 2
 POSITION = 2  # Where `fit` stands in its data, within a checkpoint's `extra`.
 RUN = 1  # A run's folder with its logs. config.toml and summary.json state it.
 DATA = 2  # data.json

@@ -5,27 +5,25 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import json
-import math
 import numbers
-import secrets
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 import jax
-import numpy as np
 from etils import epath
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.checkpoints import contents, loading, saving
-from fnpar.checkpoints.lock import FolderLock
-from fnpar.checkpoints.manifest import Manifest, Member
-from fnpar.checkpoints.retention import Retention
+from fnpar.checkpoints import contents, loading, manifest, paths, saving, sharing, trial, warm
+from fnpar.checkpoints.author import Author
+from fnpar.checkpoints.manifest import Manifest
+from fnpar.checkpoints.retention import Retention, Unset
 from fnpar.checkpoints.store import Store
 from fnpar.cluster import on_first_process, together, watchdog
 from fnpar.step import TrainState, is_state
+
+_THREE = Unset(3)
 
 
 class Checkpointer:
@@ -46,9 +44,13 @@ class Checkpointer:
     The first `restore` or `save` locks the folder against other runs until `close`. In a job of
     several processes, all of them make the same calls.
 
+    A run deletes only its own steps. One that it has kept for `keep_every` stays until you delete
+    it, and the best one until there is a better, even if the run resumes without these options.
+
     Args:
-        directory: A folder that all hosts share, or any other path that `etils.epath` takes.
-        keep_last: How many of the newest steps to keep. None keeps every step.
+        directory: A folder that all hosts share, or `gs://BUCKET/FOLDER`.
+        keep_last: How many of the newest steps to keep. None keeps every step. If it is not given,
+            a resumed run goes on with its earlier value.
         keep_every: Also keep the steps that are multiples of this.
         keep_best: Also keep the step with the best value of this metric, as given to `save`.
         best_mode: Whether the best value is the lowest or the highest.
@@ -58,17 +60,18 @@ class Checkpointer:
         self,
         directory: epath.PathLike,
         *,
-        keep_last: int | None = 3,
+        keep_last: int | None = _THREE,
         keep_every: int | None = None,
         keep_best: str | None = None,
         best_mode: Literal["min", "max"] = "min",
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, best_mode)
         self._store = Store(directory)
-        self._lock: FolderLock | None = None
+        self._author: Author | None = None
         self._pending: saving.Save | None = None
         self._saved: dict[int, list[int]] = {}  # The steps of this run, with each member's own.
-        self._rewound_to: int | None = None
+        self._watch = sharing.Watch()
+        self._shared_bytes = 0
         self._extra: Any = None
 
     def __enter__(self) -> Self:
@@ -93,9 +96,27 @@ class Checkpointer:
         return self._store.steps()
 
     def best_step(self) -> int | None:
-        """The saved step with the best value of the metric `keep_best`, if any has the metric."""
+        """The saved step with the best value of `keep_best`, or else the one kept as the best."""
         self.wait()
         return self._retention.best(self._store)
+
+    def check(self, state: PyTree = None) -> None:
+        """Proves that a save will work, or raises `OSError`. `fit` calls it before its first step.
+
+        Every process writes a little in the way of a real save, and must see what the others
+        wrote. Nothing of it stays in the folder.
+
+        Args:
+            state: If it is given, a checkpoint of its size must also fit on the disk.
+        """
+        self.wait()
+        with (
+            watchdog.excused("trying the checkpoints' folder"),
+            saving.explained(self._store, None),
+        ):
+            self._claim()
+            trial.try_saving(self._store)
+            on_first_process(lambda: trial.require_room(self._store, state, self._shared_bytes))
 
     def save(
         self, state: PyTree, *, extra: Any = None, metrics: Mapping[str, Any] | None = None
@@ -103,7 +124,8 @@ class Checkpointer:
         """Starts saving `state` at its step. Once this returns, the state may be donated.
 
         It first waits for the previous save, and raises that one's error if it failed. A step
-        that this run has already saved or restored is left as it is.
+        that this run has already saved or restored is left as it is. Large arrays that have not
+        changed, such as frozen weights, are not written again.
 
         Args:
             state: A `TrainState`, or a pytree of them, whose step is the highest of theirs.
@@ -117,7 +139,9 @@ class Checkpointer:
             return
         items = contents.split(contents.on_mesh(state))
         leaves = {name: item.leaves for name, item in items.items()}
-        about = Manifest(step, members, _as_json(extra), _as_numbers(metrics), leaves, files={})
+        about = Manifest(
+            step, members, manifest.as_json(extra), manifest.as_numbers(metrics), leaves, files={}
+        )
         if metrics and self._retention.keep_best not in (None, *metrics):
             _warn(
                 f"keep_best is {self._retention.keep_best!r}, which is not among the metrics that "
@@ -125,15 +149,24 @@ class Checkpointer:
             )
         self.wait()
         with watchdog.excused("saving a checkpoint"):
+            steady = self._watch.steady(items)
             with saving.explained(self._store, step):
-                lock = self._claim()
-                draft, channel = together(lambda: members, self._begin)
-            self._pending = saving.Save(
-                self._store, self._retention, lock, epath.Path(draft), channel, about, items
+                author = self._claim()
+                draft, channel, shared = together(lambda: step, lambda x: self._begin(x, steady))
+            plan = sharing.plan(step, steady, shared)
+            about = dataclasses.replace(
+                about,
+                files=author.files_of(shared),
+                parts=plan.shared | plan.new,
+                model=contents.model_digest(members, items["params"]),
             )
-        self._saved[step], self._rewound_to = counts, None
+            start = functools.partial(saving.Draft, paths.absolute(draft), items, plan)
+            self._pending = saving.Save(author, channel, about, start)
+        self._saved[step] = counts
 
-    def restore(self, state: PyTree, *, step: int | None = None, resize: bool = False) -> PyTree:
+    def restore(
+        self, state: PyTree, *, step: int | None = None, resize: bool = False, donate: bool = False
+    ) -> PyTree:
         """The newest sound step, with the types and shardings of `state`; in a new folder, `state`.
 
         A damaged step is passed over with a warning, and renamed to `damaged-<step>`. If there
@@ -145,38 +178,16 @@ class Checkpointer:
                 renamed to `superseded-<step>`.
             resize: Accept a checkpoint with another number of replicas, and have the strategy
                 carry its per-replica state over.
+            donate: Delete the arrays of `state`, so that the devices never hold two states. That
+                happens only once the whole step has been read, into the hosts' memory.
         """
-        _check_step(step)
-        wanted = {name: member.replicas for name, member in contents.train_states(state).items()}
-        template = contents.on_mesh(state)
-
-        def as_saved(saved: Manifest) -> PyTree:
-            contents.check_members(
-                saved, state, resize=resize, where=self._store.folder(saved.step)
-            )
-            counts = {member["name"]: member["replicas"] for member in saved.members}
-            return loading.with_replicas(template, counts, lambda s, n: s.abstract_resized(n))
-
-        self.wait()
-        with watchdog.excused("restoring a checkpoint"):
-            self._claim()
-            loaded = loading.load_state(self._store, step, as_saved)
-            if loaded is None:
-                self._extra = None
-                return state
-            saved = loaded.manifest
-            restored = loading.with_replicas(loaded.values, wanted, lambda s, n: s.resized(n))
-            restored = jax.tree.map(TrainState.as_wanted, restored, state, is_leaf=is_state)
-        self._extra, self._rewound_to = saved.extra, saved.step
-        self._saved = {saved.step: [member["step"] for member in saved.members]}
-        self._report(loaded, set_aside=True)
-        return restored
+        return prepare_restore(self, state, step=step, resize=resize, donate=donate)[1]()
 
     def restore_params(self, params: PyTree, *, step: int | None = None) -> PyTree:
         """The parameters of the newest sound step, or of `step`, in the form of `params`.
 
         The strategy, the optimizer and the replicas do not matter. This writes and locks nothing,
-        so it also works on the folder of a live run.
+        so it also works on the folder of a live run. It reads plain Orbax's checkpoints too.
 
         Args:
             params: The template, of arrays or their shapes. For a pytree of states, it is that
@@ -186,6 +197,10 @@ class Checkpointer:
         _check_step(step)
         self.wait()
         with watchdog.excused("restoring a checkpoint"):
+            if on_first_process(lambda: warm.is_plain_orbax(self._store, step)):
+                self._extra = None
+                folder = self._store.directory if step is None else self._store.folder(step)
+                return warm.read_params(folder, params)
             loaded = loading.load_params(self._store, step, params)
         if loaded is None:
             raise UsageError(
@@ -194,7 +209,7 @@ class Checkpointer:
             )
         self._extra = loaded.manifest.extra
         self._report(loaded, set_aside=False)
-        return loaded.values
+        return loaded.values()
 
     def wait(self) -> None:
         """Blocks until the last save is complete, and raises its error if it failed."""
@@ -213,25 +228,16 @@ class Checkpointer:
         try:
             self.wait()
         finally:
-            if self._lock is not None and self._pending is None:
-                self._sweep()  # Writes of a failed save can land after its own clean-up.
-                self._lock.__exit__()
-                self._lock, self._saved, self._rewound_to = None, {}, None
+            if self._author is not None and self._pending is None:
+                self._author.close()
+                self._author, self._saved = None, {}
 
-    def _claim(self) -> FolderLock:
-        if self._lock is None:
-            self._lock = FolderLock(self._store.directory).__enter__()
-            self._sweep()
-        return self._lock
+    def _claim(self) -> Author:
+        self._author = self._author or Author(self._store)
+        return self._author
 
-    def _sweep(self) -> None:
-        if jax.process_index() == 0:
-            with contextlib.suppress(OSError):
-                self._store.sweep()
-
-    def _begin(self, members: list[list[Member]]) -> tuple[str, str]:
-        """On process 0: opens the step as the folder's newest, and names a channel for its save."""
-        steps = [max(member["step"] for member in theirs) for theirs in members]
+    def _begin(self, steps: list[int], steady: Any) -> tuple[str, str, sharing.Parts]:
+        """On process 0, given the step that each process is saving."""
         step = steps[0]
         for rank, theirs in enumerate(steps):
             if theirs != step:
@@ -239,23 +245,20 @@ class Checkpointer:
                     f"Rank {rank} is saving step {theirs}, and rank 0 step {step}. All processes "
                     "must save at the same steps."
                 )
-        existing = self._store.steps()
-        if self._rewound_to is not None and step > self._rewound_to:
-            # The oldest goes first, so that a kill in between leaves the newest to resume from.
-            for later in existing:
-                if later > self._rewound_to:
-                    self._store.set_aside(later, "superseded")
-        elif step in self._saved:
+        if step in self._saved:
             raise UsageError(
                 f"Step {step} is already saved, with other steps for some of its TrainStates. A "
                 "tree of states is saved at the highest of their steps; save when that has grown."
             )
-        elif existing and step <= existing[-1]:
-            raise UsageError(
-                f"Cannot save step {step} in {self._store.directory}, which already has step "
-                f"{existing[-1]}. Call `restore` first to continue that run, or use another folder."
-            )
-        return str(self._store.begin(step)), secrets.token_hex(8)
+        return self._claim().begin(step, steady, self._retention)
+
+    def _go_on_from(self, loaded: loading.Loaded) -> None:
+        saved = loaded.manifest
+        self._claim().go_on_from(saved)
+        self._extra, self._watch = saved.extra, sharing.Watch(saved.parts)
+        self._saved = {saved.step: [member["step"] for member in saved.members]}
+        self._shared_bytes = sum(file["bytes"] for file in saved.files_of(saved.parts).values())
+        self._report(loaded, set_aside=True)
 
     def _report(self, loaded: loading.Loaded, *, set_aside: bool) -> None:
         def keep(step: int) -> str:
@@ -269,6 +272,51 @@ class Checkpointer:
                 f"The checkpoint {self._store.folder(step)} is damaged: {problem}.{kept} "
                 f"Restored step {loaded.manifest.step} instead."
             )
+
+
+def prepare_restore(
+    checkpointer: Checkpointer,
+    state: PyTree,
+    *,
+    step: int | None = None,
+    resize: bool = False,
+    donate: bool = False,
+) -> tuple[PyTree, Callable[[], PyTree]]:
+    """`restore` in two parts, between which the caller can still refuse the step and lose nothing.
+
+    Returns:
+        `state` with the step and the seed that were read, and a function that gives the rest.
+    """
+    _check_step(step)
+    wanted = {name: member.replicas for name, member in contents.train_states(state).items()}
+    template, store = contents.on_mesh(state), checkpointer._store
+
+    def as_saved(saved: Manifest) -> PyTree:
+        contents.check_members(saved, state, resize=resize, where=store.folder(saved.step))
+        counts = {member["name"]: member["replicas"] for member in saved.members}
+        return loading.with_replicas(template, counts, lambda s, n: s.abstract_resized(n))
+
+    checkpointer.wait()
+    with watchdog.excused("restoring a checkpoint"):
+        checkpointer._claim()
+        donated = contents.live_arrays((state, template)) if donate else []
+        loaded = loading.load_state(store, step, as_saved, park=bool(donated))
+    if loaded is None:
+        checkpointer._extra = None
+        return state, lambda: state
+    checkpointer._go_on_from(loaded)
+    held = [loaded]
+
+    def finish() -> PyTree:
+        with watchdog.excused("restoring a checkpoint"):
+            contents.delete(donated)
+            restored = loading.with_replicas(held.pop().values(), wanted, lambda s, n: s.resized(n))
+            return jax.tree.map(TrainState.as_wanted, restored, state, is_leaf=is_state)
+
+    def at_step(given: TrainState, read: TrainState) -> TrainState:
+        return dataclasses.replace(given, step=read.step, seed=read.seed)
+
+    return jax.tree.map(at_step, state, loaded.read, is_leaf=is_state), finish
 
 
 def retention_of(
@@ -290,31 +338,3 @@ def _warn(message: str) -> None:
 def _check_step(step: object) -> None:
     if isinstance(step, bool) or not isinstance(step, numbers.Integral | None):
         raise UsageError(f"step is {step!r}; use a whole number, or None for the newest.")
-
-
-def _as_json(extra: Any) -> Any:
-    """A copy, because the caller may change `extra` before it is written."""
-
-    def as_python(value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray | jax.Array):
-            return value.tolist()
-        raise TypeError(f"it contains a {type(value).__name__}")
-
-    try:
-        return json.loads(json.dumps(extra, default=as_python))
-    except (TypeError, ValueError) as error:
-        raise UsageError(
-            f"`extra` cannot be stored as JSON: {error}. Use dicts, lists, strings and numbers."
-        ) from None
-
-
-def _as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    numbers = {}
-    for name, value in (metrics or {}).items():
-        try:
-            numbers[str(name)] = float(value)
-        except (TypeError, ValueError):
-            raise UsageError(
-                f"The metric {name!r} is {value!r}; a checkpoint's metrics must be single numbers."
-            ) from None
-    return {name: value for name, value in numbers.items() if math.isfinite(value)}

@@ -7,7 +7,7 @@ number of devices, and need neither a gather nor a compilation.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,23 +17,10 @@ from etils import epath
 
 from fnpar.checkpoints import manifest
 from fnpar.checkpoints.manifest import Damage, File
-from fnpar.checkpoints.paths import is_local
+from fnpar.checkpoints.paths import entries, is_local
 
 _BLOCK = 32 << 20  # Part of the format.
 _PIECE = 4 << 20  # Still in the processor's cache when it is summed, and few turns at the GIL.
-
-
-def entries(folder: epath.Path, within: str = "") -> Iterator[tuple[str, int | None]]:
-    """The paths under `folder / within`, each with its size, or None if it is a folder.
-
-    Hidden names are left out: file managers and NFS put such files anywhere.
-    """
-    for path in sorted((folder / within).iterdir()):
-        if not path.name.startswith("."):
-            name, status = f"{within}/{path.name}".lstrip("/"), path.stat()
-            yield name, None if status.is_directory else status.length
-            if status.is_directory:
-                yield from entries(folder, name)
 
 
 def measure(folder: epath.Path, sizes: Mapping[str, int]) -> dict[str, File]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ import jax
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree
+from fnpar._trees import PyTree, is_per_replica
 from fnpar.checkpoints.manifest import Leaf, Manifest, Member
 from fnpar.step import TrainState, is_state, place
 
@@ -24,7 +26,8 @@ class Item:
     values: list[Any]
     leaves: list[Leaf]
     tree: PyTree  # Only dicts and lists, with each value's position in its place.
-    only: str | None = None  # The one field that it holds, if it does not hold all.
+    fields: list[str]  # The field of a `TrainState` that each value is in.
+    only: Sequence[str] = ()  # The fields that it holds, if it does not hold all.
 
 
 def train_states(state: PyTree) -> dict[str, TrainState]:
@@ -57,6 +60,16 @@ def on_mesh(state: PyTree) -> PyTree:
     )
 
 
+def live_arrays(tree: PyTree) -> list[jax.Array]:
+    return [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and not x.is_deleted()]
+
+
+def delete(values: list[jax.Array]) -> None:
+    for value in values:
+        if not value.is_deleted():  # It may be listed twice.
+            value.delete()
+
+
 def describe(state: PyTree) -> list[Member]:
     members = train_states(state)
     for leaf in jax.tree.leaves(state):
@@ -76,43 +89,61 @@ def describe(state: PyTree) -> list[Member]:
     ]
 
 
-def split(state: PyTree, only: str | None = None) -> dict[str, Item]:
-    """The parameters, and all other leaves, or those of the field `only`."""
-    pairs = zip(jax.tree.leaves_with_path(state), _homes(state, only), strict=True)
-    rest = [pair for pair, home in pairs if home == "state"]
+def split(state: PyTree, only: Sequence[str] = ()) -> dict[str, Item]:
+    """The parameters, and all other leaves, or those of the fields `only`."""
+    pairs, fields = jax.tree.leaves_with_path(state), _fields(state)
+    rest = [i for i, field in enumerate(fields) if _home(field, only) == "state"]
+
+    def other_fields(member: Any) -> dict[str, PyTree]:
+        children = jax.tree.leaves_with_path(member, is_leaf=lambda child: child is not member)
+        named = {_key(key): child for (key,), child in children if child is not None}
+        return {field: child for field, child in named.items() if _home(field, only) == "state"}
+
+    positions = {old: new for new, old in enumerate(rest)}
+    numbered = jax.tree.unflatten(jax.tree.structure(state), map(positions.get, range(len(pairs))))
+    numbered = jax.tree.map(other_fields, numbered, is_leaf=is_state)
     return {
         "params": params_item(jax.tree.map(lambda s: s.params, state, is_leaf=is_state)),
-        "state": Item(
-            [value for _, value in rest],
-            [_leaf("state", path, value, str(i)) for i, (path, value) in enumerate(rest)],
-            {str(i): i for i in range(len(rest))},
-            only,
+        "state": _item(
+            "state", [pairs[i] for i in rest], numbered, [fields[i] for i in rest], only
         ),
     }
 
 
-def join(template: PyTree, items: dict[str, list[Any]], only: str | None = None) -> PyTree:
+def join(template: PyTree, items: dict[str, list[Any]], only: Sequence[str] = ()) -> PyTree:
     """The inverse of `split`, for the items' values."""
     values = {name: iter(item) for name, item in items.items()}
-    pairs = zip(jax.tree.leaves(template), _homes(template, only), strict=True)
+    homes = (_home(field, only) for field in _fields(template))
+    pairs = zip(jax.tree.leaves(template), homes, strict=True)
     leaves = [next(values[home]) if home else leaf for leaf, home in pairs]
     return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
 def params_item(params: PyTree) -> Item:
-    """Lays the parameters out as Orbax itself would, so that it reads them with their own keys."""
     pairs = jax.tree.leaves_with_path(params)
-    positions = jax.tree.unflatten(jax.tree.structure(params), range(len(pairs)))
+    numbered = jax.tree.unflatten(jax.tree.structure(params), range(len(pairs)))
+    return _item("params", pairs, numbered, ["params"] * len(pairs))
+
+
+def model_digest(members: list[Member], params: Item) -> str:
+    """What two states of one run have in common, whatever their steps and replicas."""
+    outline = [(member["name"], member["strategy"]) for member in members], params.leaves
+    return hashlib.sha256(json.dumps(outline).encode()).hexdigest()[:16]
+
+
+def _item(
+    root: str, pairs: list[Any], numbered: PyTree, fields: list[str], only: Sequence[str] = ()
+) -> Item:
+    """Lays the values out as Orbax itself would, so that it reads them under their own keys."""
     # Orbax names an array by joining its keys with dots, which can give two arrays one name.
     for spell in (_key, lambda key: _key(key).replace("%", "%25").replace(".", "%2E") or "%"):
-        names = [".".join(map(spell, path)) if path else "value" for path, _ in pairs]
-        if len(set(names)) == len(names) and all(names):
+        tree = _plain(numbered, spell)
+        tree = {"value": tree} if isinstance(tree, int) else tree
+        names = {i: ".".join(map(_key, path)) for path, i in jax.tree.leaves_with_path(tree)}
+        if len(set(names.values())) == len(pairs) and all(names.values()):
             break
-    return Item(
-        [value for _, value in pairs],
-        [_leaf("params", *pair, name) for pair, name in zip(pairs, names, strict=True)],
-        {"value": 0} if isinstance(positions, int) else _plain(positions, spell),
-    )
+    leaves = [_leaf(root, path, value, names[i]) for i, (path, value) in enumerate(pairs)]
+    return Item([value for _, value in pairs], leaves, tree, fields, only)
 
 
 def check_members(saved: Manifest, state: PyTree, *, resize: bool, where: object) -> None:
@@ -129,7 +160,7 @@ def check_members(saved: Manifest, state: PyTree, *, resize: bool, where: object
             raise UsageError(
                 f"The checkpoint {where} has the strategy {member['strategy']}{whose}, but this "
                 f"run has {ours.strategy.name}. Use the same strategy, or start in another folder "
-                "from the parameters alone, with `restore_params`."
+                "from the parameters alone, with `fnpar.warm_start`."
             )
         if member["replicas"] != ours.replicas and not resize:
             raise UsageError(
@@ -144,7 +175,7 @@ def match(saved: Manifest, items: dict[str, Item], *, where: object) -> dict[str
     arrays: dict[str, list[str]] = {}
     differences, remedy = [], "Restore into the model that was saved, or use another folder."
     for name, item in items.items():
-        stored = (x for x in saved.leaves[name] if not item.only or x["path"][0] == item.only)
+        stored = (x for x in saved.leaves[name] if not item.only or x["path"][0] in item.only)
         theirs = {tuple(leaf["path"]): leaf for leaf in stored}
         arrays[name] = []
         for ours in item.leaves:
@@ -161,7 +192,7 @@ def match(saved: Manifest, items: dict[str, Item], *, where: object) -> dict[str
         if name == "params" and not differences:
             remedy = (
                 "The parameters do fit: restore with the optimizer and the other state that were "
-                "saved, or start in another folder from the parameters, with `restore_params`."
+                "saved, or start in another folder from the parameters, with `fnpar.warm_start`."
             )
     if not differences:
         return arrays
@@ -171,14 +202,15 @@ def match(saved: Manifest, items: dict[str, Item], *, where: object) -> dict[str
     raise UsageError(f"The checkpoint {where} does not fit:{listing}\n{remedy}")
 
 
-def _homes(state: PyTree, only: str | None) -> list[str | None]:
-    """The item that holds each leaf, if any does."""
-    fields = (
-        _key(path[0])
-        for member in train_states(state).values()
-        for path, _ in jax.tree.leaves_with_path(member)
-    )
-    return ["params" if f == "params" else "state" if only in (None, f) else None for f in fields]
+def _fields(state: PyTree) -> list[str]:
+    """The field of a `TrainState` that each leaf is in."""
+    members = train_states(state).values()
+    return [_key(path[0]) for member in members for path, _ in jax.tree.leaves_with_path(member)]
+
+
+def _home(field: str, only: Sequence[str]) -> str | None:
+    """The item that holds a field, if any does."""
+    return "params" if field == "params" else "state" if not only or field in only else None
 
 
 def _leaf(root: str, path: Sequence[Any], value: Any, array: str) -> Leaf:
@@ -199,6 +231,8 @@ def _key(key: Any) -> str:
 def _plain(node: PyTree, spell: Callable[[Any], str]) -> PyTree:
     if node is None or isinstance(node, int):
         return node
+    if is_per_replica(node):  # It shows as a leading axis.
+        return _plain(node.value, spell)
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     if type(node) in (list, tuple):
         return [_plain(child, spell) for _, child in children]

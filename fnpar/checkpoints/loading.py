@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,8 +24,17 @@ Items = Callable[[Manifest], dict[str, Item]]
 @dataclasses.dataclass(frozen=True)
 class Loaded:
     manifest: Manifest
-    values: PyTree
     damaged: dict[int, str]  # The newer steps that were passed over, and why.
+    template: PyTree
+    read: PyTree  # Like `template`, with what `arrays.read` gave in place of some or all leaves.
+
+    def values(self) -> PyTree:
+        """Puts the arrays on their devices. All processes call it together, and once."""
+        return jax.tree.map(
+            lambda value, like: like if value is like else arrays.placed(value, like),
+            self.read,
+            self.template,
+        )
 
 
 def load_state(
@@ -33,48 +42,58 @@ def load_state(
     step: int | None,
     template: Callable[[Manifest], PyTree],
     *,
-    only: str | None = None,
+    only: Sequence[str] = (),
+    park: bool = False,
 ) -> Loaded | None:
     """Reads `step`, or the newest sound step. None means that nothing was ever saved here.
 
     `template` gives the states to fill, or raises if the step does not suit it. With `only`, just
-    the parameters and that field of a lone state are filled. All processes call this together, and
-    get the same step or the same error.
+    the parameters and those fields of a lone state are filled. With `park`, the values wait on the
+    host. All processes call this together, and get the same step or the same error.
     """
 
     def as_saved(saved: Manifest) -> PyTree:
         return _with_fields_as_saved(template(saved), saved)
 
-    loaded = _load(store, step, lambda saved: contents.split(as_saved(saved), only))
-    return loaded and dataclasses.replace(
-        loaded, values=contents.join(as_saved(loaded.manifest), loaded.values, only)
-    )
+    if not (found := _load(store, step, lambda x: contents.split(as_saved(x), only), park)):
+        return None
+    saved, damaged, values = found
+    like = as_saved(saved)
+    return Loaded(saved, damaged, like, contents.join(like, values, only))
 
 
 def load_params(store: Store, step: int | None, params: PyTree) -> Loaded | None:
     """As `load_state`, for the parameters alone."""
     item = contents.params_item(params)
-    loaded = _load(store, step, lambda saved: {"params": item})
-    return loaded and dataclasses.replace(
-        loaded, values=jax.tree.unflatten(jax.tree.structure(params), loaded.values["params"])
-    )
+    if not (found := _load(store, step, lambda saved: {"params": item}, False)):
+        return None
+    saved, damaged, values = found
+    read = jax.tree.unflatten(jax.tree.structure(params), values["params"])
+    return Loaded(saved, damaged, params, read)
 
 
-def _load(store: Store, step: int | None, items: Items) -> Loaded | None:
+def verify(store: Store, step: int) -> None:
+    """Raises unless all files of the step are sound."""
+    attempt = _Attempt(store, step, lambda saved: {}, False)
+    for phase in (attempt.survey, attempt.verify):
+        if (problem := attempt.run(phase, alike=phase == attempt.survey)) is not None:
+            raise UsageError(
+                f"The checkpoint {store.folder(step)} is damaged: {problem or 'gone'}."
+            )
+
+
+def _load(
+    store: Store, step: int | None, items: Items, park: bool
+) -> tuple[Manifest, dict[int, str], dict[str, list[Any]]] | None:
     """Gives a list of values for each item."""
     damaged: dict[int, str] = {}
     while (chosen := on_first_process(lambda: _next(store, step, damaged))) is not None:
-        attempt = _Attempt(store, chosen, items)
+        attempt = _Attempt(store, chosen, items, park)
         for phase in (attempt.survey, attempt.verify, attempt.read):
             if (problem := attempt.run(phase, alike=phase == attempt.survey)) is not None:
                 break
         else:
-            # Not before all have agreed: these are computations that they must run in step.
-            values = {
-                name: list(map(arrays.retyped, attempt.values[name], item.values))
-                for name, item in attempt.items.items()
-            }
-            return Loaded(attempt.manifest, values, damaged)
+            return attempt.manifest, damaged, attempt.values
         if problem:
             damaged[chosen] = problem
     return None
@@ -102,8 +121,8 @@ def _with_fields_as_saved(state: PyTree, saved: Manifest) -> PyTree:
 
 
 class _Attempt:
-    def __init__(self, store: Store, step: int, template: Items) -> None:
-        self._store, self._step, self._template = store, step, template
+    def __init__(self, store: Store, step: int, template: Items, park: bool) -> None:
+        self._store, self._step, self._template, self._park = store, step, template, park
         self._folder = store.folder(step)
 
     def survey(self) -> None:
@@ -111,7 +130,7 @@ class _Attempt:
         self.manifest = Manifest.read(self._folder)
         self.items = self._template(self.manifest)
         self._names = contents.match(self.manifest, self.items, where=self._folder)
-        within = "" if self._names.get("state") else "params"
+        within = "" if self._names.get("state") or not self.items else "params"
         self._files = {
             name: file for name, file in self.manifest.files.items() if name.startswith(within)
         }
@@ -124,7 +143,7 @@ class _Attempt:
 
     def read(self) -> None:
         self.values = {
-            name: arrays.read(self._folder / name, self._names[name], item.values)
+            name: arrays.read(self._folder / name, self._names[name], item.values, self._park)
             for name, item in self.items.items()
         }
 
@@ -171,8 +190,10 @@ def _next(store: Store, step: int | None, damaged: dict[int, str]) -> int | None
     """The step to try next."""
     candidates = [candidate for candidate in store.candidates() if candidate not in damaged]
     if step is None and candidates:
+        store.require_no_foreign(since=candidates[-1])
         return candidates[-1]
     if step in candidates:
+        store.require_no_foreign(since=step)
         return step
     if step is not None:
         problem = f"is damaged: {damaged[step]}" if damaged else "does not exist"
@@ -188,5 +209,5 @@ def _next(store: Store, step: int | None, damaged: dict[int, str]) -> int | None
     raise UsageError(
         f"No checkpoint in {store.directory} is sound:"
         + "".join(f"\n  {line}" for line in lines)
-        + "\nPut back a copy of one, or, to start afresh, use another folder or empty this one."
+        + "\nPut back a copy of one, or, to start afresh, use another folder."
     )

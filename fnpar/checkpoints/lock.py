@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import socket
 import warnings
 import weakref
@@ -17,6 +18,11 @@ from etils import epath
 from fnpar._errors import UsageError
 from fnpar.checkpoints.paths import absolute, is_local
 from fnpar.cluster import on_first_process
+
+# How file systems say that they have no locks. 524 is the kernel's own ENOTSUPP, which Cray's DVS
+# and some NFS servers let through.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, 524)
+_HOLDER = re.compile(r"process \d+ on .*")
 
 
 class FolderLock:
@@ -40,7 +46,17 @@ class FolderLock:
         if self._release:
             self._release()
 
+    @property
+    def is_held(self) -> bool:
+        """Whether this process is sure that no other run on its file system uses the folder."""
+        return bool(self._release and self._release.alive)
+
     def _take(self) -> None:
+        if (content := self._content()) and not _HOLDER.fullmatch(content):
+            raise UsageError(
+                f"{self._file} is not fnpar's, and locking the folder would replace it. Choose "
+                "another folder."
+            )
         lock = filelock.FileLock(self._file, thread_local=False, fallback_to_soft=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -59,7 +75,7 @@ class FolderLock:
                 "a time. Stop that run, or choose another folder."
             ) from None
         except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            if error.errno not in _NO_LOCKS:
                 raise
             message = f"The file system of {self.path} has no locks ({error.strerror}), so nothing"
             return warnings.warn(f"{message} keeps a second run out.", RuntimeWarning, stacklevel=2)
@@ -75,11 +91,14 @@ class FolderLock:
             if os.access(self.path, os.W_OK):
                 self._file.unlink()
 
-    def _holder(self) -> str:
-        with contextlib.suppress(OSError):
-            if (holder := self._file.read_text(errors="replace")[:200]) and holder.isprintable():
-                return f" ({holder})"
+    def _content(self) -> str:
+        with contextlib.suppress(OSError), self._file.open(errors="replace") as file:
+            return file.read(200).strip("\0")  # A crash can leave zeros.
         return ""
+
+    def _holder(self) -> str:
+        holder = self._content()
+        return f" ({holder})" if holder and holder.isprintable() else ""
 
 
 def _unlock(lock: filelock.BaseFileLock, file: os.stat_result) -> None:

@@ -5,13 +5,19 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
+import jax
+import numpy as np
 from etils import epath
 
 from fnpar import _formats
+from fnpar._errors import UsageError
 
 FILE = "manifest.json"
+ITEMS = ("params", "state")  # The Orbax checkpoints beside it.
 
 # Every version starts with these bytes, a digest of all that follows it, and the version. That is
 # how a newer format is told from a flipped bit in the version's number.
@@ -53,6 +59,21 @@ class Manifest:
     metrics: dict[str, float]
     leaves: dict[str, list[Leaf]]  # By item: "params" and "state".
     files: dict[str, File]
+    # The rest is new in format 2.
+    run: str | None = None  # The same in a step and in those that went on from it.
+    launch: str | None = None  # The process that wrote it.
+    model: str | None = None  # A digest of the strategies' names and the parameters' types.
+    keep_last: int | None = None
+    kept: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # Steps, by reason.
+    # The folders that later steps may share, each with the digests of its arrays.
+    parts: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+
+    def brief(self) -> Manifest:
+        return dataclasses.replace(self, extra=None, leaves={}, files={}, parts={})
+
+    def files_of(self, parts: Iterable[str]) -> dict[str, File]:
+        starts = tuple(f"{part}/" for part in parts)
+        return {name: file for name, file in self.files.items() if name.startswith(starts)}
 
     def encode(self) -> bytes:
         body = (
@@ -72,4 +93,38 @@ class Manifest:
         _formats.require_known(f"The checkpoint {folder}", fields["format"], _formats.CHECKPOINT)
         if str(fields["step"]) != folder.name:
             raise Damage(f"it holds step {fields['step']}")
-        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+        return cls(**{x.name: fields[x.name] for x in dataclasses.fields(cls) if x.name in fields})
+
+
+def looks_ours(folder: epath.Path) -> bool:
+    """Whether `folder` has a manifest that fnpar wrote, be it sound or not."""
+    path = folder / FILE
+    return path.is_file() and path.read_bytes().startswith(_OPENING)
+
+
+def as_json(extra: Any) -> Any:
+    """A copy, because the caller may change `extra` before it is written."""
+
+    def as_python(value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray | jax.Array):
+            return value.tolist()
+        raise TypeError(f"it contains a {type(value).__name__}")
+
+    try:
+        return json.loads(json.dumps(extra, default=as_python))
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"`extra` cannot be stored as JSON: {error}. Use dicts, lists, strings and numbers."
+        ) from None
+
+
+def as_numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    numbers = {}
+    for name, value in (metrics or {}).items():
+        try:
+            numbers[str(name)] = float(value)
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"The metric {name!r} is {value!r}; a checkpoint's metrics must be single numbers."
+            ) from None
+    return {name: value for name, value in numbers.items() if math.isfinite(value)}

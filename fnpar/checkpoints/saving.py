@@ -16,12 +16,11 @@ import jax
 from etils import epath
 
 from fnpar import _compat
-from fnpar._errors import UsageError
-from fnpar.checkpoints import arrays, checksums, manifest
+from fnpar.checkpoints import arrays, checksums, paths
+from fnpar.checkpoints.author import Author
 from fnpar.checkpoints.contents import Item
-from fnpar.checkpoints.lock import FolderLock
 from fnpar.checkpoints.manifest import File, Manifest
-from fnpar.checkpoints.retention import Retention
+from fnpar.checkpoints.sharing import Plan
 from fnpar.checkpoints.store import Store
 from fnpar.cluster import Job, say, together
 
@@ -29,55 +28,96 @@ from fnpar.cluster import Job, say, together
 _PATIENCE_SECONDS = 2.0
 
 _REMEDIES = {
-    errno.ENOSPC: "Free some space, or keep fewer checkpoints. ",
-    errno.EDQUOT: "Free some space, or keep fewer checkpoints. ",
-    errno.EROFS: "Use a folder that you can write to. ",
-    errno.EACCES: "Use a folder that you can write to. ",
+    errno.ENOSPC: " Free some space, or keep fewer checkpoints.",
+    errno.EDQUOT: " Free some space, or keep fewer checkpoints.",
+    errno.EROFS: " Use a folder that you can write to.",
+    errno.EACCES: " Use a folder that you can write to.",
 }
 
 
 @contextlib.contextmanager
-def explained(store: Store, step: int) -> Iterator[None]:
+def explained(store: Store, step: int | None) -> Iterator[None]:
+    """Adds the folder and a remedy to an error in saving `step`, or in a trial."""
     try:
         yield
     except OSError as error:
-        raise OSError(
-            error.errno or errno.EIO,
-            f"Could not save step {step} in {store.directory}: {error.strerror or error}. "
-            f"{_REMEDIES.get(error.errno or 0, '')}The earlier checkpoints are intact.",
-        ) from error
+        reason = f"{store.directory}: {error.strerror or error}."
+        reason += _REMEDIES.get(error.errno or 0, "")
+        message = f"Could not save step {step} in {reason} The earlier checkpoints are intact."
+        message = f"Cannot save checkpoints in {reason}" if step is None else message
+        raise OSError(error.errno or errno.EIO, message) from error
+
+
+class Draft:
+    """A step's files on their way into `folder`. The constructor copies to the host."""
+
+    def __init__(self, folder: epath.Path, items: dict[str, Item], plan: Plan) -> None:
+        self.folder = folder
+        self._writers: list[arrays.Writer] = []
+        self._error: Exception | None = None
+        try:
+            for name, item in items.items():
+                self._writers.append(plan.writer(folder / name, item))
+        except Exception as error:  # Whatever it is, the other processes have to hear of it.
+            self._error = error
+
+    def write(self) -> dict[str, File]:
+        """Waits for this process's files, and gives their checksums."""
+        files: dict[str, File] = {}
+        for writer in self._writers:
+            try:
+                for own in writer.wait():
+                    files |= {} if self._error else self._seal(own)
+            except Exception as error:  # Raised below, when nothing is writing any more.
+                self._error = self._error or error
+        if self._error:
+            raise self._error
+        return files
+
+    def complete(self, receipts: list[dict[str, File]], shared: dict[str, File]) -> dict[str, File]:
+        """On process 0, given what `write` gave each process: the checksums of all files."""
+        seen = dict(paths.entries(self.folder))
+        for rank, receipt in enumerate(receipts):
+            if not receipt.keys() <= seen.keys():
+                raise OSError(
+                    errno.ENOENT,
+                    f"rank 0 cannot see what rank {rank} wrote; all hosts must share the folder",
+                )
+        for writer in self._writers:
+            writer.finalize()
+        files = {name: file for receipt in (*receipts, shared) for name, file in receipt.items()}
+        return files | self._seal("", done=files)
+
+    def _seal(self, within: str, done: Container[str] = ()) -> dict[str, File]:
+        """Checksums the files under `within`, in the time that the disk takes to store them."""
+        found = {n: size for n, size in paths.entries(self.folder, within) if n not in done}
+        with ThreadPoolExecutor(1) as thread:
+            flushed = thread.submit(paths.flush, [self.folder / name for name in found])
+            files = checksums.measure(
+                self.folder, {n: s for n, s in found.items() if s is not None}
+            )
+            flushed.result()
+        return files
 
 
 class Save:
-    """Starts writing `items` in `draft`. Every process makes one, and all get the same outcome."""
+    """Starts a draft and sees it through. Every process makes one, and all get the same outcome."""
 
     def __init__(
-        self,
-        store: Store,
-        retention: Retention,
-        lock: FolderLock,
-        draft: epath.Path,
-        channel: str,
-        about: Manifest,
-        items: dict[str, Item],
+        self, author: Author, channel: str, about: Manifest, start: Callable[[], Draft]
     ) -> None:
         self.about = about
-        self._store, self._retention, self._draft = store, retention, draft
+        self._store = author.store
         self._channel, self._given_up = f"checkpoint/{channel}", threading.Event()
-        self._writers: list[arrays.Writer] = []
         self.error: BaseException | None = None
         self.warning: str | None = None
         self.awaited = False
-        self._lock = lock  # Held to the end, even if the caller drops its Checkpointer.
+        self._author = author  # With its lock, even if the caller drops its Checkpointer.
         # Not `Thread.join`: before Python 3.13, Ctrl-C during one marks the thread as ended.
         self._done = threading.Event()
         with contextlib.ExitStack() as stack:
             stack.enter_context(arrays.unlogged())
-            try:
-                for name, item in items.items():
-                    self._writers.append(arrays.Writer(draft / name, item))
-            except Exception as error:  # Whatever it is, the other processes have to hear of it.
-                self.error = error
+            self._draft = start()
             self._meanwhile = stack.pop_all()
         # `atexit` comes after Python has shut down the thread pools that a save needs.
         getattr(threading, "_register_atexit", atexit.register)(_finish_at_exit, weakref.ref(self))
@@ -95,12 +135,12 @@ class Save:
         try:
             with self._meanwhile, explained(self._store, self.about.step):
                 self.warning = together(
-                    self._write, self._commit, undo=self._store.sweep, exchange=self._exchange
+                    self._draft.write, self._commit, undo=self._discard, exchange=self._exchange
                 )
         except BaseException as error:  # It is raised again on the thread that waits.
             self.error = error
         # The thread keeps this object for a moment yet, which must not keep the folder locked.
-        del self._writers, self._lock
+        del self._draft, self._author
         self._done.set()
 
     def _exchange(self, value: Any, reduce: Callable[[list[Any]], Any]) -> Any:
@@ -114,50 +154,12 @@ class Save:
 
         return job.gather(self._channel, value, reduce_and_forget)
 
-    def _write(self) -> dict[str, File]:
-        """Waits for this process's files, and gives their checksums."""
-        files: dict[str, File] = {}
-        for writer in self._writers:
-            try:
-                if (own := writer.wait()) and not self.error:
-                    files |= self._seal(own)
-            except Exception as error:  # Raised below, when nothing is writing any more.
-                self.error = self.error or error
-        if self.error:
-            raise self.error
-        return files
-
     def _commit(self, receipts: list[dict[str, File]]) -> str | None:
-        files = {name: file for receipt in receipts for name, file in receipt.items()}
-        for rank, receipt in enumerate(receipts):
-            if receipt and not (self._draft / next(iter(receipt))).exists():
-                raise OSError(
-                    errno.ENOENT,
-                    f"rank 0 cannot see what rank {rank} wrote; all hosts must share the folder",
-                )
-        for writer in self._writers:
-            writer.finalize()
-        files |= self._seal("", done=files)
-        (self._draft / manifest.FILE).write_bytes(
-            dataclasses.replace(self.about, files=files).encode()
-        )
-        self._store.commit(self._draft, self.about.step)
-        try:
-            self._retention.apply(self._store)
-        except (OSError, UsageError) as error:
-            return f"Step {self.about.step} is saved, but older ones were not deleted: {error}"
-        return None
+        files = self._draft.complete(receipts, self.about.files)
+        return self._author.commit(self._draft.folder, dataclasses.replace(self.about, files=files))
 
-    def _seal(self, within: str, done: Container[str] = ()) -> dict[str, File]:
-        """Checksums the files under `within`, in the time that the disk takes to store them."""
-        found = {n: size for n, size in checksums.entries(self._draft, within) if n not in done}
-        with ThreadPoolExecutor(1) as thread:
-            flushed = thread.submit(self._store.flush, [self._draft / name for name in found])
-            files = checksums.measure(
-                self._draft, {n: s for n, s in found.items() if s is not None}
-            )
-            flushed.result()
-        return files
+    def _discard(self) -> None:
+        self._store.discard(self._draft.folder, self.about.step)
 
 
 def _finish_at_exit(reference: weakref.ref[Save]) -> None:

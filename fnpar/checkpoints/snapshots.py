@@ -51,8 +51,8 @@ def read_snapshot(
         step: Read this step and no other.
         best: The metric that ranks the steps. It is ignored if no step has it.
         best_mode: "min" or "max".
-        weights_only: Read `params` and `model_state` alone. Every replica's optimizer may be far
-            more than one machine holds.
+        weights_only: Read `params`, `model_state` and `extras` alone. Every replica's optimizer
+            may be far more than one machine holds.
 
     Returns:
         None if nothing was ever saved there.
@@ -61,7 +61,7 @@ def read_snapshot(
         UsageError: If the given or the best step is damaged, no step is sound, or the template
             does not fit.
     """
-    store, only = Store(directory), "model_state" if weights_only else None
+    store, only = Store(directory), ("model_state", "extras") if weights_only else ()
 
     def as_saved(saved: Manifest) -> TrainState:
         state = template(saved.members[0]["replicas"])
@@ -73,10 +73,10 @@ def read_snapshot(
         if loaded is None:
             return None
         saved, damaged = loaded.manifest, store.unreadable() if is_best else loaded.damaged
-        return Snapshot(loaded.values, saved.step, saved.metrics, is_best, damaged)
+        return Snapshot(loaded.values(), saved.step, saved.metrics, is_best, damaged)
 
     ranking = Retention(None, None, best, best_mode)
-    while step is None and (chosen := ranking.best(store)) is not None:
+    while step is None and best and (chosen := ranking.best(store)) is not None:
         try:
             return read(chosen, is_best=True)
         except UsageError:

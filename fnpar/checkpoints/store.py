@@ -1,33 +1,37 @@
 """The folder of steps. Each change to it takes effect at one instant, so a kill tears nothing.
 
-On a file system that instant is a rename. Object stores cannot rename a folder at once, so there a
-marker beside a step hides it while it is being written or removed.
+On a file system that instant is a rename. A bucket, mounted or not, cannot rename a folder at once,
+so there a marker beside a step hides it while it is being written or removed.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import itertools
 import os
 import re
 import secrets
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 from etils import epath
 
 from fnpar._errors import UsageError
-from fnpar.checkpoints import checksums, manifest
-from fnpar.checkpoints.paths import absolute, is_local
+from fnpar.checkpoints import manifest, paths
 
 _STEP = re.compile(r"0|[1-9][0-9]*")
-_UNFINISHED = re.compile(r"\.unfinished-([0-9]+)(-[0-9a-f]+)?")
+_UNFINISHED = re.compile(r"\.unfinished-([0-9]+)(-[0-9a-f]{8})?")
 _DAMAGED = re.compile(r"damaged-[0-9]+(-[0-9]+)?")
 
 
 class Store:
     def __init__(self, directory: epath.PathLike) -> None:
-        self.directory, self.renames = absolute(directory), is_local(directory)
+        self.directory = paths.absolute(directory)
+        self._signature = secrets.token_hex(8).encode()  # Of the markers that this one writes.
+
+    @functools.cached_property
+    def renames(self) -> bool:
+        return paths.renames_folders(self.directory)
 
     def folder(self, step: int) -> epath.Path:
         return self.directory / str(step)
@@ -40,6 +44,25 @@ class Store:
     def steps(self) -> list[int]:
         return [step for step in self.candidates() if (self.folder(step) / manifest.FILE).exists()]
 
+    def is_foreign(self, step: int) -> bool:
+        """Whether the step's folder holds another program's files, which must stay as they are."""
+        folder = self.folder(step)
+        try:
+            names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return not (names <= {manifest.FILE, *manifest.ITEMS} or manifest.looks_ours(folder))
+
+    def require_no_foreign(self, since: int) -> None:
+        """Refuses a folder in which another program's numbered folders are in the way."""
+        for step in self.candidates():
+            if step >= since and self.is_foreign(step):
+                raise UsageError(
+                    f"{self.folder(step)} was not written by fnpar, and is left as it is. Give "
+                    "this run another folder. If Orbax wrote it, the run can start from it with "
+                    "`fnpar.warm_start`, or with [warm_start] in a config."
+                )
+
     def unreadable(self) -> dict[int, str]:
         """The steps whose manifests are damaged, each with its damage."""
         found = {}
@@ -47,11 +70,16 @@ class Store:
             try:
                 manifest.Manifest.read(self.folder(step))
             except manifest.Damage as damage:
-                found[step] = str(damage)
+                if not self.is_foreign(step):
+                    found[step] = str(damage)
         return {step: found[step] for step in self.candidates() if step in found}  # Not if deleted.
 
     def damaged(self) -> list[str]:
         return sorted(filter(_DAMAGED.fullmatch, self._names()))
+
+    def scratch(self, step: int = 0) -> epath.Path:
+        """A new hidden name. It is unique, because a killed job may still be writing in its own."""
+        return self.directory / f"{_marker(step)}-{secrets.token_hex(4)}"
 
     def begin(self, step: int) -> epath.Path:
         """Makes the folder in which to write `step`, where no reader will look."""
@@ -59,35 +87,39 @@ class Store:
         if step in self.candidates():  # A stray: the caller has ruled out a real step.
             self.set_aside(step, "damaged")
         if self.renames:
-            # Unique, because a process of a killed job may still be writing in its own.
-            draft = self.directory / f"{_marker(step)}-{secrets.token_hex(4)}"
+            draft = self.scratch(step)
         else:
             draft = self.folder(step)
-            (self.directory / _marker(step)).touch()
-        draft.mkdir(parents=True, exist_ok=True)
+            self._hide(step)
+        draft.mkdir(parents=True)
         return draft
 
-    def flush(self, paths: Iterable[epath.Path]) -> None:
-        """Returns when the files and folders would survive a loss of power."""
-        if self.renames:
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(_flush, paths))
-
     def commit(self, draft: epath.Path, step: int) -> None:
-        if not self.renames:
-            return (self.directory / _marker(step)).unlink()
-        self.flush([draft / manifest.FILE, draft])
-        os.rename(draft, self.folder(step))
-        _flush(self.directory)
+        paths.flush([draft / manifest.FILE, draft])
+        if self.renames:
+            os.rename(draft, self.folder(step))
+        elif self._has_hidden(step):
+            (self.directory / _marker(step)).unlink()
+        else:
+            raise OSError(errno.EBUSY, "another run is saving in the same folder")
+        paths.flush([self.directory])
+
+    def discard(self, draft: epath.Path, step: int) -> None:
+        """Removes a draft that failed. What cannot go now goes with the next sweep."""
+        with contextlib.suppress(OSError):
+            if self.renames:
+                draft.rmtree()
+            elif self._has_hidden(step):
+                self._remove_hidden(step)
 
     def delete(self, step: int) -> None:
-        hidden = self.directory / _marker(step)
         if self.renames:
-            os.rename(self.folder(step), f"{hidden}-{secrets.token_hex(4)}")
-            _flush(self.directory)
+            os.rename(self.folder(step), hidden := self.scratch(step))
+            paths.flush([self.directory])
         else:
-            hidden.touch()
-        self.sweep()
+            self._hide(step)
+            hidden = self.folder(step)
+        self.discard(hidden, step)
 
     def set_aside(self, step: int, reason: str) -> epath.Path:
         """Moves a step to a name that is never restored and never deleted."""
@@ -95,10 +127,9 @@ class Store:
         names = (f"{reason}-{step}" + f"-{n}" * (n > 1) for n in itertools.count(1))
         source, aside = self.folder(step), self.directory / next(n for n in names if n not in taken)
         if self.renames or not source.is_dir():
-            source.rename(aside)
-            return aside
+            return source.replace(aside)
         aside.mkdir()
-        for name, size in checksums.entries(source):
+        for name, size in paths.entries(source):
             if size is None:
                 (aside / name).mkdir()
             else:
@@ -107,14 +138,27 @@ class Store:
         return aside
 
     def sweep(self) -> None:
-        """Removes what unfinished saves and deletions left. What cannot go now goes next time."""
+        """Removes what unfinished saves and deletions left. Only the folder's one writer may."""
         for match in filter(None, map(_UNFINISHED.fullmatch, self._names())):
             with contextlib.suppress(OSError):
                 if match[2]:
                     (self.directory / match[0]).rmtree()
                 else:
-                    self.folder(int(match[1])).rmtree(missing_ok=True)
-                    (self.directory / match[0]).unlink()
+                    self._remove_hidden(int(match[1]))
+
+    def _hide(self, step: int) -> None:
+        (marker := self.directory / _marker(step)).write_bytes(self._signature)
+        paths.flush([marker, self.directory])
+
+    def _has_hidden(self, step: int) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return (self.directory / _marker(step)).read_bytes() == self._signature
+        return False
+
+    def _remove_hidden(self, step: int) -> None:
+        if not self.is_foreign(step):
+            self.folder(step).rmtree(missing_ok=True)
+        (self.directory / _marker(step)).unlink()
 
     def _names(self) -> set[str]:
         try:
@@ -130,14 +174,3 @@ class Store:
 
 def _marker(step: int | str) -> str:
     return f".unfinished-{step}"
-
-
-def _flush(path: epath.Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # Some network file systems cannot flush a folder.
-            raise
-    finally:
-        os.close(descriptor)

@@ -18,13 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from fnpar.data import read_inputs, text_decoder
-    from fnpar.exporting import Model, Predictions, are_predictions
+    from fnpar.exporting import Model, Predictions, are_predictions, folder_named
 
     source = Path(args.file).expanduser()
     out = None if args.out is None else output_path(args.out, (".csv", ".npy"))
     if out and out.exists() and source.exists() and out.samefile(source):
         raise UsageError(f"--out is {args.out}, the file of the examples; give another name.")
-    model = Model(Path(args.export).expanduser())
+    model = Model(folder_named(args.export))
     inputs = read_inputs(source, model.description)
     predictions = Predictions(
         model.description, model.output_shape, text_decoder(model.description)

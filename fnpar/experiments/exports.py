@@ -7,7 +7,6 @@ moved or locked.
 from __future__ import annotations
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import jax
@@ -40,9 +39,9 @@ class _Description(pydantic.BaseModel, strict=True):
 
 def export_folder(name: str, out: str | None, step: int | None) -> str:
     """Exports a run, or renews an export. Returns a sentence on which step it took, and why."""
-    folder = Path(name).expanduser()
-    if not name or "://" in name or not folder.is_dir():
-        raise UsageError(f"{name!r} is not a folder on this machine; give a run's folder.")
+    folder = exporting.folder_named(name)
+    if not name or not folder.is_dir():
+        raise UsageError(f"{name!r} is not a folder; give a run's folder.")
     earlier = exporting.read_source(folder)
     files = _read_files(folder)
     config = parse_config(parse_tables(files["config.toml"], str(folder / "config.toml")))
@@ -78,7 +77,7 @@ def export_folder(name: str, out: str | None, step: int | None) -> str:
     return f"Exported step {source['step']}, {reason}, to {out}"
 
 
-def _read_files(folder: Path) -> dict[str, bytes]:
+def _read_files(folder: exporting.Folder) -> dict[str, bytes]:
     """Those that describe the model, which an export carries along."""
     if (folder / "compare.json").exists():
         one = min(folder.glob("*/*/config.toml"), default=None)
@@ -94,7 +93,7 @@ def _read_files(folder: Path) -> dict[str, bytes]:
 
 
 def _from_checkpoint(
-    folder: Path, config: Config, task: Task, step: int | None
+    folder: exporting.Folder, config: Config, task: Task, step: int | None
 ) -> tuple[PyTree, Table, str]:
     """The weights, their "step" and "eval", and why it is that step."""
     strategy, metric = build_strategy(config), config.run.keep_best

@@ -112,6 +112,8 @@ class Experiment:
             # Shapes are enough to restore into, which spares a restart two compilations.
             if not on_first_process(checkpointer.steps):
                 state = self.workload.task.initial_state(state, run.seed)
+                if source := self.config.warm_start:
+                    state = fnpar.warm_start(state, **source.model_dump(), donate=True)
             state = fnpar.fit(
                 self.step,
                 state,

@@ -1,16 +1,19 @@
 """A model as a folder that JAX can run without fnpar, and predictions from such a folder."""
 
-from fnpar.exporting.folder import destination
+from fnpar.exporting.folder import destination, folder_named
 from fnpar.exporting.loading import Model, read_source, read_weights
+from fnpar.exporting.manifest import Folder
 from fnpar.exporting.predictions import Predictions, are_predictions
 from fnpar.exporting.writing import export, write
 
 __all__ = [
+    "Folder",
     "Model",
     "Predictions",
     "are_predictions",
     "destination",
     "export",
+    "folder_named",
     "read_source",
     "read_weights",
     "write",

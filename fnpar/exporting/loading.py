@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import math
 import shlex
+import shutil
 import struct
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.exporting import lowering, manifest
+from fnpar.exporting.manifest import Folder
 
 _VALUES_IN_A_BATCH = 1 << 21
 _LARGEST_BATCH = 1024
@@ -27,9 +30,9 @@ _UNREADABLE = (RuntimeError, ValueError, TypeError, LookupError, AttributeError,
 class Model:
     """An export that maps one array to another, with a row for each example."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Folder) -> None:
         fields = manifest.read_verified(folder)
-        safetensors = manifest.libraries("Reading an export")
+        manifest.libraries("Reading an export")
         try:
             self._program = jax.export.deserialize(
                 bytearray((folder / manifest.FUNCTION).read_bytes())
@@ -46,7 +49,7 @@ class Model:
             )
         self.output_shape: tuple[int, ...] = outputs.shape[1:]
         self.description = _description(folder, inputs, outputs)
-        self._weights = jax.device_put(safetensors.numpy.load_file(folder / manifest.WEIGHTS))
+        self._weights = jax.device_put(_weights(folder))
         self._call = jax.jit(self._program.call)
         self._folder, self._fields = folder, fields
 
@@ -63,7 +66,7 @@ class Model:
             yield outputs
 
 
-def read_source(folder: Path) -> dict[str, Any] | None:
+def read_source(folder: Folder) -> dict[str, Any] | None:
     """The "step" and "eval" of a run's export, which is verified; None if `folder` is no export."""
     if not (folder / manifest.FILE).exists():
         return None
@@ -79,9 +82,9 @@ def read_source(folder: Path) -> dict[str, Any] | None:
     return {"step": source["step"], "eval": source["eval"]}
 
 
-def read_weights(folder: Path, like: PyTree, model: str) -> PyTree:
+def read_weights(folder: Folder, like: PyTree, model: str) -> PyTree:
     """In the structure of `like`, which has the shapes of the model called `model`."""
-    stored = manifest.libraries("Exporting").numpy.load_file(folder / manifest.WEIGHTS)
+    stored = _weights(folder)
     wanted = dict(zip(lowering.names(like), jax.tree.leaves(like), strict=True))
     for name in sorted(wanted.keys() | stored.keys()):
         old, new = (x[name].shape if name in x else "missing" for x in (stored, wanted))
@@ -93,7 +96,17 @@ def read_weights(folder: Path, like: PyTree, model: str) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(like), [stored[name] for name in wanted])
 
 
-def _description(folder: Path, inputs: Any, outputs: Any) -> dict[str, Any]:
+def _weights(folder: Folder) -> dict[str, np.ndarray]:
+    safetensors, path = manifest.libraries("Reading an export").numpy, folder / manifest.WEIGHTS
+    if isinstance(path, Path):
+        return safetensors.load_file(path)
+    with tempfile.NamedTemporaryFile() as copy, path.open("rb") as source:  # It reads files only.
+        shutil.copyfileobj(source, copy, 1 << 24)
+        copy.flush()
+        return safetensors.load_file(copy.name)
+
+
+def _description(folder: Folder, inputs: Any, outputs: Any) -> dict[str, Any]:
     """The training data's; or, if there is none, one for inputs and outputs as they are."""
     if (folder / manifest.DATA).exists():
         return json.loads((folder / manifest.DATA).read_bytes())
@@ -107,7 +120,7 @@ def _description(folder: Path, inputs: Any, outputs: Any) -> dict[str, Any]:
     }
 
 
-def _incompatible(folder: Path, fields: dict[str, Any], error: Exception) -> UsageError:
+def _incompatible(folder: Folder, fields: dict[str, Any], error: Exception) -> UsageError:
     versions = fields.get("versions")
     theirs = versions.get("jax") if isinstance(versions, dict) else "of an unknown version"
     again = "call fnpar.export again"

@@ -7,11 +7,15 @@ import json
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
+
+from etils import epath
 
 from fnpar import _formats
 from fnpar._errors import UsageError
 from fnpar._extras import require
+
+Folder: TypeAlias = Path | epath.Path  # The second in a bucket.
 
 KIND = "fnpar-export"
 FILE, FUNCTION, WEIGHTS = "manifest.json", "forward.jax", "weights.safetensors"
@@ -27,15 +31,17 @@ def libraries(purpose: str) -> ModuleType:
     return sys.modules["safetensors"]
 
 
-def measure(path: Path) -> dict[str, Any]:
+def measure(path: Folder) -> dict[str, Any]:
+    digest, size = hashlib.sha256(), 0
+    file: Any
     with path.open("rb") as file:
-        return {
-            "bytes": path.stat().st_size,
-            "sha256": hashlib.file_digest(file, "sha256").hexdigest(),
-        }
+        while piece := file.read(1 << 24):  # In a bucket, each is a request.
+            digest.update(piece)
+            size += len(piece)
+    return {"bytes": size, "sha256": digest.hexdigest()}
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Folder) -> dict[str, Any]:
     """The manifest of an export in a format that we know."""
     path = folder / FILE
     if not path.is_file():
@@ -57,7 +63,7 @@ def read(folder: Path) -> dict[str, Any]:
     return fields
 
 
-def read_verified(folder: Path) -> dict[str, Any]:
+def read_verified(folder: Folder) -> dict[str, Any]:
     """The manifest, provided that the other files are as it says."""
     fields = read(folder)
     listed = fields.get("files")
@@ -76,5 +82,5 @@ def read_verified(folder: Path) -> dict[str, Any]:
     return fields
 
 
-def damaged(folder: Path, problem: str) -> UsageError:
+def damaged(folder: Folder, problem: str) -> UsageError:
     return UsageError(f"The export {folder} is damaged: {problem}. Copy it, or export it, again.")

@@ -38,7 +38,7 @@ def export(
         weights: Any pytree of arrays, such as `state.for_evaluation().params`.
         example: A batch of inputs, or its `jax.ShapeDtypeStruct`; or a dict or tuple of those. The
             length of the first axis is left open.
-        directory: Where to write.
+        directory: Where to write: a folder, or `gs://BUCKET/FOLDER`.
         dataset: The training data, whose preprocessing and class names `fnpar predict` needs.
     """
     files = {}

@@ -14,7 +14,7 @@ from etils import epath
 from fnpar._checks import is_number, step_count
 from fnpar._errors import UsageError
 from fnpar._trees import named_leaves
-from fnpar.checkpoints import Checkpointer, retention_of
+from fnpar.checkpoints import Checkpointer, prepare_restore, retention_of
 from fnpar.cluster import agreement, on_first_process, preemption
 from fnpar.loop.early_stopping import EarlyStopping, Referee
 from fnpar.loop.feeds import (
@@ -32,7 +32,7 @@ from fnpar.loop.profiling import ProfileWindow, check_profile
 from fnpar.loop.room import require_room_for_state
 from fnpar.loop.running import Evaluation, Loop, Step, StepReport
 from fnpar.loop.timer import SharedTimer
-from fnpar.step import ParallelStep, states_in, unreduced
+from fnpar.step import ParallelStep, donates, states_in, unreduced
 
 
 def fit(
@@ -83,7 +83,8 @@ def fit(
     Args:
         step: A function made by `parallelize`, whose metrics are a dict.
         state: A `TrainState`, or a pytree of them, of which the first gives the seed and the step
-            to start from. It is donated if `step` donates.
+            to start from. If `step` donates, so does a resume, once the checkpoint has
+            been read and accepted.
         data: A pytree of arrays with one example in each row, which may be memory-mapped; a source
             whose `__len__` and `__getitem__` give examples, such as a list of dicts; or an
             iterator or other iterable of batches.
@@ -204,7 +205,10 @@ def fit(
         position, saved, own, is_new = None, {}, None, False
         if checkpointer is not None:
             own = Identity(state, rows, identity, known)
-            state = checkpointer.restore(state, resize=resize)
+            # Until `restored` is called, `state` has the saved step and seed, and its own arrays.
+            state, restored = prepare_restore(
+                checkpointer, state, resize=resize, donate=donates(step)
+            )
             if position := Position.from_extra(checkpointer.extra):
                 saved = checkpointer.extra["fit"]
                 own.require_same_run(saved, state)
@@ -243,6 +247,11 @@ def fit(
                     f"The run ends at step {position.step}, where it already is, so it would take "
                     "no step on the new data; ask for more steps or epochs."
                 )
+
+        if checkpointer is not None:
+            if feed.last != position.step:
+                checkpointer.check(state)
+            state = restored()
 
         deferred = None
         period = min(one.strategy.period for one in states_in(state))

@@ -9,7 +9,7 @@ from fnpar.step.cost import exchange_cost
 from fnpar.step.layout import REPLICA_AXES, Layout, nearest_multiples, place
 from fnpar.step.metrics import Unreduced, reduce_steps
 from fnpar.step.microbatches import gradients
-from fnpar.step.parallel import ParallelStep, parallelize, unreduced
+from fnpar.step.parallel import ParallelStep, donates, parallelize, unreduced
 from fnpar.step.precision import Precision
 from fnpar.step.sharding import DATA_AXIS, fully_sharded
 from fnpar.step.state import TrainState, is_state, map_states, states_in
@@ -23,6 +23,7 @@ __all__ = [
     "TrainState",
     "Unreduced",
     "checksum",
+    "donates",
     "exchange_cost",
     "fully_sharded",
     "gradients",

@@ -10,14 +10,17 @@ import numpy as np
 from jax import lax
 
 
-def checksum(leaf: jax.Array) -> jax.Array:
-    """32 bits that change with any bit of `leaf`. A sharded leaf is not gathered."""
+def checksum(leaf: jax.Array, *, second: bool = False) -> jax.Array:
+    """32 bits that change with any bit of `leaf`, or 32 others. A sharded leaf is not gathered."""
     values = without_key_type(leaf)
     if jnp.issubdtype(values.dtype, jnp.complexfloating):
         values = jnp.stack([values.real, values.imag])
     if values.dtype != bool:
-        values = lax.bitcast_convert_type(values, f"uint{8 * min(values.dtype.itemsize, 4)}")
+        bits = min(jax.dtypes.itemsize_bits(values.dtype), 32)
+        values = lax.bitcast_convert_type(values, jnp.dtype(getattr(jnp, f"uint{bits}")))
     words = values.astype(jnp.uint32)
+    if second:
+        words = (words ^ (words >> 15)) * np.uint32(0x9E3779B1)
     for axis in range(words.ndim):
         stride = np.uint32(math.prod(words.shape[axis + 1 :]) * 0x01000193 % 2**32)
         words += lax.broadcasted_iota(jnp.uint32, words.shape, axis) * stride

@@ -218,6 +218,13 @@ def unreduced(step: ParallelStep) -> ParallelStep:
     return step._unreduced
 
 
+def donates(step: Any) -> bool:
+    """Whether `step` is known to delete the state that it is given."""
+    while isinstance(step, functools.partial):
+        step = step.func
+    return isinstance(step, ParallelStep) and step._donate
+
+
 def _is_deleted(x: jax.Array) -> bool:
     return not isinstance(x, jax.core.Tracer) and x.is_deleted()
 

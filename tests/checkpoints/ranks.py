@@ -1,5 +1,6 @@
 """One rank of a real job of two processes, with two devices each."""
 
+import dataclasses
 import errno
 import os
 import signal
@@ -9,11 +10,12 @@ import warnings
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import fnpar
 from fnpar import _compat
-from fnpar.checkpoints import arrays, checksums
+from fnpar.checkpoints import absolute, arrays, checksums, paths
 from fnpar.cluster import agreement
 from tests.checkpoints.support import filled, names, restore, template
 
@@ -38,6 +40,20 @@ def no_space(*arguments):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
+def share_frozen_weights(folder):
+    large = np.ones(5000, np.float32)
+    shapes = template(4, extras={"shared": large, "split": fnpar.PerReplica(large)})
+    frozen = filled(shapes, 0).extras
+    with fnpar.Checkpointer(folder) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(dataclasses.replace(filled(shapes, step), extras=frozen))
+        restored = checkpoints.restore(filled(shapes, 0), donate=True)
+    for ours, theirs in zip(*map(jax.tree.leaves, (restored.extras, frozen)), strict=True):
+        assert (ours.addressable_data(1) == theirs.addressable_data(1)).all()
+    data = list(folder.glob("2/state/*part*/ocdbt.process_1/d/*"))
+    assert {path.stat().st_nlink for path in data} == {2}
+
+
 def agree(folder, locked):
     """Whatever befalls one rank, both have the same outcome. Step 3 is damaged at the start."""
     shapes, rank = template(4), jax.process_index()
@@ -52,7 +68,14 @@ def agree(folder, locked):
     with pytest.raises(OSError, match=r"Rank 1 does not see .*3 as rank 0 does.*share the folder"):
         restore(locked.with_name("unshared" if rank else "other"), shapes)
 
+    hosts_own_disk = on_rank_1(paths, "absolute", lambda name: absolute(f"{name}-elsewhere"))
+    with pytest.raises(OSError, match=r"rank 1 cannot see what rank 0 wrote.*share the folder"):
+        fnpar.Checkpointer(locked.with_name("other")).check()
+    hosts_own_disk.undo()
+    share_frozen_weights(locked.with_name("frozen"))
+
     with fnpar.Checkpointer(folder, keep_last=2) as checkpoints:
+        checkpoints.check(shapes)
         with warnings.catch_warnings(record=True) as caught:
             assert_own_shards(checkpoints.restore(shapes), 2)
         assert (len(caught), checkpoints.extra) == (1 - rank, {"at": 2})
@@ -80,6 +103,7 @@ def lose_a_rank(folder):
 
     def run():
         with fnpar.Checkpointer(folder) as checkpoints:
+            checkpoints.restore(template(4))
             checkpoints.save(filled(template(4), 4))
             checkpoints.wait()
             on_rank_1(checksums, "measure", lambda *_: os.kill(os.getpid(), signal.SIGKILL))

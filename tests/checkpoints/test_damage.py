@@ -98,7 +98,7 @@ def test_every_block_of_a_long_file_counts(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [(b'"at": 3', b'"at": 2'), (b'"format": 1', b'"format": 3')]
+    ("old", "new"), [(b'"at": 3', b'"at": 2'), (b'"format": 2', b'"format": 3')]
 )
 def test_a_changed_extra_or_version_is_damage(folder, old, new):
     path = folder / "3" / "manifest.json"
@@ -107,10 +107,10 @@ def test_a_changed_extra_or_version_is_damage(folder, old, new):
 
 
 def test_a_newer_format_is_refused_and_left_alone(folder):
-    body = b'", "format": 2, "anything": "else"}\n'
+    body = b'", "format": 3, "anything": "else"}\n'
     digest = hashlib.sha256(body).hexdigest().encode()
     (folder / "3" / "manifest.json").write_bytes(b'{"sha256": "' + digest + body)
-    with pytest.raises(fnpar.UsageError, match=r"format 2.*upgrade fnpar"):
+    with pytest.raises(fnpar.UsageError, match=r"format 3.*upgrade fnpar"):
         restore(folder)
     assert names(folder) == ["1", "2", "3"]
 
@@ -214,6 +214,7 @@ def test_an_error_while_orbax_reads_is_not_damage(monkeypatch, tmp_path, capfd):
         except OSError as error:
             failures.append((error.errno, "no sign of damage" in str(error)))
     assert len(failures) >= 3  # The index, its root and the arrays.
-    assert set(failures) == {(errno.ELOOP, True)}
+    assert failures.count((errno.EIO, True)) == 1  # Orbax takes its _METADATA for missing.
+    assert set(failures) == {(errno.ELOOP, True), (errno.EIO, True)}
     assert names(folder) == ["1"]
     assert capfd.readouterr().err == ""

@@ -8,12 +8,14 @@ import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import fnpar
-from fnpar.checkpoints import store
+from fnpar.checkpoints import arrays, store
 from tests.checkpoints.support import (
     filled,
     flip,
@@ -62,7 +64,7 @@ def as_if_killed(folder, into):
 @pytest.fixture(params=["file system", "object store"])
 def either_protocol(request, monkeypatch):
     """The second has a local folder treated as one that cannot be renamed."""
-    monkeypatch.setattr(store, "is_local", lambda _: request.param == "file system")
+    monkeypatch.setattr(store.Store, "renames", request.param == "file system")
 
 
 @pytest.mark.parametrize(
@@ -132,7 +134,7 @@ def test_a_failed_write_is_raised_by_the_next_call_and_can_be_repeated(tmp_path,
 
 
 def failing(code):
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise OSError(code, os.strerror(code))
 
     return fail
@@ -174,3 +176,36 @@ def test_a_real_full_disk_and_a_real_read_only_one(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], check=False).returncode:
         pytest.skip("This user may not make a mount namespace.")
     output_of(python("-m", "tests.checkpoints.small_disk", tmp_path, prefix=mounted))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs LD_PRELOAD.")
+def test_a_file_system_without_locks_links_or_renames_of_folders(tmp_path):
+    source, library = Path(__file__).with_name("poor_disk.c"), tmp_path / "poor_disk.so"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    output_of(python("-m", "tests.checkpoints.poor_disk", tmp_path, LD_PRELOAD=str(library)))
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "code"),
+    [
+        (os, "mkdir", errno.EROFS),
+        (os, "fsync", errno.EIO),
+        (arrays.Writer, "finalize", errno.ENOLCK),
+        (os, "rmdir", errno.EPERM),
+    ],
+)
+def test_a_check_meets_what_a_save_would(folder, monkeypatch, module, name, code):
+    with fnpar.Checkpointer(folder) as checkpoints:
+        checkpoints.check(usual())
+        assert names(folder) == [".lock", "1", "2", "3"]
+        monkeypatch.setattr(module, name, failing(code))
+        with pytest.raises(OSError, match=f"Cannot save checkpoints in.*{os.strerror(code)}"):
+            checkpoints.check()
+        monkeypatch.undo()
+    assert names(folder) == ["1", "2", "3"]
+
+
+def test_a_check_refuses_a_state_that_is_larger_than_the_disk(tmp_path):
+    huge = template(params=jax.ShapeDtypeStruct((2**25, 2**25), np.float32))
+    with pytest.raises(OSError, match=r"one takes [\d,]+ bytes, and [\d,]+ are free. Free some"):
+        fnpar.Checkpointer(tmp_path).check(huge)

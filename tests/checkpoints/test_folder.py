@@ -112,12 +112,12 @@ def test_ctrl_c_while_waiting_does_not_lose_the_save(folder, monkeypatch):
 
 def test_a_relative_path_stays_where_it_was(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with fnpar.Checkpointer("runs/a b%20c#?") as checkpoints:
+    with fnpar.Checkpointer("runs/a b%20c#?[1]") as checkpoints:
         monkeypatch.chdir("/")
         checkpoints.save(state_at(1), extra={"n": np.int64(7), "big": 2**70})
         assert_same_bits(checkpoints.restore(usual()), state_at(1))
         assert checkpoints.extra == {"n": 7, "big": 2**70}
-    assert names(tmp_path / "runs/a b%20c#?") == ["1"]
+    assert names(tmp_path / "runs/a b%20c#?[1]") == ["1"]
 
 
 def donated():

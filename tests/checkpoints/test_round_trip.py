@@ -119,7 +119,7 @@ def test_any_device_count_that_divides_the_replicas(folder, devices):
 
 def test_only_distinct_shards_are_read_and_a_few_at_a_time(folder, monkeypatch):
     shapes, put = [], jax.device_put
-    monkeypatch.setattr(arrays, "_ELEMENTS_AT_ONCE", 200)
+    monkeypatch.setattr(arrays.reading, "_ELEMENTS_AT_ONCE", 200)
     expected, like = state_at(3), template(4)
     with monkeypatch.context() as patch:
         patch.setattr(jax, "device_put", lambda x, *to: shapes.append((x.shape, x)) or put(x, *to))
@@ -131,12 +131,13 @@ def test_only_distinct_shards_are_read_and_a_few_at_a_time(folder, monkeypatch):
     assert (4, 3, 40) not in read
 
 
-def test_devices_that_got_one_shard_do_not_share_its_memory(tmp_path):
+@pytest.mark.parametrize("donate", [False, True])
+def test_devices_that_got_one_shard_do_not_share_its_memory(tmp_path, donate):
     """The CPU back end borrows host memory that happens to be aligned, as some of these are."""
     state = filled(template(4, 4, [np.ones(64 + i, np.float32) for i in range(24)], SGD), 1)
     save(tmp_path, state)
     grown = jax.jit(lambda xs: [x + 1 for x in xs], donate_argnums=0)(
-        restore(tmp_path, state).params
+        restore(tmp_path, jax.tree.map(jnp.copy, state), donate=donate).params
     )
     for after, before in zip(grown, state.params, strict=True):
         for shard in after.addressable_shards:
@@ -174,9 +175,10 @@ def test_unusual_leaves(tmp_path, mesh):
     state = dataclasses.replace(state, model_state={"weak": weak})
     assert weak.weak_type
     save(tmp_path, state)
-    restored = restore(tmp_path, state)
-    assert_same_bits(restored, state)
-    assert_same_form(restored, state)
+    for donate in (False, True):
+        restored = restore(tmp_path, jax.tree.map(jnp.copy, state), donate=donate)
+        assert_same_bits(restored, state)
+        assert_same_form(restored, state)
 
 
 def test_host_values_that_replace_has_put_in(tmp_path):

@@ -62,6 +62,17 @@ def test_fit_resumes_in_an_iterator(unpacked, tmp_path):
         np.testing.assert_allclose(layouts.visible(state), expected["mean later"], atol=1e-4)
 
 
+def test_the_steps_of_format_1_are_never_deleted(unpacked, tmp_path):
+    """It does not say which of them were kept on purpose."""
+    folder = shutil.copytree(unpacked / "checkpoints" / "mean", tmp_path / "run")
+    is_first = read(folder / f"{SAVED_AT}/manifest.json")["format"] == 1
+    with fnpar.Checkpointer(folder, keep_last=1) as checkpoints:
+        state = checkpoints.restore(layouts.layouts()["mean"](fnpar.TrainState.abstract))
+        for step in (8, 9):
+            checkpoints.save(state.replace(step=step))
+        assert checkpoints.steps() == [SAVED_AT] * is_first + [9]
+
+
 def fields(path):
     """The keys in a JSON or JSON Lines file, at any depth."""
 

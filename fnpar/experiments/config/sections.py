@@ -146,6 +146,21 @@ class EarlyStopping(Section):
     """The least change that counts as an improvement."""
 
 
+class WarmStart(Section):
+    path: Annotated[str, Field(min_length=1)]
+    """An Orbax checkpoint, a step of several, or a folder of steps, such as another run's."""
+    params: bool | str = True
+    """True finds the parameters by their keys, false leaves them, and a string is their key."""
+    model_state: bool | str = True
+    """Likewise for the model's other variables, such as BatchNorm's statistics."""
+    extras: bool | str = False
+    """Likewise for frozen weights."""
+    optimizer: bool | str = False
+    """Likewise for the optimizer's state."""
+    step: bool | str | Annotated[int, Field(ge=0, lt=2**31)] = False
+    """Likewise for the step, or the number itself. The run's length includes these steps."""
+
+
 class Contender(Component):
     """A `[strategy]` table in a comparison, which may have settings of its own."""
 
@@ -194,6 +209,8 @@ class Config(Section):
     """The run's size and length, and what it evaluates, saves and logs."""
     early_stopping: EarlyStopping | None = None
     """With this section, even an empty one, the run ends once the score stops improving."""
+    warm_start: WarmStart | None = None
+    """With this section, a new run starts from a checkpoint, as with `fnpar.warm_start`."""
     compare: Compare = Field(default_factory=Compare, exclude=True)
     """What `fnpar compare` varies. Its flags outrank this section, which `fnpar train` ignores."""
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnpar import insight as insights
+from fnpar._checks import whole_number
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, flatten
 from fnpar.rules import inherit
@@ -84,6 +85,11 @@ def _rebased(state: State, before: PyTree, changed: PyTree) -> State:
     if average:
         moved = average.restart(moved, state.params, changed)
     return dataclasses.replace(state, strategy_state=moved)
+
+
+def at_step(state: State, step: int) -> State:
+    number = np.int32(whole_number("step", step))
+    return dataclasses.replace(state, step=place(number, state.layout.replicated))
 
 
 def resized(state: State, replicas: int) -> State:

@@ -183,7 +183,12 @@ class TrainState(Fields):
         return {name: tree for name, tree in differing.items() if jax.tree.leaves(tree)}
 
     def replace(
-        self, *, params: PyTree = ..., model_state: PyTree = ..., extras: PyTree = ...
+        self,
+        *,
+        params: PyTree = ...,
+        model_state: PyTree = ...,
+        extras: PyTree = ...,
+        step: int | None = None,
     ) -> TrainState:
         """A state with other values for those that are given.
 
@@ -191,10 +196,17 @@ class TrainState(Fields):
         they are keep their progress. For that, new `params` end an unfinished period with a sync;
         to edit the weights that this gives, start from `synchronized()`. An optimizer's own copy of
         the weights moves with them, and a schedule-free optimizer's average starts from them.
+
+        A new `step` is where `fit` and `state.key` go on from. Schedules count in the optimizer's
+        state, which it leaves as it is; `fnpar.warm_start` moves both.
         """
         given = {"params": params, "model_state": model_state, "extras": extras}
         changes = {name: value for name, value in given.items() if value is not ...}
-        return editing.replaced(self, changes)
+        state = self
+        if step is not None:
+            self._require_outside("replace(step=)")
+            state = editing.at_step(self, step)
+        return editing.replaced(state, changes)
 
     def apply_gradients(
         self, grads: PyTree, *, model_state: PyTree = None, weight: Any = None, **extra_args: Any

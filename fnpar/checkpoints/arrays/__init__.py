@@ -1,0 +1,20 @@
+"""Arrays to and from Orbax's format. Nothing else in fnpar knows of Orbax.
+
+It uses Orbax's handlers and not its checkpointers, whose barriers leave the other processes waiting
+when one of them fails. Orbax takes as long to import as JAX, so that waits until it is needed.
+"""
+
+from fnpar.checkpoints.arrays.errors import unlogged
+from fnpar.checkpoints.arrays.reading import Stored, is_checkpoint, outline, placed, read
+from fnpar.checkpoints.arrays.writing import Writer, part_name
+
+__all__ = [
+    "Stored",
+    "Writer",
+    "is_checkpoint",
+    "outline",
+    "part_name",
+    "placed",
+    "read",
+    "unlogged",
+]

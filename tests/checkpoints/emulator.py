@@ -1,0 +1,85 @@
+"""An emulator of Google Cloud Storage on loopback, and clients that know of nothing else."""
+
+import contextlib
+import http.server
+import os
+import subprocess
+import sys
+import threading
+
+from gcp_storage_emulator import server, storage
+from gcp_storage_emulator.handlers import buckets
+
+from tests.checkpoints.support import ROOT
+
+PLACEHOLDER = "anonymous"
+
+
+class Emulator(http.server.HTTPServer):
+    """Serves the bucket `pods`, and notes each request's method, path and authorization."""
+
+    request_queue_size = 256
+
+    def __init__(self):
+        self.storage, self.requests = storage.Storage(use_memory_fs=True), []
+        self.before_request = lambda method, path: None
+        buckets.create_bucket("pods", self.storage)
+        super().__init__(("127.0.0.1", 0), lambda *given: Handler(self.storage, *given))
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # A client may be killed.
+            super().handle_error(request, address)
+
+    def names(self, prefix=""):
+        return [x["name"] for x in self.storage.get_file_list("pods", prefix or None)[0]]
+
+    def python(self, *arguments, home):
+        """Starts a client. It inherits no proxy and no cloud settings, and has an empty home."""
+        address = f"127.0.0.1:{self.server_port}"
+        inherited = ("PATH", "LD_LIBRARY_PATH", "XLA_", "JAX_", "OPENBLAS_", "PYTHON")
+        environment = {k: v for k, v in os.environ.items() if k.startswith(inherited)} | {
+            "HOME": str(home),
+            "JAX_PLATFORMS": "cpu",
+            # gcsfs: anonymous, without its probe of the machine and its gRPC control plane.
+            "STORAGE_EMULATOR_HOST": f"http://{address}",
+            "FSSPEC_GCS_TOKEN": "anon",
+            "GCSFS_NO_TELEMETRY": "1",
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+            "GOOGLE_API_USE_CLIENT_CERTIFICATE": "false",
+            "NO_GCE_CHECK": "true",
+            # TensorStore has no anonymous mode, but with this word it looks for no credentials.
+            "TENSORSTORE_GCS_HTTP_URL": f"http://{address}",
+            "GOOGLE_AUTH_TOKEN_FOR_TESTING": PLACEHOLDER,
+            # Or Orbax would ask Google's own service what kind of bucket this is.
+            "TENSORSTORE_GCS_BACKEND": "gcs",
+            # If a client should look for a metadata service after all, it comes here and is seen.
+            **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), address),
+        }
+        return subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=ROOT,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+
+class Handler(server.RequestHandler):
+    def parse_request(self):
+        if parsed := super().parse_request():
+            self.server.requests.append((self.command, self.path, self.headers["Authorization"]))
+            self.server.before_request(self.command, self.path)
+        return parsed
+
+
+@contextlib.contextmanager
+def running():
+    with Emulator() as emulator:
+        thread = threading.Thread(target=emulator.serve_forever)
+        thread.start()
+        try:
+            yield emulator
+        finally:
+            emulator.shutdown()
+            thread.join()

@@ -1,0 +1,75 @@
+"""A client of the emulator: resumes the killed run, exports it, and tries the rest of a bucket."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from etils.epath import gpath
+
+import fnpar
+from fnpar.checkpoints import absolute
+from fnpar.cli.main import main
+from tests.checkpoints.support import filled, flip, state_at, template, usual
+from tests.checkpoints.test_buckets import RUN, TRAIN
+from tests.replicas import assert_same_bits
+
+
+def the_commands(here):
+    assert main([*TRAIN, "--out", RUN]) == main([*TRAIN, "--out", str(here / "run")]) == 0
+    remote, local = (
+        json.loads((absolute(x) / "summary.json").read_bytes()) for x in (RUN, here / "run")
+    )
+    assert remote["params_sha256"] == local["params_sha256"]
+    lines = (absolute(RUN) / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == list(range(1, 9))
+
+    np.save(here / "x.npy", np.random.default_rng(0).integers(0, 16, (3, 8, 8)))
+    predictions = []
+    for source, out in [
+        (RUN, "gs://pods/model"),
+        ("gs://pods/model",) * 2,
+        (here / "run", here / "model"),
+    ]:
+        assert main(["export", str(source), "--out", str(out)]) == 0
+        assert main(["predict", str(out), str(here / "x.npy"), "--out", str(here / "y.npy")]) == 0
+        predictions.append(np.load(here / "y.npy").tolist())
+    assert predictions[0] == predictions[1] == predictions[2]
+    assert main(["export", RUN, "--out", f"{RUN}/checkpoints/9"]) == 2
+    assert main(["export", str(here / "run"), "--out", RUN]) == 2
+
+
+def a_reader_and_a_writer():
+    folder = "gs://pods/live"
+    reader = fnpar.Checkpointer(folder)
+    assert reader.steps() == []
+    with fnpar.Checkpointer(folder) as writer:
+        for step in (1, 2):
+            writer.save(state_at(step))
+            writer.wait()
+            assert_same_bits(reader.restore_params(usual().params), state_at(step).params)
+    flip(absolute(folder) / "2" / "state" / "_METADATA")
+    with pytest.warns(RuntimeWarning, match="kept as damaged-2"):
+        assert_same_bits(reader.restore(usual()), state_at(1))
+    assert_same_bits(fnpar.warm_start(state_at(0), folder).params, state_at(1).params)
+    with pytest.raises(OSError, match="Cannot save checkpoints in gs://absent/run"):
+        fnpar.Checkpointer("gs://absent/run").check()
+
+
+def frozen_weights():
+    shapes = template(extras={"base": np.ones(10_000, np.float32)})
+    frozen = filled(shapes, 0).extras
+    with fnpar.Checkpointer("gs://pods/frozen", keep_last=1) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(state := filled(shapes, step).replace(extras=frozen))
+        assert_same_bits(checkpoints.restore(shapes), state)
+
+
+if __name__ == "__main__":
+    assert os.environ["STORAGE_EMULATOR_HOST"].startswith("http://127.0.0.1:")
+    del gpath._PREFIX_TO_BACKEND["gs"]  # So nothing goes by etils' cache, or by TensorFlow.
+    the_commands(Path(sys.argv[1]))
+    a_reader_and_a_writer()
+    frozen_weights()
