@@ -87,7 +87,8 @@ def test_any_metric_becomes_strict_json():
 
 
 def test_starting_over_is_announced(tmp_path, capsys):
-    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}\n')
+    lines = [json.dumps({"step": n, "examples": n, "seconds": 0.0, "skipped": 0}) for n in (1, 2)]
+    (tmp_path / "metrics.jsonl").write_text("\n".join(lines) + "\n")
     Journal(epath.Path(tmp_path), step=0, steps=5, show=True).close()
     assert "attempt's 2 steps; starting from step 0" in capsys.readouterr().err
 
