@@ -13,7 +13,14 @@ import fnpar
 from fnpar import _formats, kernels
 from fnpar.cluster import agreement, notes, on_first_process, watchdog
 from fnpar.experiments import descriptions, folders, records, resuming
-from fnpar.experiments.building import Workload, build_strategy, last_step, meshes, resolve
+from fnpar.experiments.building import (
+    Workload,
+    build_schedule,
+    build_strategy,
+    last_step,
+    meshes,
+    resolve,
+)
 from fnpar.experiments.config import Config, Table, better
 from fnpar.loop import (
     EarlyStopping,
@@ -133,6 +140,10 @@ class Experiment:
                 tensorboard=run.tensorboard,
                 identity=resuming.identity(self.config),
                 new_data=new_data,
+                learning_rate=build_schedule(
+                    self.config.optimizer.learning_rate, self.config.schedule
+                ),
+                tokens_per_example=self.workload.tokens_per_example,
                 **options,
             )
             if new_data and self._last_step is None:  # Only the held-out examples can be new.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import optax
 from etils import epath
 
 from fnpar._checks import is_number, step_count
@@ -27,7 +28,15 @@ from fnpar.loop.feeds import (
     is_stream,
 )
 from fnpar.loop.identity import Identity
-from fnpar.loop.logs import DeferredMetrics, Journal, RunFolder, check_tensorboard, require_own_logs
+from fnpar.loop.logs import (
+    DeferredMetrics,
+    Journal,
+    LearningRate,
+    RunFolder,
+    Speed,
+    check_tensorboard,
+    require_own_logs,
+)
 from fnpar.loop.profiling import ProfileWindow, check_profile
 from fnpar.loop.room import require_room_for_state
 from fnpar.loop.running import Evaluation, Loop, Step, StepReport
@@ -59,6 +68,8 @@ def fit(
     profile: tuple[int, int] | None = None,
     tensorboard: bool = False,
     progress: bool = True,
+    learning_rate: optax.ScalarOrSchedule | None = None,
+    tokens_per_example: int | None = None,
 ) -> Any:
     """Trains on batches of `data`, and returns the synchronized final state.
 
@@ -118,6 +129,9 @@ def fit(
         profile: The first and last step, from 1, of a trace for Perfetto, in `directory/profile`.
         tensorboard: Whether to write the log's numbers to `directory/tensorboard` too.
         progress: Whether to show progress on standard error.
+        learning_rate: The optimizer's rate or schedule, to be logged. That of an optimizer made by
+            `optax.inject_hyperparams` is logged without it.
+        tokens_per_example: The length of a row of tokens, to log the tokens a second.
 
     Returns:
         The state after the last step, synchronized, or the same pytree of states.
@@ -135,6 +149,7 @@ def fit(
         "checkpoint_every": checkpoint_every,
         "max_skipped": max_skipped,
         "check_drift_every": check_drift_every,
+        "tokens_per_example": tokens_per_example,
     }
     amounts = {"epochs": epochs, "checkpoint_seconds": checkpoint_seconds}
     _check_positive(counts, numbers.Integral, "a whole number")
@@ -156,6 +171,8 @@ def fit(
         raise UsageError(f"early_stopping is {early_stopping!r}; pass a fnpar.EarlyStopping(...).")
     if not isinstance(identity, Mapping | None):
         raise UsageError(f"identity is {identity!r}; pass a dict, such as {{'rate': 0.1}}.")
+    if not (learning_rate is None or callable(learning_rate) or is_number(learning_rate)):
+        raise UsageError(f"learning_rate is {learning_rate!r}; pass a number or a schedule.")
     if early_stopping and not eval_every:
         raise UsageError("early_stopping counts evaluations; pass evaluation= and eval_every= too.")
     if not streaming and batch_size_per_replica is None:
@@ -283,6 +300,8 @@ def fit(
             feed=feed,
             position=position,
             journal=journal,
+            learning_rate=LearningRate(learning_rate, first),
+            speed=Speed(tokens_per_example),
             evaluation=evaluation,
             eval_every=eval_every,
             referee=referee,

@@ -20,7 +20,7 @@ from fnpar.loop.consistency import check_drift, first_non_finite
 from fnpar.loop.early_stopping import Referee
 from fnpar.loop.feeds import Feed, Position
 from fnpar.loop.identity import Identity
-from fnpar.loop.logs import Event, Journal, scalars
+from fnpar.loop.logs import Event, Journal, LearningRate, Speed, scalars
 from fnpar.loop.profiling import ProfileWindow
 from fnpar.loop.timer import SharedTimer
 from fnpar.step import TrainState, map_states, states_in
@@ -42,6 +42,9 @@ class StepReport:
         state: The new state. The next step donates its arrays, so copy what you keep.
         metrics: The step's metrics, as device arrays: reading one waits for the step to finish.
         evaluation: The evaluation of this state, if one was due.
+        learning_rate: That of the latest update, if `fit` knows it; a device array if it varies.
+        tokens_per_second: Over all replicas and the last 20 steps, if `fit` was given
+            `tokens_per_example`. It is None until two steps have finished.
     """
 
     step: int
@@ -49,6 +52,8 @@ class StepReport:
     state: Any
     metrics: PyTree
     evaluation: Mapping[str, float] | None
+    learning_rate: float | jax.Array | None = None
+    tokens_per_second: int | None = None
 
 
 class Stopped(SystemExit):
@@ -75,6 +80,8 @@ class Loop:
     feed: Feed
     position: Position
     journal: Journal
+    learning_rate: LearningRate
+    speed: Speed
     evaluation: Evaluation | None
     eval_every: int | None
     referee: Referee
@@ -151,9 +158,16 @@ class Loop:
         step = self.position.step
         stop, last = preemption.should_stop(step), not self._more()
         evaluation, values, best = None, None, False
-        if self.evaluation is not None and (last or self._due(self.eval_every)):
+        evaluating = self.evaluation is not None and (last or self._due(self.eval_every))
+        if evaluating:
             jax.block_until_ready(state)  # A step that hangs is a stall, and must not be excused.
-            with TraceAnnotation("fnpar/evaluation"), watchdog.excused("evaluating"):
+        gauges = self._gauges(states_in(state)[0])
+        if evaluating and self.evaluation is not None:
+            with (
+                TraceAnnotation("fnpar/evaluation"),
+                watchdog.excused("evaluating"),
+                self.speed.paused(),
+            ):
                 evaluation = self.evaluation(map_states(TrainState.for_evaluation, state))
             values = scalars(evaluation)
             best = self.referee.judge(values, step, scheduled=self._due(self.eval_every))
@@ -164,14 +178,21 @@ class Loop:
             ending = "stop"
 
         report = StepReport(
-            step=step, steps=self.feed.last, state=state, metrics=metrics, evaluation=evaluation
+            step=step,
+            steps=self.feed.last,
+            state=state,
+            metrics=metrics,
+            evaluation=evaluation,
+            **gauges,
         )
         for callback in self.callbacks:
             with TraceAnnotation("fnpar/callback"):
                 callback(report)
         with TraceAnnotation("fnpar/log"):
-            record = self.position.to_record() | (
-                {} if evaluation is None else {"eval": evaluation}
+            record = (
+                self.position.to_record()
+                | {"fnpar": gauges}
+                | ({} if evaluation is None else {"eval": evaluation})
             )
             self.journal.add(record, metrics, states_in(state), last=ending not in (None, "stop"))
 
@@ -182,6 +203,10 @@ class Loop:
         if saving:
             self._save(state, values)
         return ending
+
+    def _gauges(self, state: TrainState) -> dict[str, Any]:
+        rate, speed = self.learning_rate.read(state), self.speed.read(state, self.position.examples)
+        return {"learning_rate": rate, "tokens_per_second": speed}
 
     def _check(self, state: Any, *, saving: bool) -> None:
         if self.max_skipped and (

@@ -9,7 +9,7 @@ import jax
 from fnpar._errors import UsageError
 from fnpar._extras import require
 from fnpar.cluster import agreement, watchdog
-from fnpar.data import check_limits, describe
+from fnpar.data import check_limits, describe, is_language
 from fnpar.experiments.building import meshes
 from fnpar.experiments.building.task import Task, load_dataset
 from fnpar.experiments.config import Config
@@ -67,6 +67,10 @@ class Workload:
         limits = self.description["input_limits"] = self.task.input_limits()
         for name in ("train", "validation"):
             check_limits(getattr(self.dataset, name)["inputs"], limits, f"the {name} split")
+
+    @property
+    def tokens_per_example(self) -> int | None:
+        return self.dataset.input_shape[0] if is_language(self.description) else None
 
     def outline(self) -> str:
         """What was made of the data, lest a label of the wrong kind go unseen."""

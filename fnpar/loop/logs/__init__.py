@@ -7,6 +7,7 @@ from fnpar.loop.logs.deferral import DeferredMetrics
 from fnpar.loop.logs.events import Event
 from fnpar.loop.logs.files import write_atomically
 from fnpar.loop.logs.folder import RunFolder
+from fnpar.loop.logs.gauges import LearningRate, Speed
 from fnpar.loop.logs.journal import Journal
 from fnpar.loop.logs.ownership import not_ours, require_own_logs
 from fnpar.loop.logs.progress import format_metrics
@@ -17,7 +18,9 @@ __all__ = [
     "DeferredMetrics",
     "Event",
     "Journal",
+    "LearningRate",
     "RunFolder",
+    "Speed",
     "check_tensorboard",
     "format_metrics",
     "jsonable",

@@ -116,6 +116,9 @@ class Journal:
             record = jsonable(fields.unpacked(self._waiting.popleft()))
             own = (value for name, value in record.items() if name not in OWN_FIELDS)
             self._finite |= {x is not None for x in own if isinstance(x, float | None)}
+            for name, value in record.pop("fnpar", {}).items():
+                if value is not None:
+                    record.setdefault(name, value)  # A metric of that name comes first.
             for file in self._files:
                 file.write(record)
             if self._display:

@@ -17,7 +17,8 @@ from fnpar.loop.logs import fields
 
 Record = dict[str, Any]
 
-# A further name would refuse metrics that work today, so new fields go under "fnpar".
+# A further name would refuse metrics that work today, so new fields travel under "fnpar",
+# and are logged under their own names unless a metric has taken those.
 OWN_FIELDS = ("step", "examples", "seconds", "eval", "fnpar", *fields.NAMES)
 
 
