@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,6 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnpar._errors import UsageError
+from fnpar.models._dense import AXIS
+from fnpar.step import DATA_AXIS
 
 Implementation = Literal["auto", "xla", "cudnn"]
 
@@ -25,9 +30,12 @@ def attend(
     if implementation == "auto":
         implementation = "cudnn" if _fuses(queries) else "xla"
     span = (window - 1, 0) if window and window < keys.shape[1] else None
-    return _attention(
-        queries, keys, values, is_causal=True, local_window_size=span, implementation=implementation
+    mix = functools.partial(
+        _attention, is_causal=True, local_window_size=span, implementation=implementation
     )
+    if implementation == "cudnn":
+        return _on_each_device(mix, queries, keys, values)
+    return mix(queries, keys, values)
 
 
 class Cache(NamedTuple):
@@ -86,6 +94,22 @@ def _attention(queries: jax.Array, *others: jax.Array, **options: Any) -> jax.Ar
         # JAX would ask for a product in float16 that only GPUs compile.
         queries, *others = (x.astype(jnp.float32) for x in (queries, *others))  # type: ignore[assignment]
     return jax.nn.dot_product_attention(queries, *others, **options).astype(dtype)
+
+
+def _on_each_device(mix: Callable[..., jax.Array], *parts: jax.Array) -> jax.Array:
+    """Splits rows and heads by hand, since JAX cannot partition cuDNN's call inside a step."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.auto_axes:
+        return mix(*parts)
+    rows, _, heads, _ = parts[1].shape
+    others = tuple(name for name in mesh.auto_axes if name not in (AXIS, DATA_AXIS))
+    by_row = others and rows % math.prod(mesh.shape[name] for name in others) == 0
+    by_head = AXIS in mesh.auto_axes and heads % mesh.shape[AXIS] == 0
+    spec = jax.P(others if by_row else None, None, AXIS if by_head else None)
+    names = set(mesh.auto_axes)
+    return jax.shard_map(mix, in_specs=spec, out_specs=spec, axis_names=names, check_vma=False)(
+        *parts
+    )
 
 
 def _fuses(queries: jax.Array) -> bool:

@@ -14,7 +14,7 @@ from flax import nnx
 from jax import lax
 from numpy.typing import ArrayLike
 
-from fnpar._checks import is_number, positive_int
+from fnpar._checks import is_number, positive_int, whole_number
 from fnpar._errors import UsageError
 from fnpar.models._attention import require_room
 
@@ -54,7 +54,7 @@ def generate(
         raise UsageError(f"{type(model).__name__} has no cache; give a llama, gpt2 or transformer.")
     # The last token is never fed back.
     cache = model.new_cache(1, len(row) + positive_int("max_tokens", max_tokens) - 1)
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(whole_number("seed", seed))
 
     def continued(model: Any, tokens: np.ndarray, cache: Any) -> Iterator[int]:
         for _ in range(max_tokens):

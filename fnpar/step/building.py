@@ -173,13 +173,11 @@ def _require_same_on_all_processes(values: Values) -> None:
     if jax.process_count() == 1:
         return
     trees = dict(zip(("parameters", "model state", "extras"), values, strict=False))
-    sums = jax.jit(lambda trees: jax.tree.map(checksum, trees))(trees)
+    summed = jax.jit(checksum)  # A leaf at a time, or a CPU holds a second copy of them all.
     facts = {"seed": str(int(np.asarray(values.seed) @ np.array([2**32, 1], np.uint64)))}
     for name, tree in trees.items():
-        pairs = zip(named_leaves(tree), jax.tree.leaves(sums[name]), strict=True)
-        text = [
-            (path, x.dtype, x.shape, int(total.addressable_data(0))) for (path, x), total in pairs
-        ]
+        leaves = named_leaves(tree)
+        text = [(path, x.dtype, x.shape, int(summed(x).addressable_data(0))) for path, x in leaves]
         facts[f"initial {name}"] = hashlib.sha256(repr(text).encode()).hexdigest()[:16]
     agreement.require_same(facts)
 

@@ -134,13 +134,28 @@ def test_a_config_gives_muon_each_layers_matrices():
     ("sections", "axis", "remat"),
     [
         ({}, "fsdp", True),
-        ({}, "model", False),
+        ({}, "model", True),
         ({"lora": {"also_train": ["*norm"]}}, "fsdp", False),
     ],
 )
-def test_a_split_llama_learns_what_a_whole_one_does(sections, axis, remat):
+def test_a_split_llama_learns_what_a_whole_one_does(sections, axis, remat, monkeypatch):
+    """With `remat`, attention is also split by hand as it is for cuDNN, with XLA's in its place."""
+    attention = jax.nn.dot_product_attention
+    monkeypatch.setattr(
+        jax.nn,
+        "dot_product_attention",
+        lambda *x, **y: attention(*x, **y | {"implementation": "xla"}),
+    )
+
     def trained(mesh, sections, remat):
-        task = task_of("llama", TEXT, sections, weights=QWEN2, remat=remat)
+        task = task_of(
+            "llama",
+            TEXT,
+            sections,
+            weights=QWEN2,
+            remat=remat,
+            attention="cudnn" if remat else "auto",
+        )
         state, step = start(task, mesh), fnpar.parallelize(task.train_step)
         for _ in range(3):
             state, _ = step(state, TEXT)

@@ -52,7 +52,7 @@ class Speed:
 
     def __init__(self, tokens_per_example: int | None) -> None:
         self._tokens_per_example = tokens_per_example
-        self._queued: collections.deque[tuple[jax.Array | None, int]] = collections.deque()
+        self._queued: collections.deque[tuple[Any, int]] = collections.deque()
         self._finished: collections.deque[tuple[float, int]] = collections.deque(maxlen=_WINDOW)
         self._paused = 0.0
 
@@ -60,7 +60,7 @@ class Speed:
         """After each step, with the examples so far. None until two steps have finished."""
         if self._tokens_per_example is None:
             return None
-        step = state.step.addressable_data(0)
+        step: Any = state.step.addressable_data(0)
         if not self._finished:  # The clock starts when the first step ends.
             step.block_until_ready()
         # The next step donates the state.

@@ -14,7 +14,7 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar._extras import require
-from fnpar.models._pretrained.settings import Settings
+from fnpar.models._pretrained.settings import Settings, show
 
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -71,10 +71,24 @@ class Source:
             raise UsageError(f"{self.name} has no config.json; put the model's beside its weights.")
         return Settings(path, _read_object(path), model)
 
-    def optional(self, name: str) -> dict[str, Any]:
-        """The content of a JSON file, which is empty if there is no such file."""
-        path = self._find(name)
-        return _read_object(path) if path else {}
+    def generation_config(self) -> dict[str, Any]:
+        """Its settings, or else config.json's special tokens. Any "eos_token_id" is a list."""
+        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+        if path := self._find("generation_config.json"):
+            settings = _read_object(path)
+        else:
+            config = self.config("generation")
+            path, settings = config.path, {key: config.get(key) for key in keys}
+        ignored = ("_from_model_config", "transformers_version")
+        settings = {k: v for k, v in settings.items() if v is not None and k not in ignored}
+        ends = settings.get("eos_token_id", [])
+        ends = ends if isinstance(ends, list) else [ends]
+        if any(type(end) is not int for end in ends):
+            raise UsageError(f"{path} has eos_token_id = {show(ends)}, but needs token numbers.")
+        return settings | ({"eos_token_id": ends} if ends else {})
+
+    def has(self, name: str) -> bool:
+        return self._find(name) is not None
 
     def tensors(self) -> Iterator[Stored]:
         for path in self._shards():
