@@ -167,7 +167,8 @@ def main():
     if arguments.read:
         return read(*json.loads(arguments.read))
     print(
-        "| Reader | Usual size | File, MB | CPU, s | at 10x | Memory, MB | at 10x | Again, s | at 10x |"
+        "| Reader | Usual size | File, MB | CPU, s | at 10x | Memory, MB | at 10x "
+        "| Again, s | at 10x |"
     )
     print("|---" * 9 + "|")
     for name in arguments.only.split(","):

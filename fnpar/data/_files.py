@@ -102,11 +102,13 @@ def byte_parts(path: Path, advance: Callable[[int], None] = lambda _: None) -> I
 def text_parts(
     path: Path, advance: Callable[[int], None], *, encoding: str | None = None, **options: Any
 ) -> Iterator[str]:
-    """What `decode` makes of a file of any size, in parts that end with a line or a word."""
+    """What `decode` makes of a file of any size, in parts. Each is decoded up to a blank."""
     start = first_bytes(path, 1 << 16)
     if 0 in start:  # UTF-16 or UTF-32, whose later parts would lack the byte-order mark.
-        content = read_bytes(path, remedy="save it as UTF-8")
-        yield decode(content, path, encoding=encoding, **options)
+        text = decode(
+            read_bytes(path, remedy="save it as UTF-8"), path, encoding=encoding, **options
+        )
+        yield from (text[i : i + _PART_BYTES] for i in range(0, len(text), _PART_BYTES))
         return
     encoding = "utf-8" if start.startswith(codecs.BOM_UTF8) else encoding
     held, line = bytearray(), 1

@@ -12,7 +12,8 @@ _SECONDS_BETWEEN_LINES = 10.0
 class Progress:
     """One line that is rewritten on a terminal, and elsewhere a line every ten seconds.
 
-    It is silent where the logger `fnpar.data` shows no warnings, and of work that is soon done.
+    Unless the work is announced, it is silent for its first interval, and wherever the logger
+    `fnpar.data` shows no warnings, as on all ranks but the first.
 
     Attributes:
         done: The bytes that have been read, of `total`.
@@ -27,17 +28,16 @@ class Progress:
 
     def advance(self, size: int) -> None:
         self.done += size
-        if time.monotonic() >= self._due:
-            self.show()
+        wanted = self._shown or logging.getLogger("fnpar.data").isEnabledFor(logging.WARNING)
+        if wanted and time.monotonic() >= self._due:
+            self._show()
 
     def announce(self) -> None:
         """Shows the work from its start, however short it is."""
         if not self._shown:
-            self.show()
+            self._show()
 
-    def show(self, ending: str = "") -> None:
-        if not logging.getLogger("fnpar.data").isEnabledFor(logging.WARNING):
-            return
+    def _show(self, ending: str = "") -> None:
         self._shown, self._due = True, time.monotonic() + self._interval
         size = f"{self._total / 1e6:,.1f} MB" if self._total > 1e5 else f"{self._total:,} bytes"
         line = (
@@ -48,4 +48,4 @@ class Progress:
 
     def close(self, remark: str) -> None:
         if self._shown:
-            self.show(f". {remark}".rstrip())
+            self._show(f". {remark}".rstrip())
