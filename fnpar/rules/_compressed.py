@@ -61,6 +61,8 @@ class Compressor(abc.ABC):
         whole_number("min_size", self.min_size)
         step_count("warmup_steps", self.warmup_steps)
         kernels.require_known(self.kernel)
+        if self.stacked is not None and self.combine == "mean":
+            raise UsageError('stacked= tells Adasum of the layers; give combine="adasum" too.')
 
     @abc.abstractmethod
     def init(self, shape: tuple[int, ...]) -> Any:
@@ -91,9 +93,12 @@ class Compressor(abc.ABC):
     def pays_for(self, shape: tuple[int, ...]) -> bool:
         return True
 
-    def keeps_layers(self, shape: tuple[int, ...]) -> bool:
-        """Whether the exchange can tell the layers of a stack of this shape apart."""
-        return True
+    def pays_for_stack(self, shape: tuple[int, ...]) -> bool:
+        """For a stack of layers, which the exchange must then be able to tell apart."""
+        return self.pays_for(shape)
+
+    def init_stack(self, shape: tuple[int, ...]) -> Any:
+        return self.init(shape)
 
     def init_dense(self, shape: tuple[int, ...]) -> Any:
         return None
@@ -128,20 +133,28 @@ class Compressor(abc.ABC):
             by_slices=by_mean,
             on_shards=False,
             kernel=self.kernel if uses_kernel or not by_mean else None,
+            stacked=self.stacked,
         )
+
+    def _marks(self, tree: PyTree) -> tuple[bool, ...]:
+        """A mean is the same whatever the layers are."""
+        return tuple(x and self.combine == "adasum" for x in stacked_leaves(self.stacked, tree))
 
     def _compresses(self, leaf: Any, stacked: bool = False) -> bool:
         shape = jnp.shape(leaf)
         is_large = math.prod(shape) >= max(self.min_size, 1)
-        return is_large and self.pays_for(shape) and (not stacked or self.keeps_layers(shape))
+        return is_large and (self.pays_for_stack if stacked else self.pays_for)(shape)
 
     def _init(self, tree: PyTree) -> CompressedState:
         require_floats(tree, "A compressed rule")
-        marks = stacked_leaves(self.stacked, tree)
-        states = {
-            name: (self.init if self._compresses(leaf, mark) else self.init_dense)(jnp.shape(leaf))
-            for name, leaf, mark in zip(_names(tree), jax.tree.leaves(tree), marks, strict=True)
-        }
+        states = {}
+        for name, leaf, mark in zip(
+            _names(tree), jax.tree.leaves(tree), self._marks(tree), strict=True
+        ):
+            init = self.init_stack if mark else self.init
+            states[name] = (init if self._compresses(leaf, mark) else self.init_dense)(
+                jnp.shape(leaf)
+            )
         return CompressedState(jnp.int32(0), states)
 
     def _residual(self, tree: PyTree, state: CompressedState) -> PyTree:
@@ -165,7 +178,7 @@ class Compressor(abc.ABC):
         given, structure = flatten(tree)
         names = _names(tree)
         states = [state.leaves[name] for name in names]
-        marks = stacked_leaves(self.stacked, tree)
+        marks = self._marks(tree)
         large = list(map(self._compresses, given, marks))
         leaves = [
             x.astype(jnp.float32 if big else jnp.promote_types(x.dtype, jnp.float32))

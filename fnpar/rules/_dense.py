@@ -96,7 +96,7 @@ def adasum(
                 "For groups: rules.two_level(rules.mean(), rules.adasum(wire=...), group_size=)."
             )
         narrowed = _narrowed(wire, "adasum", min_size, warmup_steps, kernel, stacked)
-        return dataclasses.replace(narrowed, adasum_group=1, stacked=stacked)
+        return dataclasses.replace(narrowed, adasum_group=1)
     _require_no_warm_up(warmup_steps)
 
     def init(tree: PyTree) -> PyTree:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from fnpar._checks import positive_int
 from fnpar._trees import PerReplica
-from fnpar.collectives import Axes, Counts
+from fnpar.collectives import Axes, Counts, Mask
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule, scaled
 from fnpar.rules._compressed import (
@@ -35,6 +35,7 @@ def power_sgd(
     min_size: int = 1024,
     warmup_steps: int = 0,
     kernel: KernelChoice = "auto",
+    stacked: Mask = None,
 ) -> Rule:
     """PowerSGD (Vogels et al., arXiv:1905.13727): a step of power iteration in each exchange.
 
@@ -53,9 +54,12 @@ def power_sgd(
         min_size: Leaves with fewer values are sent whole.
         warmup_steps: This many exchanges at the start send everything.
         kernel: For "adasum", as for `fnpar.collectives.adasum`.
+        stacked: For "adasum", as for `fnpar.collectives.adasum`. Each layer has its own factors.
     """
     options = {"min_size": min_size, "warmup_steps": warmup_steps}
-    compressor = LowRank(rank=positive_int("rank", rank), combine=combine, kernel=kernel, **options)
+    compressor = LowRank(
+        rank=positive_int("rank", rank), combine=combine, kernel=kernel, stacked=stacked, **options
+    )
     return compressor.rule(f"power_sgd(rank={rank})")
 
 
@@ -76,6 +80,14 @@ class LowRank(Compressor):
         rows, columns = matrix_shape(shape)
         return Factored(own_zeros(rows, columns), jnp.zeros((columns, self.rank), jnp.float32))
 
+    def pays_for_stack(self, shape: tuple[int, ...]) -> bool:
+        return self.pays_for(shape[1:])
+
+    def init_stack(self, shape: tuple[int, ...]) -> Factored:
+        return jax.tree.map(
+            lambda x: jnp.zeros((shape[0], *x.shape), x.dtype), self.init(shape[1:])
+        )
+
     def exchange(
         self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes, counts: Counts
     ) -> Exchanged:
@@ -88,14 +100,14 @@ class LowRank(Compressor):
                 sketches = scaled(sketches, own_share(counts, axes))
             lefts = list(map(_orthonormal, packed_mean(sketches, axes)))
         with jax.named_scope("fnpar/right_factor"):
-            own = [_product(m.T, left) for m, left in zip(matrices, lefts, strict=True)]
+            own = [_product(m.mT, left) for m, left in zip(matrices, lefts, strict=True)]
             rights = self.reduce(own, axes, counts)
         results, states = [], []
         for leaf, matrix, left, mine, right in zip(
             leaves, matrices, lefts, own, rights, strict=True
         ):
-            results.append(_product(left, right.T).reshape(leaf.shape))
-            states.append(Factored(PerReplica(matrix - _product(left, mine.T)), right))
+            results.append(_product(left, right.mT).reshape(leaf.shape))
+            states.append(Factored(PerReplica(matrix - _product(left, mine.mT)), right))
         return results, states
 
 
@@ -106,5 +118,7 @@ def _orthonormal(x: jax.Array) -> jax.Array:
 
 def _revived(factor: jax.Array) -> jax.Array:
     """Draws the columns that are zero: at the start, and after a gradient of zero."""
-    drawn = jax.random.normal(jax.random.key(0, impl="threefry2x32"), factor.shape, factor.dtype)
-    return jnp.where((factor == 0).all(0), drawn, factor)
+    drawn = jax.random.normal(
+        jax.random.key(0, impl="threefry2x32"), factor.shape[-2:], factor.dtype
+    )
+    return jnp.where((factor == 0).all(-2, keepdims=True), drawn, factor)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnpar._trees import PerReplica
-from fnpar.collectives import Axes, Counts, Reducer, count_layers, plan, split_columns
+from fnpar.collectives import Axes, Counts, Mask, Reducer, count_layers, plan, split_columns
 from fnpar.kernels import KernelChoice
 from fnpar.kernels import one_bit as one_bit_kernel
 from fnpar.rules._base import Rule
@@ -33,6 +33,7 @@ def one_bit(
     min_size: int = 1024,
     warmup_steps: int = 0,
     kernel: KernelChoice = "auto",
+    stacked: Mask = None,
 ) -> Rule:
     """CNTK's 1-bit SGD (Seide et al., 2014): a sign for each value, two floats for each column.
 
@@ -46,9 +47,12 @@ def one_bit(
         min_size: Leaves with fewer values are sent as they are.
         warmup_steps: This many exchanges at the start send everything as it is.
         kernel: As for `fnpar.collectives.adasum`.
+        stacked: For "adasum", as for `fnpar.collectives.adasum`.
     """
     options = {"min_size": min_size, "warmup_steps": warmup_steps}
-    return OneBit(combine=combine, kernel=kernel, **options).rule("one_bit", uses_kernel=True)
+    return OneBit(combine=combine, kernel=kernel, stacked=stacked, **options).rule(
+        "one_bit", uses_kernel=True
+    )
 
 
 class Residuals(NamedTuple):
@@ -71,8 +75,8 @@ class Quantizer(Compressor):
     def pays_for(self, shape: tuple[int, ...]) -> bool:
         return _columns(shape)[0] > 2
 
-    def keeps_layers(self, shape: tuple[int, ...]) -> bool:
-        return _columns(shape)[0] % shape[0] == 0
+    def pays_for_stack(self, shape: tuple[int, ...]) -> bool:
+        return self.pays_for(shape) and _columns(shape)[0] % shape[0] == 0
 
     def init(self, shape: tuple[int, ...]) -> Residuals:
         rows, columns = _columns(shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from fnpar import collectives
 from fnpar._checks import fraction, step_count
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica
-from fnpar.collectives import Axes, Counts, split_columns
+from fnpar.collectives import Axes, Counts, Mask, count_layers, split_columns
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule
 from fnpar.rules._compressed import Compressor, Exchanged, Leaves, Reduction, own_zeros
@@ -34,6 +34,7 @@ def top_k(
     min_size: int = 1024,
     warmup_steps: int = 0,
     kernel: KernelChoice = "auto",
+    stacked: Mask = None,
 ) -> Rule:
     """Each replica sends the k values of largest magnitude of each leaf, as (index, value) pairs.
 
@@ -51,6 +52,7 @@ def top_k(
         min_size: Leaves with fewer values are sent whole.
         warmup_steps: This many exchanges at the start send everything; a ramp starts after them.
         kernel: For "adasum", as for `fnpar.collectives.adasum`.
+        stacked: For "adasum", as for `fnpar.collectives.adasum`. Each layer sends its own k values.
     """
     ramp = sparsity if isinstance(sparsity, Sequence) else [sparsity]
     if not ramp:
@@ -69,6 +71,7 @@ def top_k(
         min_size=min_size,
         warmup_steps=warmup_steps,
         kernel=kernel,
+        stacked=stacked,
     )
     return compressor.rule("top_k(momentum)" if momentum else "top_k", conserves=not momentum)
 
@@ -118,7 +121,10 @@ class TopK(Compressor):
     ) -> Exchanged:
         states = [self._accumulate(x.reshape(-1), s) for x, s in zip(leaves, states, strict=True)]
         # k is an array's length, so each level of the ramp is a branch of its own.
-        branches = [functools.partial(self._send, level, axes, counts) for level in self.levels]
+        layers = count_layers(leaves, axes.stacked)
+        branches = [
+            functools.partial(self._send, level, layers, axes, counts) for level in self.levels
+        ]
         level = jnp.minimum(step, self.ramp_steps) * len(self.levels) // self.ramp_steps
         flat, states = lax.switch(level, branches, states)
         return [x.reshape(leaf.shape) for x, leaf in zip(flat, leaves, strict=True)], states
@@ -132,26 +138,42 @@ class TopK(Compressor):
         velocity = self.momentum * state.velocity.value + x
         return Unsent(PerReplica(state.residual.value + velocity), PerReplica(velocity))
 
-    def _send(self, sparsity: float, axes: Axes, counts: Counts, states: list[Any]) -> Exchanged:
-        words, kept = [], []
+    def _send(
+        self, sparsity: float, layers: Sequence[int], axes: Axes, counts: Counts, states: list[Any]
+    ) -> Exchanged:
+        def select(state: Unsent) -> tuple[list[jax.Array], Unsent]:
+            assert state.residual
+            values = state.residual.value
+            _, indices = lax.top_k(jnp.abs(values), count_sent(len(values), sparsity))
+            words = [indices, lax.bitcast_convert_type(values[indices], jnp.int32)]
+            return words, jax.tree.map(lambda x: x.at[indices].set(0), state)
+
+        def combine(size: int, indices: jax.Array, bits: jax.Array) -> jax.Array:
+            values = lax.bitcast_convert_type(bits, jnp.float32)
+            if self.combine == "mean":
+                return _mean(indices, values, size)
+            return _adasum(indices, values, size, counts, self.kernel)
+
         with jax.named_scope("fnpar/select"):
-            for state in states:
-                values = state.residual.value
-                _, indices = lax.top_k(jnp.abs(values), count_sent(len(values), sparsity))
-                words += [indices, lax.bitcast_convert_type(values[indices], jnp.int32)]
-                kept.append(jax.tree.map(lambda x, at=indices: x.at[at].set(0), state))
+            sent = [_by_layer(select, n, state) for n, state in zip(layers, states, strict=True)]
+        words = [x for pair, _ in sent for x in pair]
         with jax.named_scope("fnpar/all_gather"):
             received = split_columns(axes.all_rows(jnp.concatenate(words)), list(map(len, words)))
-        combine = (
-            _mean
-            if self.combine == "mean"
-            else functools.partial(_adasum, counts=counts, kernel=self.kernel)
-        )
         results = [
-            combine(indices, lax.bitcast_convert_type(bits, jnp.float32), len(state.residual.value))
-            for indices, bits, state in zip(received[::2], received[1::2], states, strict=True)
+            _by_layer(functools.partial(combine, len(state.residual.value) // n), n, indices, bits)
+            for n, state, indices, bits in zip(
+                layers, states, received[::2], received[1::2], strict=True
+            )
         ]
-        return results, kept
+        return results, [kept for _, kept in sent]
+
+
+def _by_layer(function: Callable[..., Any], layers: int, *trees: Any) -> Any:
+    """Maps `function` over the layers, which lie side by side in each array's last axis."""
+    if layers == 1:
+        return function(*trees)
+    apart = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], layers, -1), trees)
+    return jax.tree.map(jnp.ravel, jax.vmap(function, -2)(*apart))
 
 
 def count_sent(size: int, sparsity: float) -> int:

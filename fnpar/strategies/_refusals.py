@@ -78,7 +78,16 @@ def require_fixed_rate(state: PyTree, replicas: int, method: str) -> None:
 def require_no_runaway(state: PyTree, *, is_reset: bool) -> None:
     """For an outer optimizer with momentum."""
     cause = "the momentum of the outer optimizer lengthens that step until it diverges"
-    _refuse(state, {"dadapt_adamw", "prodigy", *(() if is_reset else ["momo"])}, cause, _REMEDY)
+    _refuse(state, {"dadapt_adamw", "prodigy"}, cause, _REMEDY)
+    if is_reset:
+        return
+    _refuse(state, {"momo"}, cause, _REMEDY)
+    if _nodes(state, contrib.ScaleBySimplifiedAdEMAMixState):
+        raise UsageError(
+            "optax.contrib.simplified_ademamix has so much momentum that it diverges with that of "
+            "an outer optimizer, at a lower rate too. Use strategies.local_sgd, or strategies.bmuf "
+            "with its reset."
+        )
 
 
 def require_resettable(state: PyTree) -> None:

@@ -134,6 +134,18 @@ def test_an_export_predicts_as_it_did_and_can_be_renewed(command):
     assert b".py" not in Path("export/forward.jax").read_bytes()
 
 
+@pytest.mark.parametrize("name", ["acprop", pytest.param("prodigy", marks=pytest.mark.slow)])
+def test_a_run_that_may_no_longer_train_still_exports(cli, name):
+    """The release trained these under bmuf and Adasum, and stopped in the middle of a period."""
+    with tarfile.open(STORED / "refused" / "0.1-0a6ce15.tar.xz") as archive:
+        archive.extractall(filter="data")
+    assert cli("export", name)[0] == 0
+    assert cli("predict", f"{name}/export", "pets.csv", "--out", "now.npy")[0] == 0
+    np.testing.assert_allclose(np.load("now.npy"), np.load(f"{name}.npy"), rtol=1e-4, atol=1e-5)
+    code, _, errors = cli("train", f"{name}.toml", "--out", "again")
+    assert (code, f"optax.contrib.{name}" in errors) == (2, True), errors
+
+
 @pytest.mark.parametrize(
     ("file", "arguments"),
     [

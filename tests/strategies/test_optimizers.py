@@ -28,6 +28,7 @@ REFUSED = {
     "momo": {"outer"},
     "prodigy": {"adascale", "adasum", "outer", "bmuf"},
     "sam": {"adascale"},
+    "simplified_ademamix": {"outer"},
     "scale_by_distance_over_gradients": {"adascale", "adasum", "bmuf"},
 }
 UNUSABLE = {
