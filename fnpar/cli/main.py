@@ -22,6 +22,7 @@ _COMMANDS = {
     "report": "Write one self-contained HTML page about runs.",
     "export": "Write a run's model in a form that loads without fnpar.",
     "predict": "Write an exported model's predictions for a table or an array.",
+    "generate": "Continue a text, or answer a message, with a language model.",
     "launch": "Run and supervise the processes of a job.",
     "check": "Show versions, devices and the kernel in use, and verify a small Adasum.",
 }

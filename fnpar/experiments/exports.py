@@ -37,34 +37,54 @@ class _Description(pydantic.BaseModel, strict=True):
     classes: pydantic.PositiveInt | None
 
 
+class Saved:
+    """The folder of a run or of its export, with the model rebuilt but its weights not yet read."""
+
+    def __init__(self, name: str) -> None:
+        self.folder = folder = exporting.folder_named(name)
+        if not name or not folder.is_dir():
+            raise UsageError(f"{name!r} is not a folder; give a run's folder.")
+        self.earlier = exporting.read_source(folder)
+        self.files = _read_files(folder)
+        tables = parse_tables(self.files["config.toml"], str(folder / "config.toml"))
+        self.config = config = parse_config(tables)
+        config.mesh = Mesh()
+        if not (config.schedule.steps and config.run.replicas):
+            raise UsageError(f"{folder / 'config.toml'} is not as fnpar train wrote it.")
+        remedy = "Put back a copy, or take that of a new run of the same config."
+        with records.reading(folder / "data.json", _formats.DATA, remedy) as description:
+            _Description.model_validate(description)
+        self.description, self.task = description, Task(config, description)
+
+    def require_writable(self, out: str) -> None:
+        if exporting.destination(out).is_relative_to((self.folder / "checkpoints").resolve()):
+            raise UsageError(f"--out is {out}, among the run's checkpoints; choose another folder.")
+
+    def read(self, step: int | None) -> tuple[PyTree, Table, str]:
+        """The weights, what to record of their source, and why it is that step."""
+        config, earlier = self.config, self.earlier
+        if not earlier:
+            weights, source, reason = _from_checkpoint(self.folder, config, self.task, step)
+        elif step in (None, earlier["step"]):
+            like = _named(*self.task.shapes)
+            weights = exporting.read_weights(self.folder, like, config.model.name)
+            source, reason = earlier, f"anew for JAX {jax.__version__}"
+        else:
+            raise UsageError(f"The export holds step {earlier['step']} alone; leave --step out.")
+        source = {"model": config.model.name, "compute": config.precision.compute} | source
+        return weights, source, reason
+
+
 def export_folder(name: str, out: str | None, step: int | None) -> str:
     """Exports a run, or renews an export. Returns a sentence on which step it took, and why."""
-    folder = exporting.folder_named(name)
-    if not name or not folder.is_dir():
-        raise UsageError(f"{name!r} is not a folder; give a run's folder.")
-    earlier = exporting.read_source(folder)
-    files = _read_files(folder)
-    config = parse_config(parse_tables(files["config.toml"], str(folder / "config.toml")))
-    config.mesh = Mesh()
-    if not (config.schedule.steps and config.run.replicas):
-        raise UsageError(f"{folder / 'config.toml'} is not as fnpar train wrote it.")
-    remedy = "Put back a copy, or take that of a new run of the same config."
-    with records.reading(folder / "data.json", _formats.DATA, remedy) as description:
-        _Description.model_validate(description)
-    task = Task(config, description)
-
+    saved = Saved(name)
+    folder, files, description, task = saved.folder, saved.files, saved.description, saved.task
     if out is None:
-        out = str(folder if earlier else folder / "export")
-    if exporting.destination(out).is_relative_to((folder / "checkpoints").resolve()):
-        raise UsageError(f"--out is {out}, among the run's checkpoints; choose another folder.")
-    if not earlier:
-        weights, source, reason = _from_checkpoint(folder, config, task, step)
+        out = str(folder if saved.earlier else folder / "export")
+    saved.require_writable(out)
+    weights, source, reason = saved.read(step)
+    if not saved.earlier:
         files[descriptions.FILE] = descriptions.at_step(folder, source["step"])
-    elif step in (None, earlier["step"]):
-        weights = exporting.read_weights(folder, _named(*task.shapes), config.model.name)
-        source, reason = earlier, f"anew for JAX {jax.__version__}"
-    else:
-        raise UsageError(f"The export holds step {earlier['step']} alone; leave --step out.")
 
     def forward(weights: PyTree, inputs: jax.Array) -> jax.Array:
         outputs = task.forward(weights["params"], weights["model_state"], inputs)
@@ -72,7 +92,6 @@ def export_folder(name: str, out: str | None, step: int | None) -> str:
             outputs = outputs.reshape(outputs.shape[0], *description["label_shape"])
         return outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
 
-    source = {"model": config.model.name, "compute": config.precision.compute} | source
     exporting.write(forward, weights, task.example("input"), out, files=files, source=source)
     return f"Exported step {source['step']}, {reason}, to {out}"
 

@@ -18,6 +18,7 @@ from fnpar._extras import require
 Folder: TypeAlias = Path | epath.Path  # The second in a bucket.
 
 KIND = "fnpar-export"
+TRANSFORMERS = "transformers"  # The value of "for" in an export that is not for JAX.
 FILE, FUNCTION, WEIGHTS = "manifest.json", "forward.jax", "weights.safetensors"
 DATA, CONFIG = "data.json", "config.toml"
 
@@ -66,6 +67,11 @@ def read(folder: Folder) -> dict[str, Any]:
 def read_verified(folder: Folder) -> dict[str, Any]:
     """The manifest, provided that the other files are as it says."""
     fields = read(folder)
+    if fields.get("for") == TRANSFORMERS:
+        raise UsageError(
+            f"{folder} is an export for transformers, which fnpar generate reads. For this "
+            "command, export the run without --format."
+        )
     listed = fields.get("files")
     if not isinstance(listed, dict) or set(listed) - {DATA, CONFIG} != {FUNCTION, WEIGHTS}:
         raise damaged(folder, f"{FILE} does not list its files")
