@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -52,24 +53,40 @@ def require_same_meaning(folder: epath.Path, description: Table) -> None:
 
 def write(folder: epath.Path, description: Table, step: int) -> None:
     """If the data is scaled anew, the checkpoints up to `step` keep their own description."""
-    earlier, kept = _read(folder), folder / f"data-until-{step}.json"
+    earlier, kept = _read(folder, _name_at(folder, step)), folder / f"data-until-{step}.json"
     rescaled = earlier and not _alike(earlier["preprocessing"], description["preprocessing"])
     if step and rescaled and not kept.exists():
         records.write(kept, earlier)
+    for until, name in _earlier(folder):
+        if until > step:  # The run has gone back, and takes those steps again on this data.
+            (folder / name).unlink()
     records.write(folder / FILE, description)
 
 
-def at_step(folder: Any, step: int) -> bytes:
+def at_step(folder: epath.Path, step: int) -> bytes:
     """The file that describes the data on which the run was at that step."""
-    found = filter(None, (_EARLIER.fullmatch(path.name) for path in folder.iterdir()))
-    later = [(int(match[1]), match[0]) for match in found if int(match[1]) >= step]
-    return (folder / min(later, default=(step, FILE))[1]).read_bytes()
+    return (folder / _name_at(folder, step)).read_bytes()
 
 
-def _read(folder: epath.Path) -> Table | None:
-    if not (folder / FILE).exists():
+def _name_at(folder: epath.Path, step: int) -> str:
+    return next((name for until, name in _earlier(folder) if until >= step), FILE)
+
+
+def _earlier(folder: epath.Path) -> list[tuple[int, str]]:
+    """The descriptions of earlier data, each after its last step. Other files are passed over."""
+    found = []
+    for match in filter(None, (_EARLIER.fullmatch(path.name) for path in folder.iterdir())):
+        reading = records.reading(folder / match[0], _formats.DATA, "")
+        with contextlib.suppress(UsageError, OSError), reading as record:
+            if "train_examples" in record:
+                found.append((int(match[1]), match[0]))
+    return sorted(found)
+
+
+def _read(folder: epath.Path, name: str = FILE) -> Table | None:
+    if not (folder / name).exists():
         return None
-    with records.reading(folder / FILE, _formats.DATA, records.REWRITTEN) as earlier:
+    with records.reading(folder / name, _formats.DATA, records.REWRITTEN) as earlier:
         return earlier | {key: earlier[key] for key in (*_MEANING, "preprocessing")}
 
 
@@ -87,11 +104,11 @@ def _changes(folder: epath.Path, description: Table, config: Config) -> list[str
     # Format 1 has nothing but its name to tell a file by.
     before, now = folders.read_earlier(folder) or {}, jsonable(config.flat())
     return changed + [
-        key for key in resuming.places(before, now) if _name(before[key]) != _name(now[key])
+        key for key in resuming.places(before, now) if _basename(before[key]) != _basename(now[key])
     ]
 
 
-def _name(path: Any) -> str:
+def _basename(path: Any) -> str:
     return os.path.basename(os.path.normpath(str(path)))
 
 

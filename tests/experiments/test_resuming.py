@@ -6,7 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from etils import epath
 
+from fnpar.experiments import descriptions
+from tests.checkpoints import emulator
+from tests.checkpoints.test_buckets import finished
 from tests.experiments.test_training import snapshot, summary
 
 CONFIG = """
@@ -116,3 +120,30 @@ def test_another_corpus_of_the_same_size_is_refused(cli):
         code, _, errors = cli("train", "text", **settings)
         assert code == expected, errors
     assert "train['inputs']" in errors
+
+
+@pytest.mark.slow
+def test_in_a_bucket(tmp_path):
+    with emulator.running() as bucket:
+        client = bucket.python("-m", "tests.experiments.in_bucket", tmp_path, home=tmp_path)
+        output, code = finished(client)
+    assert code == 0, output
+
+
+def test_each_step_keeps_its_scaling_when_the_run_goes_back(tmp_path):
+    def begin(step, mean):
+        shapes = dict.fromkeys(["input_shape", "label_shape", "classes", "class_names"])
+        record = {"format": 2, "train_examples": 9, "preprocessing": {"mean": mean}}
+        descriptions.write(epath.Path(tmp_path), shapes | record, step)
+
+    def means():
+        files = (descriptions.at_step(tmp_path, step) for step in (5, 10, 15, 25))
+        return [json.loads(file)["preprocessing"]["mean"] for file in files]
+
+    (tmp_path / "data-until-99.json").write_text("[]")
+    for step, mean in [(0, 1), (10, 2), (20, 3)]:
+        begin(step, mean)
+    assert means() == [1, 1, 2, 3]
+    begin(5, 3)
+    assert means() == [1, 3, 3, 3]
+    assert (tmp_path / "data-until-99.json").read_text() == "[]"
