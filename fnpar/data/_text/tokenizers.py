@@ -90,7 +90,11 @@ class Tokenizer:
 
     def files(self) -> dict[str, bytes]:
         """What `AutoTokenizer` of `transformers` loads, by name."""
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._settings}
+        # A model's own class would rebuild the tokenizer, and split some texts in another way.
+        settings = self._settings | {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
         settings.pop("auto_map", None)  # It names code, which is not carried along.
         return {
             "tokenizer.json": str(self.stored["tokenizer"]).encode(),

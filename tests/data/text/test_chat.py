@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fnpar import UsageError, data
-from fnpar.data import describe, load_tokenizer, stored_tokenizer
+from fnpar.data import describe, load_tokenizer, read_inputs, stored_tokenizer
 from tests.data.text.conftest import spelt
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -98,7 +98,7 @@ def test_the_other_forms_of_an_example(letters):
 
 
 def test_a_begin_token_a_template_and_an_end_token_of_ones_own(letters):
-    letters(bos_token="<s>", add_bos_token=True)
+    letters(bos_token="<s>", add_bos_token=True, tokenizer_class="GPT2Tokenizer")
     Path("own.jinja").write_text(TURNS)
     dataset = read(
         {"prompt": "", "completion": "b"}, talk("a", "b"), template="own.jinja", end_token="<turn>"
@@ -108,9 +108,18 @@ def test_a_begin_token_a_template_and_an_end_token_of_ones_own(letters):
     Path("out").mkdir()
     for name, content in stored_tokenizer(describe(dataset)).files().items():
         Path("out", name).write_bytes(content)
+    assert "GPT2" not in Path("out/tokenizer_config.json").read_text()
     exported = load_tokenizer("out")
     assert (exported.begin, exported.end) == (0, 2)
     assert exported.render(talk("a")["messages"]) == "[u]a<turn>"
+
+
+def test_predicting_takes_plain_text(letters):
+    description = describe(read({"prompt": "a", "completion": "b"}, context=3))
+    Path("a.txt").write_text("abcd")
+    assert list(map(spelt, read_inputs("a.txt", description))) == ["abc", "bcd"]
+    with pytest.raises(UsageError, match="use fnpar generate"):
+        read_inputs("a.jsonl", description)
 
 
 def test_every_start_says_how_many_were_cut(letters, caplog):
