@@ -1,5 +1,6 @@
 """Everything that differs between JAX versions, or that JAX's public interface lacks."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -7,6 +8,9 @@ import jax
 from fnpar._errors import UsageError
 
 _GLOO = "make_gloo_tcp_collectives"
+
+ORDERS_CALLBACKS_IN_PARTLY_MANUAL_CODE = jax.__version_info__ >= (0, 11)
+"""Before, XLA aborts."""
 
 
 def coordinator_client() -> Any:
@@ -65,3 +69,11 @@ def start_backends(*, gloo_host: str) -> None:
 def grouped_collective(collective: Any) -> Any:
     """JAX 0.10 refuses `axis_index_groups` under any `vmap`, even if no operand is batched."""
     return jax.custom_batching.sequential_vmap(collective)
+
+
+def scan_operands(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a traced `scan`'s operands are fixed, and how many of the next are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    fixed, carried, _ = params["ft_in"].unpack()
+    return len(fixed), len(carried)

@@ -5,12 +5,13 @@
 
 from fnpar.collectives._adasum import adasum, adasum_of_leaves
 from fnpar.collectives._axes import (
+    DATA_AXIS,
+    REPLICA_AXES,
     STEP_AXES,
     Axes,
     AxisName,
     is_bound,
     naming,
-    require_all_replicas,
     split_like,
 )
 from fnpar.collectives._buckets import from_wire, split_columns, to_wire
@@ -30,7 +31,7 @@ from fnpar.collectives._shards import (
 )
 from fnpar.collectives._slices import Reducer
 from fnpar.collectives._stacked import adasum_stacked
-from fnpar.collectives._traffic import Traffic, count_traffic, foreign_collectives
+from fnpar.collectives._traffic import Traffic, count_traffic
 from fnpar.collectives._varying import varying_axes
 
 __all__ = ["adasum", "adasum_stacked", "all_gather", "broadcast", "mean", "sum"]

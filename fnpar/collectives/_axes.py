@@ -14,14 +14,22 @@ from jax import lax
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
-from fnpar.collectives._devices import Devices
+from fnpar.collectives._devices import ALONE, STEP_DEVICES, Devices
 from fnpar.collectives._varying import as_invariant, as_varying, varying_axes
 
 AxisName = Hashable | tuple[Hashable, ...]
 ShardedLeaves = tuple[tuple[tuple[int, ...], jax.sharding.PartitionSpec], ...]
 
-STEP_AXES = ("data", "fnpar_local")
-"""What a parallel step binds: the devices, and the `vmap` over the replicas on each."""
+DATA_AXIS = "data"
+
+REPLICA_AXES = ("fnpar_replicas",)
+"""Inside a step, the `axis_name` of all replicas.
+
+It means the same as "data", but keeps that meaning in an inner `shard_map` over the whole mesh.
+"""
+
+STEP_AXES = (STEP_DEVICES, "fnpar_local")
+"""How a step's exchange sees the replicas: the devices, and the `vmap` over those on each."""
 
 
 # Like JAX's own axes, these are bound by a scope during tracing, and `jit`'s cache knows of them.
@@ -60,7 +68,7 @@ class Axes:
         for group in _GROUPS.value:
             if axis_name == group.name:
                 return group
-        names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+        names = STEP_AXES if names_replicas(axis_name) else _as_tuple(axis_name)
         if not names or len(set(names)) != len(names):
             raise UsageError(f"axis_name={axis_name!r} must name one or more distinct axes.")
         for name in names:
@@ -70,10 +78,8 @@ class Axes:
                     "inside one that does; for arrays with a leading replica axis, use "
                     "fnpar.collectives.adasum_stacked."
                 )
-        manual = jax.sharding.get_abstract_mesh().manual_axes
+        manual = *jax.sharding.get_abstract_mesh().manual_axes, STEP_AXES[0]
         mesh = tuple(name for name in names if name in manual)
-        if mesh == names:
-            require_all_replicas(names, "One of fnpar's collectives")
         checked = bool(mesh) and bool(varying_axes(lax.axis_index(mesh[0])))
         if checked and mesh != names:
             raise UsageError(
@@ -81,6 +87,13 @@ class Axes:
                 "over a vmap axis inside a checked shard_map. Pass check_vma=False to shard_map."
             )
         return cls(names, Devices.along(mesh), checked, _SPLIT.value if names == STEP_AXES else ())
+
+    @classmethod
+    def linear(cls, axis_name: AxisName) -> Axes:
+        """As `of`, but a step's replicas stay one axis, so that it can weigh the derivative."""
+        if names_replicas(axis_name):
+            return cls(_as_tuple(axis_name), ALONE, checked=False)
+        return cls.of(axis_name)
 
     @property
     def name(self) -> AxisName:
@@ -171,15 +184,13 @@ def is_bound(name: Hashable) -> bool:
     return True
 
 
-def require_all_replicas(mesh_names: tuple[Hashable, ...], what: str) -> None:
-    """Refuses mesh axes alone, inside a step that has several replicas on a device."""
-    data, local = STEP_AXES
-    if data in mesh_names and is_bound(local) and (count := lax.axis_size(local)) > 1:
-        raise UsageError(
-            f"{what} runs over the axis {data!r} alone, but each device holds {count} replicas, "
-            "and it would reach only one on each. Name fnpar.REPLICA_AXES, with fnpar.collectives "
-            "where jax.lax does not take that."
-        )
+def names_replicas(axis_name: AxisName) -> bool:
+    """Whether this is one of the names that a step has for its replicas."""
+    return _as_tuple(axis_name) in (REPLICA_AXES, (DATA_AXIS,)) and is_bound(STEP_AXES[0])
+
+
+def _as_tuple(axis_name: AxisName) -> tuple[Hashable, ...]:
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
 def _stack(rows: jax.Array, names: tuple[Hashable, ...]) -> jax.Array:

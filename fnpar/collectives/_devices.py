@@ -13,8 +13,8 @@ from jax import lax
 
 from fnpar import _compat
 
-OWN_SCOPE = "fnpar_devices"
-"""Tells these collectives from a user's in a traced program."""
+STEP_DEVICES = "fnpar_devices"
+"""The axis of the devices while a step is traced, when "data" is that of the replicas."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,20 +57,19 @@ class Devices:
         # ppermute numbers devices in the mesh's order of axes, whatever order it is given.
         if self.total > 2 and len(self.names) > 1:
             return self.all_gather(x[None])[1 - self.index()]
-        with jax.named_scope(OWN_SCOPE):
-            return lax.ppermute(x, self.names, pairs)
+        return lax.ppermute(x, self.names, pairs)
 
     def _within(self, collective: Callable[..., Any], operand: Any) -> Any:
         if self.size == 1:
             return operand
         if self.size == self.total:
-            with jax.named_scope(OWN_SCOPE):
-                return collective(operand, self.names)
+            return collective(operand, self.names)
         grouped = functools.partial(
             collective, axis_name=self.names, axis_index_groups=self._groups()
         )
-        with jax.named_scope(OWN_SCOPE):
-            return _compat.grouped_collective(grouped)(operand)
+        if STEP_DEVICES in self.names:  # The step does the same, once it has named the axis.
+            return grouped(operand)
+        return _compat.grouped_collective(grouped)(operand)
 
     def _groups(self) -> list[list[int]]:
         span = self.size * self.stride

@@ -12,7 +12,7 @@ from jax import lax
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.collectives._adasum import Leaves, combine
-from fnpar.collectives._axes import Axes, AxisName
+from fnpar.collectives._axes import Axes, AxisName, names_replicas
 from fnpar.collectives._leaves import as_arrays, require_floats
 from fnpar.collectives._shards import on_shards
 from fnpar.collectives._slices import sum_rows
@@ -28,7 +28,7 @@ def sum(tree: PyTree, axis_name: AxisName) -> PyTree:
     >>> jax.vmap(lambda x: fnpar.collectives.sum(x, "i"), axis_name="i")(jnp.arange(3)).tolist()
     [3, 3, 3]
     """
-    axes = Axes.of(axis_name)
+    axes = Axes.linear(axis_name)
     axes.require_varying(tree)
     leaves, structure = as_arrays(tree)
     return structure.unflatten(
@@ -40,14 +40,14 @@ def sum(tree: PyTree, axis_name: AxisName) -> PyTree:
 def mean(tree: PyTree, axis_name: AxisName, *, weight: jax.Array | None = None) -> PyTree:
     """The mean over all replicas of each floating-point leaf.
 
-    16-bit floats travel in 16 bits but are added in float32, so float16 does not overflow.
+    16-bit floats are added in float32, so float16 does not overflow.
 
-    With `weight`, this replica's count of real examples, the mean is weighted, and so is what its
-    derivative sends back. Use that inside a loss whose gradient goes to `apply_gradients` with the
-    same `weight`: any other collective there is differentiated as if all replicas counted alike.
+    With `weight`, this replica's count of real examples, the mean is weighted. Outside a step of
+    `fnpar.parallelize`, so is what its derivative sends back: give `distributed_optimizer` the same
+    `weight`.
     """
     require_floats(tree, "mean", complex_too=True)
-    axes = Axes.of(axis_name)
+    axes = Axes.linear(axis_name)
     axes.require_varying(tree)
     leaves, structure = as_arrays(tree)
     if weight is None:
@@ -57,16 +57,16 @@ def mean(tree: PyTree, axis_name: AxisName, *, weight: jax.Array | None = None) 
             "mean(weight=) is differentiated one replica at a time, which a checked shard_map does "
             "not do. Pass check_vma=False to shard_map, or divide one sum by another."
         )
-    return structure.unflatten(_weighted_mean(leaves, jnp.asarray(weight, jnp.float32), axes))
+    weighted = _by_weight if names_replicas(axis_name) else _weighted_mean
+    return structure.unflatten(weighted(leaves, jnp.asarray(weight, jnp.float32), axes))
 
 
 def all_gather(tree: PyTree, axis_name: AxisName) -> PyTree:
     """Every replica's leaves, stacked along a new leading axis in the order of the replicas.
 
-    Unlike `lax.all_gather`, it takes a tuple that mixes mesh and `vmap` axes, as
-    `fnpar.REPLICA_AXES` does.
+    Unlike `lax.all_gather`, it takes a tuple that mixes mesh and `vmap` axes.
     """
-    axes = Axes.of(axis_name)
+    axes = Axes.linear(axis_name)
     leaves, structure = as_arrays(tree)
     if axes.checked:
         gathered = lax.all_gather(axes.varying(leaves), axes.mesh, to="invarying")
@@ -76,7 +76,7 @@ def all_gather(tree: PyTree, axis_name: AxisName) -> PyTree:
 
 def broadcast(tree: PyTree, axis_name: AxisName, *, root: int | jax.Array = 0) -> PyTree:
     """Replica `root`'s tree on every replica, bit for bit. Leaves may have any dtype."""
-    axes = Axes.of(axis_name)
+    axes = Axes.linear(axis_name)
     if not isinstance(root, jax.Array) and root not in range(axes.size):
         raise UsageError(f"root={root!r} must be a replica's index, from 0 to {axes.size - 1}.")
     leaves, structure = as_arrays(tree)
@@ -88,6 +88,8 @@ def _is_narrow(x: jax.Array) -> bool:
 
 
 def _psum(leaves: Leaves, axes: Axes) -> Leaves:
+    if names_replicas(axes.names):
+        return lax.psum(leaves, axes.names)
     leaves = axes.varying(leaves)
     with jax.named_scope("fnpar/all_reduce"):
         for name in reversed(axes.mapped):
@@ -104,13 +106,14 @@ def _wide_sum(leaves: Leaves, axes: Axes) -> Leaves:
 
 
 def _mean(leaves: Leaves, axes: Axes) -> Leaves:
+    if names_replicas(axes.names):
+        return _wide_mean(leaves, axes)
     narrow = iter(_narrow_mean([x for x in leaves if _is_narrow(x)], axes))
     wide = iter(_wide_mean([x for x in leaves if not _is_narrow(x)], axes))
     return [next(narrow if _is_narrow(x) else wide) for x in leaves]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _weighted_mean(leaves: Leaves, weight: jax.Array, axes: Axes) -> Leaves:
+def _by_weight(leaves: Leaves, weight: jax.Array, axes: Axes) -> Leaves:
     *totals, count = _psum([*(jnp.where(weight > 0, x * weight, 0) for x in leaves), weight], axes)
     count = jnp.where(count > 0, count, 1)
     return [(total / count).astype(x.dtype) for x, total in zip(leaves, totals, strict=True)]
@@ -118,6 +121,7 @@ def _weighted_mean(leaves: Leaves, weight: jax.Array, axes: Axes) -> Leaves:
 
 # A strategy weighs each replica's gradient, so what the others' losses send back to a replica must
 # be weighed by their weights and divided by its own. That is the same weighted mean again.
+_weighted_mean = jax.custom_vjp(_by_weight, nondiff_argnums=(2,))
 _weighted_mean.defvjp(
     lambda leaves, weight, axes: (_weighted_mean(leaves, weight, axes), weight),
     lambda axes, weight, cotangents: (_weighted_mean(cotangents, weight, axes), None),

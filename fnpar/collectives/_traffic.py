@@ -1,4 +1,4 @@
-"""Finds the collectives of a traced program, and counts what they send between devices."""
+"""Counts what the collectives of a traced program send between devices."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jax.extend.core import Var
-
-from fnpar.collectives._devices import OWN_SCOPE
 
 
 class Traffic(NamedTuple):
@@ -33,17 +31,6 @@ def count_traffic(jaxpr: Any, axis_sizes: Mapping[Any, int]) -> Traffic:
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     sent, depths = _walk(jaxpr, axis_sizes, [0] * len(jaxpr.invars))
     return Traffic(round(sent), max(depths, default=0))
-
-
-def foreign_collectives(jaxpr: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """The name and the axes of each collective in `jaxpr` that `Devices` did not issue."""
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        name, inner = equation.primitive.name, list(_inner_jaxprs(equation.params))
-        if (inner or name in _SHARES) and OWN_SCOPE not in str(equation.source_info.name_stack):
-            if name in _SHARES:
-                yield name, _axis_names(equation.params)
-            for program in inner:
-                yield from foreign_collectives(program)
 
 
 def _walk(jaxpr: Any, axis_sizes: Mapping[Any, int], inputs: list[int]) -> tuple[float, list[int]]:

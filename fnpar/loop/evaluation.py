@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, map_per_replica
 from fnpar.loop.feeds import count_examples, masked_batches
-from fnpar.step import TrainState, memory
+from fnpar.step import TrainState, map_devices, memory
 
 Measure = Callable[[TrainState, PyTree], Mapping[str, jax.Array | tuple[jax.Array, jax.Array]]]
 
@@ -107,18 +107,11 @@ def _typical(rows: jax.Array) -> jax.Array:
 
 def _measure_batch(measure: Measure, state: TrainState, batch: PyTree) -> PyTree:
     def on_replica(state: TrainState, batch: PyTree) -> PyTree:
-        values = measure(state, state.layout.split_batch(batch))
+        values = measure(state, batch)
         _check_values(values, count_examples(batch))
         return dict(values)
 
-    return jax.shard_map(
-        on_replica,
-        mesh=state.mesh,
-        in_specs=(PartitionSpec(), PartitionSpec("data")),
-        out_specs=PartitionSpec("data"),
-        axis_names=state.layout.manual_axes,
-        check_vma=False,
-    )(state, batch)
+    return map_devices(on_replica, state, batch)
 
 
 def _check_values(values: object, rows: int) -> None:

@@ -1,17 +1,20 @@
 """The train state, and the compiled step that runs a user's function on all replicas.
 
 `state` holds `apply_gradients`, `parallel` compiles the step, and `replicate` maps it over the
-replicas that `layout` and `sharding` lay on a mesh.
+replicas that `layout` and `sharding` lay on a mesh. `programs` holds what is done to the traced
+function on the way.
 """
 
+from fnpar.collectives import DATA_AXIS, REPLICA_AXES
 from fnpar.step.checksums import checksum, without_key_type
 from fnpar.step.cost import exchange_cost
-from fnpar.step.layout import REPLICA_AXES, Layout, nearest_multiples, place
+from fnpar.step.layout import Layout, nearest_multiples, place
 from fnpar.step.metrics import Unreduced, reduce_steps
 from fnpar.step.microbatches import gradients
 from fnpar.step.parallel import ParallelStep, donates, parallelize, unreduced
 from fnpar.step.precision import Precision
-from fnpar.step.sharding import DATA_AXIS, fully_sharded
+from fnpar.step.replicate import map_devices
+from fnpar.step.sharding import fully_sharded
 from fnpar.step.state import TrainState, is_state, map_states, states_in
 
 __all__ = [
@@ -28,6 +31,7 @@ __all__ = [
     "fully_sharded",
     "gradients",
     "is_state",
+    "map_devices",
     "map_states",
     "memory",
     "nearest_multiples",

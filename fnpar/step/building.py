@@ -158,7 +158,7 @@ def recipe(
         extras_specs = sharding.as_given(extras, layout.mesh)
     placed_extras = sharding.resolve(extras_specs, extras, layout.mesh, "extras")
     placed_extras = tuple(leaf for leaf in placed_extras if axes_of(leaf.spec))
-    if param_specs is None and not placed_extras:
+    if param_specs is None and not placed_extras and layout.mesh.size == layout.devices:
         return plain
     shapes = jax.eval_shape(plain.params, Values(values.params, None, None, key_data))
     placed = sharding.resolve(param_specs, shapes, layout.mesh, "params")

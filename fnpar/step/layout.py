@@ -10,21 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from fnpar._checks import positive_int
 from fnpar._deferred import Deferred
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
-from fnpar.collectives import STEP_AXES, split_like
-from fnpar.step.sharding import DATA_AXIS, Placed
+from fnpar.collectives import DATA_AXIS, axes_of, split_like
+from fnpar.step.sharding import Placed, constrained, restricted
 from fnpar.strategies import state_specs
-
-LOCAL_AXIS = STEP_AXES[1]
-
-REPLICA_AXES = (DATA_AXIS, LOCAL_AXIS)
-"""Inside a step, the `axis_name` of all replicas: the devices, then the replicas on each."""
 
 # The fields of a state that can hold trees like the parameters. Elsewhere a likeness is chance.
 _FOLLOWERS = tuple(
@@ -45,6 +39,8 @@ class Layout:
     """Every parameter, where a replica spans the mesh's other axes; and else none."""
     extras: tuple[Placed, ...] = ()
     batch_axis: str | None = None
+    axis_types: tuple[AxisType, ...] = ()
+    """Those of the mesh as the user gave it."""
 
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh | None, replicas: int | None) -> Layout:
@@ -57,6 +53,7 @@ class Layout:
                 f"The mesh has the axes {mesh.axis_names}, but replicas need one named "
                 f"{DATA_AXIS!r}. Make it with jax.make_mesh((devices,), ({DATA_AXIS!r},))."
             )
+        axis_types = tuple(mesh.axis_types)
         if len(mesh.axis_names) > 1:  # So that XLA partitions a step that says nothing of them.
             mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         devices = mesh.shape[DATA_AXIS]
@@ -67,7 +64,7 @@ class Layout:
                 f"{nearest_multiples(replicas, devices)} replicas, or a device count that divides "
                 f"{replicas}."
             )
-        return cls(mesh, replicas)
+        return cls(mesh, replicas, axis_types=axis_types)
 
     @property
     def devices(self) -> int:
@@ -104,6 +101,23 @@ class Layout:
         """The axes to give `shard_map`. XLA partitions what runs inside over the others."""
         return {DATA_AXIS} if self.params else set(self.mesh.axis_names)
 
+    @functools.cached_property
+    def inner_mesh(self) -> AbstractMesh:
+        """The mesh as it is inside that `shard_map`."""
+        manual = dict.fromkeys(self.manual_axes, AxisType.Manual)
+        return self.mesh.abstract_mesh.update_axis_types(manual)
+
+    def for_argument(self, x: Any, *, is_batch: bool) -> NamedSharding:
+        """Where a step's argument goes. If it is split over the other axes already, it stays so."""
+        given = getattr(x, "sharding", None) if self.params else None
+        if not isinstance(given, NamedSharding) or given.mesh.shape != self.mesh.shape:
+            return self.by_replica if is_batch else self.replicated
+        first, *rest = restricted(given.spec, self.inner_mesh.auto_axes) or [None]
+        first = (DATA_AXIS, *axes_of(PartitionSpec(first))) if is_batch else first
+        while rest and rest[-1] is None:
+            rest.pop()
+        return NamedSharding(self.mesh, PartitionSpec(first, *rest))
+
     def context(self) -> contextlib.AbstractContextManager[Any]:
         """Sets aside a `jax.set_mesh` of the same devices with other axis types."""
         current = jax.sharding.get_abstract_mesh()
@@ -118,7 +132,12 @@ class Layout:
         ways, spec = self.mesh.shape[self.batch_axis], PartitionSpec(self.batch_axis)
 
         def split(x: jax.Array) -> jax.Array:
-            return lax.with_sharding_constraint(x, spec) if x.ndim and len(x) % ways == 0 else x
+            if not x.ndim or len(x) % ways:
+                return x
+            first, *rest = typed = jax.typeof(x).sharding.spec
+            if self.batch_axis in axes_of(typed):
+                return x
+            return constrained(x, PartitionSpec((*axes_of(PartitionSpec(first)), *spec), *rest))
 
         return jax.tree.map(split, batch)
 
@@ -128,7 +147,7 @@ class Layout:
         if [jnp.shape(x) for x in leaves] != [leaf.shape for leaf in self.params]:
             return tree
         specs = [leaf.spec for leaf in self.params]
-        return structure.unflatten(map(lax.with_sharding_constraint, leaves, specs))
+        return structure.unflatten(map(constrained, leaves, specs))
 
     def shardings(self, tree: PyTree, *, stacked: bool = True) -> PyTree:
         """The sharding of each leaf of a state, whose `PerReplica` leaves may be `stacked`.

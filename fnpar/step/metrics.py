@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fnpar import collectives
 from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica
+from fnpar.collectives import STEP_AXES
 from fnpar.rules import ratio
-from fnpar.step.layout import REPLICA_AXES, Layout
+from fnpar.step.layout import Layout
 from fnpar.step.replicate import map_replicas
 
 
@@ -23,26 +26,63 @@ class Unreduced(NamedTuple):
     weight: jax.Array
 
 
-def reduce_metrics(metrics: PyTree, weight: jax.Array) -> PyTree:
+class _Wide(NamedTuple):
+    """A sum of 32-bit integers that may not fit in 32 bits."""
+
+    wrapped: jax.Array
+    rough: jax.Array
+    """The sum of all but the lowest 16 bits, which tells how often the other has wrapped."""
+
+
+def reduce_metrics(own: Unreduced, bounds: PyTree = None) -> PyTree:
     """Over all replicas; `PerReplica` values are left as they are.
 
-    Replicas of weight 0 are left out. If all have it, the means are NaN.
+    Replicas of weight 0 are left out. If all have it, the means are NaN. Unless `bounds` show that
+    the sums of integers fit their type, `exact` must be called on the result.
     """
-    nodes, structure = flatten(metrics, is_leaf=is_per_replica)
-    values = [node for node in nodes if not is_per_replica(node)]
+    nodes, structure = flatten(own.metrics, is_leaf=is_per_replica)
+    limits = structure.flatten_up_to(bounds) if bounds is not None else [math.inf] * len(nodes)
+    replicas = jax.lax.axis_size(STEP_AXES)
+
+    def widened(x: jax.Array, limit: float) -> Any:
+        is_long = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 4
+        return _Wide(x, x >> 16) if is_long and replicas > 1 and limit * replicas >= 2**31 else x
+
+    values = [widened(*x) for x in zip(nodes, limits, strict=True) if not is_per_replica(x[0])]
     if not values:
-        return metrics
-    total, terms = collectives.sum((weight, weighted_terms(values, weight)), REPLICA_AXES)
+        return own.metrics
+    total, terms = collectives.sum((own.weight, weighted_terms(values, own.weight)), STEP_AXES)
     reduced = iter(mean_of_terms(terms, total))
     return structure.unflatten(node if is_per_replica(node) else next(reduced) for node in nodes)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+def exact(metrics: PyTree) -> PyTree:
+    """Waits for each sum that may have wrapped. One that has becomes a NumPy array of int64."""
+
+    def true_sum(node: Any) -> Any:
+        if not isinstance(node, _Wide):
+            return node
+        if isinstance(node.rough, jax.core.Tracer):
+            kind = jnp.iinfo(node.wrapped.dtype)
+            least, most = np.array([kind.min, kind.max], kind.dtype)
+            wraps = jnp.abs(node.wrapped.astype(float) - node.rough * 2.0**16) > 2.0**31
+            return jnp.where(wraps, jnp.where(node.rough < 0, least, most), node.wrapped)
+        wrapped, rough = (np.asarray(x).astype(np.int64) for x in node)
+        total = (rough << 16) + (wrapped - (rough << 16)) % 2**32
+        return node.wrapped if np.array_equal(total, wrapped) else np.asarray(total)
+
+    return jax.tree.map(true_sum, metrics, is_leaf=lambda node: isinstance(node, _Wide))
+
+
 def reduce_steps(steps: Sequence[PerReplica[Unreduced]], layout: Layout) -> list[PyTree]:
     """The metrics of several steps that kept them apart. XLA joins the all-reduces into one."""
+    return exact(_reduce_steps(steps, layout))
 
+
+@functools.partial(jax.jit, static_argnums=1)
+def _reduce_steps(steps: Sequence[PerReplica[Unreduced]], layout: Layout) -> list[PyTree]:
     def reduce(steps: Sequence[PerReplica[Unreduced]], *_: Any) -> list[PyTree]:
-        return [reduce_metrics(*step.value) for step in steps]
+        return [reduce_metrics(step.value) for step in steps]
 
     return unmarked(map_replicas(reduce, layout, steps))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
@@ -15,6 +16,8 @@ from fnpar._trees import PyTree, named_leaves
 from fnpar.rules import ratio
 from fnpar.step.inputs import require_like
 from fnpar.step.metrics import mean_of_terms, weighted_terms
+from fnpar.step.programs import with_own_streams
+from fnpar.step.sharding import ways
 from fnpar.step.state import TrainState
 from fnpar.strategies import select
 
@@ -77,7 +80,14 @@ def gradients(
         differentiate = jax.grad(scaled_loss, has_aux=True)
         grads, (loss, aux, new) = differentiate(params, part, key, model_state)
         require_like(new, model_state, "model_state", check_dtypes=False)
-        weight = jnp.asarray(count(part) if count else 1, jnp.float32)
+        weight = jnp.asarray(count(part), jnp.float32) if count else None
+        if weight is None:
+            grads = state.layout.like_params(jax.tree.map(_widened, grads))
+            return select(True, new, model_state), (
+                None,
+                weighted_terms((loss, aux), jnp.float32(1)),
+                grads,
+            )
         if weight.shape:
             raise UsageError(f"count gave the shape {weight.shape}; return one number, their sum.")
         grads = state.layout.like_params(weighted_terms(grads, weight))
@@ -90,18 +100,24 @@ def gradients(
         one = jax.jit(one)  # So that the loss is traced once.
         keys = jax.random.split(state.key, microbatches)
         first = jax.tree.map(lambda x: x[0], (parts, keys))
-        shapes = jax.eval_shape(one, state.model_state, *first)[1]
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        zeros = jax.tree.map(jnp.zeros_like, one.eval_shape(state.model_state, *first)[1])
+        numbered = with_own_streams(one, state.model_state, *first)
 
         def add(carry: Any, inputs: Any) -> tuple[Any, None]:
-            model_state, terms = one(carry[0], *inputs)
+            model_state, terms = numbered(inputs[0], carry[0], *inputs[1:])
             return (model_state, jax.tree.map(jnp.add, carry[1], terms)), None
 
-        (model_state, totals), _ = lax.scan(add, (state.model_state, zeros), (parts, keys))
+        rows = jnp.arange(microbatches), parts, keys
+        (model_state, totals), _ = lax.scan(add, (state.model_state, zeros), rows)
     weight, reported, grads = totals
-    loss, aux = mean_of_terms(reported, weight)
-    grads = jax.tree.map(lambda x: ratio(x if scale is None else x / scale, weight), grads)
-    return Gradients(loss, aux, grads, weight if count else None, model_state)
+
+    def mean(total: jax.Array) -> jax.Array:
+        total = total if scale is None else total / scale
+        return total / microbatches if weight is None else ratio(total, weight)
+
+    loss, aux = mean_of_terms(reported, jnp.float32(microbatches) if weight is None else weight)
+    grads = jax.tree.map(mean, grads)
+    return Gradients(loss, aux, grads, weight, model_state)
 
 
 def _call(
@@ -137,4 +153,17 @@ def _split(batch: PyTree, parts: int) -> PyTree:
             )
     if parts == 1:
         return batch
-    return jax.tree.map(lambda x: x.reshape(parts, len(x) // parts, *x.shape[1:]), batch)
+
+    def cut(x: jax.Array) -> jax.Array:
+        shape, typed = (parts, len(x) // parts, *x.shape[1:]), jax.typeof(x).sharding
+        if not typed.mesh.explicit_axes:
+            return x.reshape(shape)
+        fits = shape[1] % ways(typed.spec[0], typed.mesh) == 0
+        spec = PartitionSpec(None, typed.spec[0] if fits else None, *typed.spec[1:])
+        return jax.sharding.auto_axes(lambda x: x.reshape(shape), out_sharding=spec)(x)
+
+    return jax.tree.map(cut, batch)
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))

@@ -13,14 +13,15 @@ from typing import Any, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, flatten, named_leaves
 from fnpar.cluster import agreement, watchdog
 from fnpar.step import inputs
 from fnpar.step.layout import Layout, nearest_multiples, place
-from fnpar.step.metrics import Unreduced, reduce_metrics, unmarked
-from fnpar.step.replicate import map_replicas
+from fnpar.step.metrics import Unreduced, exact, reduce_metrics, unmarked
+from fnpar.step.replicate import Mapped, map_replicas
 from fnpar.step.state import enter, is_state, leave, map_states, states_in
 
 StepFunction = Callable[..., tuple[Any, Any]]
@@ -57,9 +58,12 @@ def parallelize(
 
     Float metrics come back as means in at least float32, weighted as in `apply_gradients`. Integers
     and booleans come back as sums, and values wrapped in `fnpar.PerReplica` come back stacked.
+    A sum that does not fit in 32 bits comes back as a NumPy int64, or under an outer `jit` as the
+    nearest value that fits. To find out, a call waits for the step, unless the metric is a constant
+    or a count of booleans.
 
-    Calls return before they have run, but at most eight are queued. On CPUs it is two, because a
-    long queue can deadlock that back end.
+    Other calls return before they have run, but at most eight are queued. On CPUs it is two,
+    because a long queue can deadlock that back end.
 
     Args:
         step: The function. Without it, `parallelize` returns a decorator.
@@ -80,6 +84,14 @@ class _Program:
     layout: Layout
     shardings: list[Any]
     compiled_for: set[Any] = dataclasses.field(default_factory=set)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Splits:
+    """How the leaves of the batch and the other arguments are split, which tracers do not say."""
+
+    specs: tuple[PartitionSpec, ...]
 
 
 class ParallelStep:
@@ -112,7 +124,7 @@ class ParallelStep:
         names, donate = self._static_argnames, self._donate
         return ParallelStep(self._step, static_argnames=names, donate=donate, reduces_metrics=False)
 
-    def _run(self, program: _Program, arguments: tuple[Any, Any, Any]) -> tuple[Any, Any]:
+    def _run(self, program: _Program, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
         leaves, structure = flatten(arguments[1:])
         form = structure, tuple(map(jax.typeof, leaves))
         if form in program.compiled_for:
@@ -128,7 +140,8 @@ class ParallelStep:
             program.compiled_for.add(form)
             self._bound_queue(done)
         watchdog.beat(None if isinstance(done, jax.core.Tracer) else done)
-        return state, metrics
+        with watchdog.waiting():
+            return state, exact(metrics)
 
     def _bound_queue(self, done: jax.Array) -> None:
         if isinstance(done, jax.core.Tracer):
@@ -155,7 +168,7 @@ class ParallelStep:
 
     def _prepare(
         self, state: Any, batch: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[_Program, tuple[Any, Any, Any]]:
+    ) -> tuple[_Program, tuple[Any, ...]]:
         """Finds the program, and places the arguments so that JAX sees one signature for them."""
         positional = {f"args[{i}]": value for i, value in enumerate(args)}
         others = {**positional, **kwargs}
@@ -178,10 +191,14 @@ class ParallelStep:
                 "This state was donated to an earlier step, which deleted it. Go on from the state "
                 "that the step returned, or use fnpar.parallelize(donate=False)."
             )
+        shardings = (
+            jax.tree.map(lambda x: layout.for_argument(x, is_batch=True), batch),
+            jax.tree.map(lambda x: layout.for_argument(x, is_batch=False), others),
+        )
         return program, (
             structure.unflatten(map(place, leaves, program.shardings)),
-            jax.tree.map(lambda x: place(x, layout.by_replica), batch),
-            jax.tree.map(lambda x: place(x, layout.replicated), others),
+            *jax.tree.map(place, (batch, others), shardings),
+            _Splits(tuple(x.spec for x in jax.tree.leaves(shardings))),
         )
 
     def _build(self, state: Any, positional: tuple[str, ...], static: dict[str, Any]) -> _Program:
@@ -194,14 +211,22 @@ class ParallelStep:
             entered = map_states(lambda state: enter(state, replica, batch), before)
             after, metrics = _checked_result(self._step(entered, batch, *args, **others), entered)
             own = Unreduced(jax.tree.map(jnp.asarray, metrics), _weight_of(after))
-            metrics = reduce_metrics(*own) if self._reduces_metrics else PerReplica(own)
-            return map_states(leave, after), metrics
+            return map_states(leave, after), PerReplica(own)
 
-        def all_replicas(state: Any, batch: Any, others: Any) -> Any:
-            state, metrics = map_replicas(one_replica, layout, (state, others), batch)
+        def all_replicas(state: Any, batch: Any, others: Any, splits: _Splits) -> Any:
+            of_batch, of_others = flatten((batch, others))[1].unflatten(splits.specs)
+            specs = (jax.tree.map(lambda x: x.spec, shardings), of_others), of_batch
+            count = states_in(state)[0].step
+            mapped = Mapped(one_replica, layout, (state, others), batch, specs=specs, step=count)
+            state, metrics = mapped()
+            if self._reduces_metrics:
+                bounds = mapped.bounds()[1].value.metrics
+                reduced = map_replicas(
+                    lambda x, *_: reduce_metrics(x.value, bounds), layout, metrics
+                )
+                metrics = unmarked(reduced)
             # An output that the next step is not given, and so does not delete, to wait on.
-            done = states_in(state)[0].step + 0
-            return state, unmarked(metrics) if self._reduces_metrics else metrics, done
+            return state, metrics, states_in(state)[0].step + 0
 
         all_replicas.__name__ = getattr(self._step, "__name__", "step")
         shardings = map_states(lambda one: one.layout.shardings(one), state)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.collectives import STEP_AXES, axes_of
-
-DATA_AXIS = STEP_AXES[0]
+from fnpar.collectives import DATA_AXIS, axes_of
 
 _ARGUMENTS = {"params": "param_specs", "extras": "extras_specs"}
 
@@ -74,6 +72,24 @@ def as_given(tree: PyTree, mesh: Mesh | AbstractMesh) -> PyTree:
     return jax.tree.map(spec, tree)
 
 
+def restricted(spec: PartitionSpec, names: Collection[Any]) -> PartitionSpec:
+    """`spec` without the axes that are not among `names`."""
+
+    def entry(part: Any) -> Any:
+        if part is PartitionSpec.UNCONSTRAINED:
+            return part
+        return tuple(name for name in axes_of(PartitionSpec(part)) if name in names) or None
+
+    return PartitionSpec(*map(entry, spec.partitions))
+
+
+def constrained(x: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """Inside a step: `x` split as `spec` says, whatever the types of the axes."""
+    if explicit := jax.sharding.get_abstract_mesh().explicit_axes:
+        return jax.sharding.reshard(x, restricted(spec, explicit))
+    return jax.lax.with_sharding_constraint(x, spec)
+
+
 def _pairs(specs: Any, tree: PyTree, name: str) -> Iterator[tuple[Any, Any, PartitionSpec]]:
     """By path, because Flax's variables compare their metadata when trees are matched."""
 
@@ -108,10 +124,10 @@ def _check(spec: PartitionSpec, shape: tuple[int, ...], mesh: Any, where: str) -
             "dimensions, or names an axis twice."
         )
     for length, part in zip(shape, spec, strict=False):
-        if length % (ways := _ways(part, mesh)):
+        if length % (count := ways(part, mesh)):
             raise UsageError(
-                f"{where} has shape {shape}, and {spec} splits its length {length} in {ways}. "
-                f"Use a length that is a multiple of {ways}, or leave that dimension whole."
+                f"{where} has shape {shape}, and {spec} splits its length {length} in {count}. "
+                f"Use a length that is a multiple of {count}, or leave that dimension whole."
             )
 
 
@@ -124,7 +140,7 @@ def _require_axis(axis: Any, mesh: Any, subject: str) -> None:
         )
 
 
-def _ways(part: Any, mesh: Any) -> int:
+def ways(part: Any, mesh: Any) -> int:
     return math.prod(mesh.shape[name] for name in axes_of(PartitionSpec(part)))
 
 
@@ -132,7 +148,7 @@ def _split_further(
     spec: PartitionSpec, shape: tuple[int, ...], axis: str, mesh: Any
 ) -> PartitionSpec:
     parts = [*spec, *[None] * (len(shape) - len(spec))]
-    lengths = [length // _ways(part, mesh) for length, part in zip(shape, parts, strict=True)]
+    lengths = [length // ways(part, mesh) for length, part in zip(shape, parts, strict=True)]
     fitting = [i for i, length in enumerate(lengths) if length % mesh.shape[axis] == 0]
     if fitting:
         longest = max(fitting, key=lengths.__getitem__)

@@ -4,50 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 import fnpar
 from tests.loop import toy
-
-
-def trace(collective, replicas):
-    def step(state, batch):
-        def loss(params):
-            x = batch["x"] @ params["w"]
-            return jnp.square(x - collective(x)).sum()
-
-        return state.apply_gradients(jax.grad(loss)(state.params)), {}
-
-    options = {"mesh": toy.mesh_of(2), "replicas": replicas}
-    state = fnpar.TrainState.abstract({"w": np.ones(3, np.float32)}, toy.MEAN, **options)
-    fnpar.parallelize(step).trace(state, {"x": toy.DATA["x"][:8]})
-
-
-def in_a_scan(mean):
-    return lambda x: lax.map(jax.checkpoint(lambda row: row * mean(row)), x)
-
-
-@pytest.mark.parametrize(
-    "collective",
-    [
-        lambda x: lax.pmean(x, "data"),
-        lambda x: lax.all_gather(x, "data")[0],
-        lambda x: fnpar.collectives.mean(x, "data"),
-        in_a_scan(lambda x: lax.psum(x, "data")),
-    ],
-)
-def test_a_collective_over_devices_is_refused_if_it_would_miss_replicas(collective):
-    trace(collective, replicas=2)
-    with pytest.raises(fnpar.UsageError, match=r"'data' alone, but each device holds 2 replicas"):
-        trace(collective, replicas=4)
-
-
-@pytest.mark.parametrize("mean", [lax.pmean, fnpar.collectives.mean])
-def test_one_over_all_replicas_passes_through_transformations(mean):
-    traced = []
-    trace(in_a_scan(lambda x: traced.append(1) or mean(x, fnpar.REPLICA_AXES)), replicas=4)
-    assert len(traced) == 1
 
 
 def test_parameters_that_a_step_has_ruined_are_neither_saved_nor_returned(tmp_path):

@@ -54,7 +54,7 @@ class DeferredMetrics:
         length = min(self._period, _LONGEST_CHUNK)
         for start in range(0, len(held), length):
             records, steps = zip(*held[start : start + length], strict=True)
-            with self._layout.context():
+            with self._layout.context(), watchdog.waiting():
                 reduced = reduce_steps([*steps, *steps[-1:] * (length - len(steps))], self._layout)
             for record, metrics in zip(records, reduced, strict=False):
                 yield merged(record, _fetched(metrics))

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica
-from fnpar.collectives import Axes
+from fnpar.collectives import STEP_AXES, Axes
 from fnpar.rules import ratio
-from fnpar.step.layout import REPLICA_AXES
 from fnpar.strategies import Outcome, all_finite, consensus, distance, offset, select
 
 
@@ -24,7 +23,7 @@ def agreed(model_state: PyTree, synced: PyTree, outcome: Outcome) -> PyTree:
     changed = [
         i for i, node in enumerate(nodes) if not is_per_replica(node) and node is not olds[i]
     ]
-    shared = consensus([nodes[i] for i in changed], outcome.weight, Axes.of(REPLICA_AXES))
+    shared = consensus([nodes[i] for i in changed], outcome.weight, Axes.of(STEP_AXES))
     for i, value in zip(changed, shared, strict=True):
         is_sound = all_finite(_news(value, olds[i]))
         nodes[i] = select(outcome.applied & is_sound, value, olds[i])

@@ -11,9 +11,10 @@ from jax import lax
 
 from fnpar import insight as insights
 from fnpar._trees import PyTree
+from fnpar.collectives import STEP_AXES
 from fnpar.step import inputs
-from fnpar.step.layout import REPLICA_AXES
 from fnpar.step.precision import LossScale, next_scale
+from fnpar.step.programs import weigh, with_auto_axes
 from fnpar.step.state.fields import Fields, State
 from fnpar.step.state.model_state import agreed
 from fnpar.step.state.views import each_replica, last_synced, leave
@@ -24,10 +25,17 @@ def stepped(
     state: State, grads: PyTree, model_state: PyTree, weight: Any, extra_args: dict[str, Any]
 ) -> State:
     """One replica's view after `apply_gradients`."""
-    assert state.in_step
     if model_state is None:
         model_state = state.model_state
     inputs.require_like(model_state, state.model_state, "model_state", check_dtypes=False)
+    weigh(grads, weight)
+    return with_auto_axes(_stepped, state, grads, model_state, weight, extra_args)
+
+
+def _stepped(
+    state: State, grads: PyTree, model_state: PyTree, weight: Any, extra_args: dict[str, Any]
+) -> State:
+    assert state.in_step
     grads = state.layout.like_params(grads)
 
     def update(grads: PyTree) -> Update:
@@ -36,7 +44,7 @@ def stepped(
                 grads,
                 state.strategy_state,
                 last_synced(state)[0],
-                axis_name=REPLICA_AXES,
+                axis_name=STEP_AXES,
                 weight=weight,
                 **extra_args,
             )
@@ -71,7 +79,7 @@ def _synchronize(state: State) -> tuple[State]:
     assert state.strategy.synchronize
     with state.layout.exchanging_shards():
         update = state.strategy.synchronize(
-            state.strategy_state, last_synced(state)[0], axis_name=REPLICA_AXES
+            state.strategy_state, last_synced(state)[0], axis_name=STEP_AXES
         )
     outcome = update[2]
     # With no step to combine, the model state may still have been replaced since the last sync.

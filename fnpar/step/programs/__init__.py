@@ -1,0 +1,13 @@
+"""What is done to a traced step between the user's function and the devices.
+
+`forms` traces it, and `translation` carries it to the step's mesh. `streams` and `weights` correct
+what one replica's code cannot know, and `replicas` and `operations` run it. All rest on `jaxprs`.
+"""
+
+from fnpar.step.programs.bounds import bounds
+from fnpar.step.programs.factors import weigh
+from fnpar.step.programs.forms import with_auto_axes
+from fnpar.step.programs.program import Program
+from fnpar.step.programs.streams import with_own_streams
+
+__all__ = ["Program", "bounds", "weigh", "with_auto_axes", "with_own_streams"]

@@ -1,0 +1,175 @@
+"""Finds the weight with which each part of a backward pass ends up in an update.
+
+That is the weight given to `apply_gradients`, times any number that the gradients are scaled by on
+their way there, such as a microbatch's count. The program is read backwards from `weigh`'s mark.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal, Primitive, Var
+from jax.interpreters import ad, batching, mlir
+
+from fnpar import _compat
+from fnpar._trees import PyTree
+from fnpar.step.programs import jaxprs
+from fnpar.step.programs.derivatives import Scope, scoped
+from fnpar.step.programs.jaxprs import Equation
+
+Product = frozenset[tuple[Var | None, int]]
+"""Variables with their powers. None among them is the weight outside this program."""
+
+OUTER: Product = frozenset({(None, 1)})
+UNCLEAR: Product = frozenset({(None, 0)})
+
+_weigh_p = Primitive("fnpar_weigh")
+_weigh_p.multiple_results = True
+_weigh_p.def_abstract_eval(lambda *_, weighted: [])
+mlir.register_lowering(_weigh_p, lambda *_, weighted: [])
+ad.primitive_jvps[_weigh_p] = lambda primals, _, **params: (_weigh_p.bind(*primals, **params), [])
+batching.fancy_primitive_batchers[_weigh_p] = lambda *_, weighted: ([], [])
+
+
+def weigh(grads: PyTree, weight: Any) -> None:
+    """Notes in the traced program that these gradients count by `weight`, or else all alike."""
+    leaves = jax.tree.leaves((weight, grads))
+    _weigh_p.bind(*map(jnp.asarray, leaves), weighted=weight is not None)
+
+
+def gives_weight(equation: Equation) -> bool:
+    return equation.primitive is _weigh_p and equation.params["weighted"]
+
+
+class Factors:
+    """Those of a program without jitted functions, whose results at `outputs` weigh `OUTER`."""
+
+    def __init__(self, jaxpr: Any, scope: Scope, outputs: Collection[int]) -> None:
+        self.of: dict[Equation, Product | None] = {}
+        """None where an equation leads to no gradient that has a weight."""
+        self._jaxpr, self._scope = jaxpr, scope
+        self._reached: dict[Var, Product | None] = {}
+        self.makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
+        if scope.is_differentiated:
+            self.of = dict.fromkeys(jaxpr.eqns, OUTER)
+            return
+        self._from_gradients = self._find_derived()
+        self._reach([jaxpr.outvars[i] for i in outputs], OUTER)
+        backward = None
+        for equation in reversed(jaxpr.eqns):
+            own = scope.of(equation)
+            if own.is_differentiated and not own.transpositions:
+                self.of[equation] = backward  # A forward pass comes just before its backward one.
+                continue
+            self._visit(equation, own)
+            if equation.primitive is _weigh_p or (own.transpositions and self.outputs(equation)):
+                backward = self.of[equation]
+
+    def outputs(self, equation: Equation) -> list[int]:
+        """Which of its results lead to a gradient."""
+        return [i for i, var in enumerate(equation.outvars) if var in self._reached]
+
+    def _reach(self, atoms: Sequence[Any], product: Product | None) -> None:
+        for var in jaxprs.variables(atoms):
+            is_new = self._reached.get(var, product) == product
+            self._reached[var] = product if is_new else UNCLEAR
+
+    def _visit(self, equation: Equation, scope: Scope) -> None:
+        name, operands = equation.primitive.name, equation.invars
+        found = {self._reached[equation.outvars[i]] for i in self.outputs(equation)}
+        self.of[equation] = product = UNCLEAR if len(found) > 1 else next(iter(found), None)
+        if equation.primitive is _weigh_p:
+            # What has reached these gradients came through the parameters that they changed.
+            count = int(equation.params["weighted"])
+            product = frozenset((x, 1) for x in jaxprs.variables(map(self._root, operands[:count])))
+            grads = jaxprs.variables(operands[count:])
+            self._reached |= dict.fromkeys(grads, product if count else None)
+        if not found:
+            return
+        if product is not None and not scope.is_differentiated:
+            if name in ("mul", "div"):
+                # If both could be the factor, it is the second: `grads * count`.
+                for i in (1, 0) if name == "mul" else (1,):
+                    if factor := self._factor(operands[i]):
+                        product = _times(product, factor, 1 if name == "mul" else -1)
+                        operands = [operands[1 - i]]
+                        break
+            elif name == "select_n":
+                operands = operands[1:]
+            elif jaxprs.bodies(equation) and self._scales_inside(equation, scope):
+                product = UNCLEAR
+        self._reach(operands, product)
+
+    def _scales_inside(self, equation: Equation, scope: Scope) -> bool:
+        """Whether a branch or a loop scales what it is given. A loop must only add up its own."""
+        outputs, scaled = self.outputs(equation), False
+        for body in jaxprs.bodies(equation):
+            if len(body.outvars) == len(equation.outvars):
+                reached = Factors(body, scope, outputs)._reached
+                changed = [reached.get(var, OUTER) != OUTER for var in body.invars]
+                scaled |= any(changed)
+                first, count = len(body.invars) - len(body.outvars), len(body.outvars)
+                if equation.primitive.name == "scan":
+                    first, count = _compat.scan_operands(equation.params)
+                is_loop = equation.primitive.name in ("scan", "while")
+                if is_loop and any(changed[first + i] for i in outputs if i < count):
+                    self.of[equation] = UNCLEAR
+        return scaled
+
+    def _find_derived(self) -> set[Var]:
+        """The gradients and what is made from them. A loop's single numbers are its counts."""
+        derived: set[Var] = set()
+        for equation in self._jaxpr.eqns:
+            scope = self._scope.of(equation)
+            inside = (x for body in jaxprs.bodies(equation) for _, x, _ in scoped(body, scope))
+            if scope.is_backward:
+                derived.update(equation.outvars)
+            elif any(x.is_backward for x in inside):
+                derived.update(var for var in equation.outvars if _size(var) > 1)
+            elif derived.intersection(jaxprs.variables(equation.invars)):
+                derived.update(equation.outvars)
+        return derived
+
+    def _factor(self, atom: Any) -> Var | None:
+        """The single number that `atom` repeats, unless it is a constant or a clipping factor."""
+        root = self._root(atom)
+        is_factor = isinstance(root, Var) and _size(root) == 1 and root not in self._from_gradients
+        return root if is_factor else None
+
+    def _root(self, atom: Any) -> Any:
+        """The number behind casts, broadcasts and the usual guards against a division by 0."""
+        maker = self.makers.get(atom) if isinstance(atom, Var) else None
+        name = maker.primitive.name if maker else None
+        if name in ("convert_element_type", "broadcast_in_dim", "stop_gradient"):
+            return self._root(maker.invars[0])  # type: ignore[union-attr]
+        if maker and name in ("max", "select_n"):
+            roots = [self._root(x) for x in maker.invars[name == "select_n" :]]
+            others = jaxprs.variables(roots)
+            is_guard = len(others) == 1 and all(x is others[0] or 0 <= x.val <= 1 for x in roots)
+            if is_guard and (name == "max" or self._compares_with_zero(maker.invars[0], others[0])):
+                return others[0]
+        return atom
+
+    def _compares_with_zero(self, flag: Any, var: Var) -> bool:
+        root = self._root(flag)
+        maker = self.makers.get(root) if isinstance(root, Var) else None
+        if not maker or maker.primitive.name not in ("gt", "ne", "eq"):
+            return False
+        left, right = map(self._root, maker.invars)
+        return left is var and isinstance(right, Literal) and right.val == 0
+
+
+def _size(var: Var) -> int:
+    return getattr(var.aval, "size", 0)
+
+
+def _times(product: Product, var: Var, power: int) -> Product:
+    if product == UNCLEAR:
+        return product
+    powers = collections.Counter(dict(product))
+    powers[var] += power
+    return frozenset((var, power) for var, power in powers.items() if power)

@@ -1,0 +1,97 @@
+"""Traces a function under whichever view of the mesh it was written for.
+
+A step runs with "data" manual and the other axes automatic, and most functions are traced just so.
+But `out_sharding=` needs Explicit axes, a spec that names "data" needs that axis not to be manual,
+and `shard_map(mesh=mesh)` needs the user's very mesh.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from fnpar._errors import UsageError
+from fnpar._trees import PyTree, flatten
+from fnpar.collectives import DATA_AXIS
+from fnpar.step.layout import Layout
+from fnpar.step.programs.jaxprs import Jaxpr, under_mesh
+from fnpar.step.sharding import restricted, ways
+
+_ABOUT_SHARDING = re.compile("mesh|shard|PartitionSpec|manual", re.IGNORECASE)
+
+
+def trace(
+    function: Callable[..., PyTree],
+    shapes: Sequence[PyTree],
+    specs: Sequence[PartitionSpec],
+    layout: Layout,
+    axes: Mapping[str, int],
+) -> tuple[Jaxpr, Any, AbstractMesh]:
+    """The program, the structure of its results, and the mesh that it was traced under.
+
+    `specs` has one entry for each leaf of `shapes`, and `axes` are bound for collectives.
+    """
+    leaves, structure = flatten(tuple(shapes))
+    errors = {}
+    for mesh in dict.fromkeys(_meshes(layout)):
+        typed = (_typed(x, spec, mesh) for x, spec in zip(leaves, specs, strict=True))
+        try:
+            with under_mesh(mesh):
+                make = jax.make_jaxpr(function, axis_env=list(axes.items()), return_shape=True)
+                jaxpr, results = make(*structure.unflatten(typed))
+        except Exception as error:  # JAX's errors about sharding have no common class.
+            said = f"{type(error).__name__}: {error}"
+            if isinstance(error, UsageError) or not _ABOUT_SHARDING.search(said):
+                raise
+            errors[mesh] = error
+        else:
+            return jaxpr, jax.tree.structure(results), mesh
+    given = errors[_view(layout, layout.devices, layout.axis_types)]
+    raise UsageError(
+        f"JAX cannot trace this function on the mesh {dict(layout.mesh.shape)}: {given}\n"
+        "It gets one replica's arrays, which the mesh's own \"data\" axis would split once more. "
+        "If that is the cause, do not name the mesh: write jax.shard_map(f, in_specs=..., "
+        "out_specs=...) without mesh=, and PartitionSpec(...) for NamedSharding(mesh, ...)."
+    ) from given
+
+
+def _meshes(layout: Layout) -> Iterator[AbstractMesh]:
+    """With one device along "data", a spec that names it leaves a replica's arrays whole."""
+    automatic = (AxisType.Auto,) * len(layout.axis_types)
+    yield layout.inner_mesh
+    yield _view(layout, 1, automatic)
+    yield _view(layout, 1, layout.axis_types)
+    yield _view(layout, layout.devices, layout.axis_types)
+    yield _view(layout, layout.devices, automatic)
+
+
+def _view(layout: Layout, devices: int, types: tuple[AxisType, ...]) -> AbstractMesh:
+    sizes = {**layout.mesh.shape, DATA_AXIS: devices}
+    return layout.mesh.abstract_mesh.update(axis_sizes=tuple(sizes.values()), axis_types=types)
+
+
+def _typed(x: Any, spec: PartitionSpec, mesh: AbstractMesh) -> jax.ShapeDtypeStruct:
+    """The type that `x` would have under plain `jit`, as far as its shape divides."""
+    spec = restricted(spec, mesh.explicit_axes)
+    if any(length % ways(part, mesh) for length, part in zip(x.shape, spec, strict=False)):
+        spec = restricted(spec, set(mesh.explicit_axes) - {DATA_AXIS})
+    sharding = NamedSharding(mesh, spec)
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type)
+
+
+def with_auto_axes(function: Callable[..., PyTree], first: PyTree, *others: Any) -> PyTree:
+    """Calls a function that knows nothing of Explicit axes, and gives a tree like its first."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return function(first, *others)
+    leaves, structure = flatten((first, *others))
+    arrays = {id(x): x for x in leaves if isinstance(x, jax.Array)}  # Equal ones stay the same.
+
+    def call(cast: dict[int, jax.Array]) -> PyTree:
+        return function(*structure.unflatten(cast.get(id(x), x) for x in leaves))
+
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, first)
+    return jax.sharding.auto_axes(call, out_sharding=specs)(arrays)

@@ -1,0 +1,112 @@
+"""Carries out the collectives of a traced step on devices, each of which may hold many replicas.
+
+While a step is traced, "data" and `REPLICA_AXES` are axes with one index for each replica, and
+fnpar's own exchange knows the devices by another name.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fnpar import collectives
+from fnpar._errors import UsageError
+from fnpar.collectives import DATA_AXIS, REPLICA_AXES, STEP_AXES
+from fnpar.step.programs import jaxprs
+from fnpar.step.programs.jaxprs import Equation, Handler, Run, Values
+from fnpar.step.programs.operations import in_turns
+
+DEVICE_AXIS, LOCAL_AXIS = STEP_AXES
+_NAMES = DATA_AXIS, *REPLICA_AXES
+_BOUND = DATA_AXIS, LOCAL_AXIS
+_KNOWN = "psum", "pmax", "pmin", "all_gather", "all_to_all", "reduce_scatter", "ppermute"
+
+
+def is_over_replicas(equation: Equation) -> bool:
+    return any(name in _NAMES for name in jaxprs.axis_names(equation))
+
+
+@dataclasses.dataclass(frozen=True)
+class Replicas:
+    """Those of a device, inside the `shard_map` and the `vmap`."""
+
+    per_device: int
+    is_batched: bool
+    """If not, there is one, and the `vmap` does no more than bind its axis."""
+
+    @property
+    def index(self) -> jax.Array:
+        return lax.axis_index(_BOUND if self.is_batched else DATA_AXIS)
+
+    def handler(self, equation: Equation) -> Handler | None:
+        if DEVICE_AXIS in jaxprs.axis_names(equation):
+            # JAX 0.10 refuses groups under any `vmap`, even if no operand is batched.
+            is_grouped = equation.params.get("axis_index_groups")
+            return in_turns(_over_devices) if is_grouped else _over_devices
+        return self._collective if is_over_replicas(equation) else None
+
+    def _collective(self, equation: Equation, values: Values, run: Run) -> Values:
+        name, groups = equation.primitive.name, equation.params.get("axis_index_groups")
+        if name == "axis_index":
+            return [self.index]
+        others = tuple(axis for axis in jaxprs.axis_names(equation) if axis not in _NAMES)
+        if name in ("psum", "pmax", "pmin") and not groups:
+            values = jaxprs.bind(
+                jaxprs.over(equation, lambda x: () if x in _NAMES else (x,)), values
+            )
+            if name == "psum":
+                return collectives.sum(values, _BOUND)
+            reduce = lax.pmax if name == "pmax" else lax.pmin
+            return [reduce(_widened(x), _BOUND).astype(x.dtype) for x in values]
+        if name == "all_gather" and not groups and not others:
+            at, rows = (
+                equation.params["all_gather_dimension"],
+                collectives.all_gather(values, _BOUND),
+            )
+            rows = [jnp.moveaxis(x, 0, at) for x in rows]
+            return [lax.collapse(x, at, at + 2) for x in rows] if equation.params["tiled"] else rows
+        if self.per_device == 1:
+            sent = list(map(_widened, values)) if name in ("psum", "reduce_scatter") else values
+            results = (in_turns(_over_devices) if groups else _over_devices)(equation, sent, run)
+            # So that `vmap` learns that they differ between replicas.
+            return [
+                lax.select(self.index >= 0, x, x).astype(var.aval.dtype)
+                for x, var in zip(results, equation.outvars, strict=True)
+            ]
+        if others or name not in _KNOWN:
+            raise UsageError(
+                f"jax.lax.{name} over {jaxprs.axis_names(equation)} cannot run with "
+                f"{self.per_device} replicas on a device. Use one call for the replicas and one "
+                'for the other axes, or give each replica a device along "data".'
+            )
+        return self._from_all(equation, collectives.all_gather(values, _BOUND), groups)
+
+    def _from_all(self, equation: Equation, rows: Values, groups: Any) -> Values:
+        """This replica's result, from the operands of all."""
+        count = len(rows[0])
+        if equation.primitive.name == "ppermute":
+            senders = {target: source for source, target in equation.params["perm"]}
+            sender = jnp.array([senders.get(i, -1) for i in range(count)])[self.index]
+            return [jnp.where(sender >= 0, x[sender], jnp.zeros_like(x[0])) for x in rows]
+        table = np.array(groups or [range(count)])
+        group, place = jnp.divmod(jnp.asarray(table.argsort(None))[self.index], table.shape[1])
+        within = equation.replace(params={**equation.params, "axis_index_groups": None})
+        within = jaxprs.over(within, lambda _: ("fnpar_group",))
+        members = [x[jnp.asarray(table)[group]] for x in rows]
+        results = jax.vmap(lambda x: jaxprs.bind(within, x), axis_name="fnpar_group")(members)
+        return [x[place] for x in results]
+
+
+def _over_devices(equation: Equation, values: Values, _: Run) -> Values:
+    renamed = jaxprs.over(equation, lambda x: (DATA_AXIS if x in (DEVICE_AXIS, *_NAMES) else x,))
+    return jaxprs.bind(renamed, values)
+
+
+def _widened(x: Any) -> Any:
+    """XLA's CPU compiler aborts at a 16-bit reduction beside automatic axes."""
+    return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x

@@ -1,0 +1,116 @@
+"""Gives each replica and step its own numbers from the random streams stored in an NNX model.
+
+A stored key is the same everywhere, so all replicas would draw one dropout mask. The keys that
+streams draw from are found in the traced program, wherever the model is kept, and are changed only
+on their way there. Other keys, such as that of a fixed projection, are meant to be shared.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fnpar import _compat
+from fnpar.step.programs import jaxprs
+from fnpar.step.programs.jaxprs import Equation, Handler, Jaxpr, Values
+
+_SCOPE = "fnpar_streams"
+
+
+def are_drawn(jaxpr: Jaxpr) -> bool:
+    return "flax.nnx" in sys.modules and any(map(_is_draw, jaxprs.everywhere(jaxpr)))
+
+
+def run(jaxpr: Jaxpr, args: Sequence[Any], salts: Sequence[Any], fixed: Collection[int]) -> Values:
+    """Runs the program with `salts` folded into stored keys, but for the arguments at `fixed`."""
+    shapes = jax.tree.map(jax.ShapeDtypeStruct.like, list(args))
+    # A jitted function keeps what it closes over to itself.
+    jaxpr = jax.make_jaxpr(lambda args: jaxprs.rewriter(_lift_keys)(jaxpr, args))(shapes)
+    program = jaxprs.opened(jaxpr)
+    stored = {*program.constvars, *program.invars} - {program.invars[i] for i in fixed}
+    uses = _trace_back(program, [])[1]
+
+    def salted(key: jax.Array) -> jax.Array:
+        with jax.named_scope(_SCOPE):
+            for salt in salts:
+                key = jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), salt).reshape(key.shape)
+        return key
+
+    def apply(equation: Equation, read: Callable[[Any], Any]) -> Values:
+        values = list(map(read, equation.invars))
+        for i in uses.get(equation, ()):
+            if equation.invars[i] in stored:
+                values[i] = salted(values[i])
+        return jaxprs.bind(equation, values)
+
+    return jaxprs.evaluate(jaxpr, args, apply)
+
+
+def with_own_streams(function: Callable[..., Any], *shapes: Any) -> Callable[..., Any]:
+    """`function` with one more argument, first: a number for the streams that it closes over."""
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    if not are_drawn(jaxpr):
+        return lambda _, *args: function(*args)
+
+    def salted(salt: jax.Array, *args: Any) -> Any:
+        leaves = jax.tree.leaves(args)
+        return jax.tree.unflatten(
+            jax.tree.structure(results), run(jaxpr, leaves, [salt], range(len(leaves)))
+        )
+
+    return salted
+
+
+def _is_draw(equation: Equation) -> bool:
+    traceback = equation.source_info.traceback
+    if equation.primitive.name != "random_fold_in" or traceback is None:
+        return False
+    return sys.modules["flax.nnx"].RngStream.__call__.__code__ in traceback.raw_frames()[0]
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(getattr(x, "dtype", bool), jax.dtypes.prng_key)
+
+
+def _lift_keys(equation: Equation) -> Handler | None:
+    constants = equation.params["jaxpr"].consts if equation.primitive.name == "jit" else ()
+    return jaxprs.descend if any(map(_is_key, constants)) else None
+
+
+def _trace_back(jaxpr: Any, outputs: Iterable[int]) -> tuple[set[int], dict[Equation, set[int]]]:
+    """Which inputs of the program, and which operands of each equation, become a stream's key."""
+    keys, uses = set(jaxprs.variables(jaxpr.outvars[i] for i in outputs)), {}
+    for equation in reversed(jaxpr.eqns):
+        wanted = {i for i, var in enumerate(equation.outvars) if var in keys}
+        found = {i for i in _operands(equation, wanted) if _is_key(equation.invars[i].aval)}
+        uses[equation] = {i for i in found if jaxprs.variables([equation.invars[i]])}
+        keys |= {equation.invars[i] for i in uses[equation]}
+    return {i for i, var in enumerate(jaxpr.invars) if var in keys}, uses
+
+
+def _operands(equation: Equation, wanted: set[int]) -> set[int]:
+    name, count = equation.primitive.name, len(equation.invars)
+    if _is_draw(equation):
+        return {0}
+    if name == "optimization_barrier":
+        return wanted
+    if name in ("random_fold_in", "random_split"):  # A key that the user derives is theirs.
+        return {0} if wanted and _SCOPE in str(equation.source_info.name_stack) else set()
+    if not (bodies := jaxprs.bodies(equation)):
+        return set(range(count)) if wanted else set()
+    if name == "while":
+        bodies = [jaxprs.opened(equation.params["body_jaxpr"])]
+    if name == "scan":  # A key that is carried comes out of one turn and into the next.
+        fixed, carried = _compat.scan_operands(equation.params)
+        inputs = _trace_back(bodies[0], wanted)[0]
+        wanted |= {i - fixed for i in inputs if 0 <= i - fixed < carried}
+    return {
+        count - len(body.invars) + i
+        for body in bodies
+        if len(body.outvars) == len(equation.outvars)
+        for i in _trace_back(body, wanted)[0]
+    }

@@ -1,0 +1,317 @@
+"""What runs under plain `jit` on a mesh runs in a step, and gives the same gradient."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.experimental import io_callback
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import fnpar
+from tests import reference
+from tests.sweeps import slow
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+RANDOM = np.random.default_rng(0)
+W = RANDOM.normal(size=(8, 8)).astype(np.float32) / 2
+X = RANDOM.normal(size=(32, 8)).astype(np.float32)
+
+
+def make_mesh(kind=AUTO, **sizes):
+    kinds = kind if isinstance(kind, tuple) else (kind,) * len(sizes)
+    devices = jax.devices()[: np.prod(list(sizes.values()))]
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), kinds, devices=devices)
+
+
+def ids(x):
+    return (jnp.abs(x) * 5).astype(jnp.int32) % 8
+
+
+def lookup(w, x, mesh):
+    return jnp.tanh(w[ids(x)]).mean()
+
+
+def cross_entropy(w, x, mesh):
+    return optax.softmax_cross_entropy_with_integer_labels(x @ w, ids(x)[:, 0]).mean()
+
+
+def dispatch(w, x, mesh):
+    order = jnp.argsort(x[:, 0])
+    sent = jnp.tanh(x @ w)[order]
+    return (jnp.zeros_like(x).at[order].set(sent * sent) * x).mean()
+
+
+def out_sharding(w, x, mesh):
+    hidden = jnp.tanh(jnp.dot(x, w, out_sharding=P("data", "t")))
+    return jnp.square(jnp.einsum("bi,ji->bj", hidden, w, out_sharding=P("data"))).mean()
+
+
+def reshard(w, x, mesh):
+    return jnp.tanh(x @ jax.sharding.reshard(w, NamedSharding(mesh, P()))).mean()
+
+
+def inferred_specs(w, x, mesh):
+    return jax.shard_map(lambda x, w: jnp.tanh(x @ w), out_specs=P("data", "t"))(x, w).mean()
+
+
+def constraint(w, x, mesh):
+    return jnp.tanh(lax.with_sharding_constraint(x @ w, P(mesh.axis_names))).mean()
+
+
+def named_constraint(w, x, mesh):
+    return jnp.tanh(lax.with_sharding_constraint(x @ w, NamedSharding(mesh, P("data")))).mean()
+
+
+def inner(w, x, mesh, rows="data"):
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=(P(None, "t"), P(rows)), out_specs=P())
+    def loss(w, x):
+        carry, _ = lax.scan(lambda c, _: (jnp.sin(c), None), x @ w, length=2)
+        return lax.pmean(jnp.square(carry).mean(), ("data", "t") if rows else "t")
+
+    return loss(w, x)
+
+
+def inner_over_the_other_axis(w, x, mesh):
+    return inner(w, x, mesh, rows=None)
+
+
+def inner_without_mesh(w, x, mesh):
+    return inner(w, x, None)
+
+
+def ragged(w, x, mesh):
+    group = (x[:, 0] > 0).astype(jnp.int32)
+    sizes = jnp.bincount(group, length=2)
+    return jnp.tanh(lax.ragged_dot(x[jnp.argsort(group)], jnp.stack([w, -2 * w]), sizes)).mean()
+
+
+def experts(w, x, mesh, rows=("data", "t")):
+    """Each device has one expert, and sends half of each of its rows to each."""
+
+    def route(w, x):
+        x = lax.all_to_all(x, "t", 1, 0, tiled=True)
+        x = lax.ragged_dot(x, w[None, :4], jnp.array([len(x)]))
+        return lax.all_to_all(jnp.tanh(x), "t", 0, 1, tiled=True)
+
+    options = {"in_specs": (P(None, "t"), P(rows)), "out_specs": P(rows), "check_vma": False}
+    return (jax.shard_map(route, mesh=mesh, **options)(w, x) * x).mean()
+
+
+def experts_with_data_last(w, x, mesh):
+    return experts(w, x, mesh, ("t", "data"))
+
+
+def ring(w, x, mesh):
+    def shift(x):
+        return lax.ppermute(x, "t", [(0, 1), (1, 0)])
+
+    hidden = lax.with_sharding_constraint(x @ w, P(None, "t"))
+    return (jax.shard_map(shift, in_specs=P(None, "t"), out_specs=P(None, "t"))(hidden) * x).mean()
+
+
+def callbacks(w, x, mesh):
+    jax.debug.callback(lambda _: None, x)
+    x = jax.pure_callback(np.cos, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+    return jnp.tanh(x @ w).mean()
+
+
+def control_flow(w, x, mesh):
+    hidden = jnp.dot(x, w, out_sharding=P("data", "t"))
+    hidden, _ = lax.scan(
+        jax.checkpoint(lambda h, _: (jax.nn.relu(h) - 0.1, None)), hidden, length=2
+    )
+    turns = lax.while_loop(lambda n: n < 3, lambda n: n + 1, 0)
+    hidden = lax.cond(turns == 3, jnp.sin, jnp.cos, hidden)
+    hidden = lax.platform_dependent(hidden, tpu=jnp.cos, default=jnp.tanh)
+    solve = jax.sharding.auto_axes(jnp.linalg.solve, out_sharding=P())
+    return hidden.mean() + solve(w, np.ones(8, np.float32)).mean() / 100
+
+
+CUBE = {"data": 2, "f": 2, "t": 2}
+SQUARE = {"data": 2, "t": 2}
+COLUMNS = P(None, "t")
+CASES = [
+    (lookup, AUTO, CUBE, P("t", "f")),
+    (cross_entropy, AUTO, CUBE, fnpar.fully_sharded("f", COLUMNS, min_size=1)),
+    (out_sharding, EXPLICIT, SQUARE, COLUMNS),
+    (constraint, AUTO, {"data": 2}, None),
+    (named_constraint, AUTO, SQUARE, COLUMNS),
+    (inner, AUTO, SQUARE, COLUMNS),
+    (ragged, AUTO, {"data": 2}, None),
+    (experts, AUTO, SQUARE, COLUMNS),
+    (ring, AUTO, SQUARE, None),
+    (callbacks, AUTO, SQUARE, COLUMNS),
+    (control_flow, EXPLICIT, SQUARE, COLUMNS),
+]
+MORE = [
+    (dispatch, AUTO, CUBE, P("f", "t")),
+    (lookup, AUTO, {"data": 1, "f": 2, "t": 2}, P("t", "f")),
+    (lookup, AUTO, {"data": 2, "t": 4}, P("t")),
+    (out_sharding, EXPLICIT, CUBE, COLUMNS),
+    (out_sharding, (EXPLICIT, AUTO, EXPLICIT), CUBE, COLUMNS),
+    (reshard, EXPLICIT, SQUARE, COLUMNS),
+    (reshard, EXPLICIT, {"data": 2}, None),
+    (inferred_specs, EXPLICIT, SQUARE, COLUMNS),
+    (constraint, AUTO, CUBE, COLUMNS),
+    (named_constraint, AUTO, {"data": 2}, None),
+    (inner, EXPLICIT, SQUARE, COLUMNS),
+    (inner, AUTO, CUBE, COLUMNS),
+    (inner, AUTO, {"data": 2, "t": 1}, None),
+    (inner_over_the_other_axis, AUTO, SQUARE, COLUMNS),
+    (inner_without_mesh, AUTO, SQUARE, COLUMNS),
+    (inner_without_mesh, EXPLICIT, SQUARE, COLUMNS),
+    (ragged, AUTO, CUBE, P("f", "t")),
+    (experts, AUTO, CUBE, COLUMNS),
+    (experts_with_data_last, AUTO, SQUARE, COLUMNS),
+    (callbacks, AUTO, {"data": 2}, None),
+]
+WAYS = [("adasum", 1), ("mean", 2), ("mean", 1), ("adasum", 2)]
+
+
+def name(value):
+    if isinstance(value, dict):
+        return "x".join(map(str, value.values()))
+    return getattr(value, "__name__", getattr(value, "name", None))
+
+
+def on_mesh(x, mesh, spec):
+    return jax.device_put(x, NamedSharding(mesh, spec))
+
+
+def step_of(loss, mesh):
+    @fnpar.parallelize
+    def step(state, x):
+        value, grads = jax.value_and_grad(loss)(state.params, x, mesh)
+        return state.apply_gradients(grads), value
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("loss", "kind", "sizes", "spec", "rule", "per_device"),
+    [
+        *((*case, *WAYS[i % 2]) for i, case in enumerate(CASES)),
+        *slow(*((*case, *WAYS[1 - i % 2]) for i, case in enumerate(CASES))),
+        *slow(*((*case, *way) for case in CASES for way in WAYS[2:])),
+        *slow(*((*case, *way) for case in MORE for way in WAYS[:2])),
+    ],
+    ids=name,
+)
+def test_a_loss_has_the_gradient_that_it_has_under_jit(loss, kind, sizes, spec, rule, per_device):
+    mesh, replicas = make_mesh(kind, **sizes), sizes["data"] * per_device
+    strategy = getattr(fnpar.strategies, rule)(optax.sgd(1.0))
+    state = fnpar.TrainState.create(W, strategy, mesh=mesh, replicas=replicas, param_specs=spec)
+    placed = on_mesh(W, mesh, state.params.sharding.spec)
+    state, value = step_of(loss, mesh)(state, X)
+
+    plain = jax.jit(jax.value_and_grad(functools.partial(loss, mesh=mesh)))
+    with jax.set_mesh(mesh):
+        parts = [X] if rule == "mean" else np.split(X, replicas)
+        values, grads = zip(
+            *(plain(placed, on_mesh(x, mesh, P("data"))) for x in parts), strict=True
+        )
+    expected = reference.adasum(np.array(grads, np.float64).reshape(len(parts), -1))
+    np.testing.assert_allclose(value, np.mean(np.array(values)), rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose((W - np.asarray(state.params)).ravel(), expected, atol=2e-6)
+
+
+def test_explicit_axes_reach_microbatches_local_steps_and_evaluation():
+    """With weights that the loss closes over, and a batch that is split before it is given."""
+    mesh = make_mesh(EXPLICIT, **CUBE)
+    frozen = on_mesh(W.T.copy(), mesh, P("f"))
+
+    def errors(w, x):
+        hidden = jnp.dot(x, frozen, out_sharding=P(("data", "f")))
+        return jnp.square(jnp.dot(hidden, w, out_sharding=P(("data", "f"), "t"))).mean(1)
+
+    def plain_errors(w, x):
+        return jnp.square(x @ W.T @ w).mean(1)
+
+    def train(errors, batch, **options):
+        @fnpar.parallelize
+        def step(state, x):
+            result = fnpar.gradients(lambda w, x, _: errors(w, x).mean(), state, x, microbatches=2)
+            return state.apply_gradients(result.grads), {}
+
+        strategy = fnpar.strategies.local_sgd(optax.adam(0.01), period=2)
+        state = fnpar.TrainState.create(W, strategy, replicas=2, insight=True, **options)
+        for _ in range(3):
+            state, _ = step(state, batch)
+        return fnpar.evaluate(lambda state, x: {"error": errors(state.params, x)}, state, X)
+
+    specs = fnpar.fully_sharded("f", COLUMNS, min_size=1)
+    ours = train(errors, on_mesh(X, mesh, P(("data", "f"))), mesh=mesh, param_specs=specs)
+    assert ours == pytest.approx(train(plain_errors, X, mesh=make_mesh(data=1)), rel=1e-5)
+
+
+def test_a_spec_that_names_data_does_not_ask_a_replicas_batch_to_divide():
+    mesh = make_mesh(EXPLICIT, **SQUARE)
+    strategy = fnpar.strategies.mean(optax.sgd(1.0))
+    state = fnpar.TrainState.abstract(W, strategy, mesh=mesh, param_specs=COLUMNS)
+    for loss in (out_sharding, inner_without_mesh):
+        assert "all_reduce" in step_of(loss, mesh).lower(state, X[:2]).as_text()
+    with pytest.raises(fnpar.UsageError, match=r"write jax.shard_map\(f, .* without mesh="):
+        step_of(inner, mesh).lower(state, X[:2])
+
+
+def test_a_mistake_that_is_not_about_the_mesh_is_raised_as_it_is_and_at_once():
+    calls = []
+    state = fnpar.TrainState.abstract(
+        W, fnpar.strategies.mean(optax.sgd(1.0)), mesh=make_mesh(data=2)
+    )
+    with pytest.raises(TypeError, match="contracting dimensions"):
+        step_of(lambda w, x, _: calls.append(1) or (x[:, :3] @ w).sum(), None).lower(state, X)
+    assert len(calls) == 1
+
+
+def test_indexing_on_three_axes_never_makes_the_table_or_the_logits_whole():
+    def loss(w, x, _):
+        return optax.softmax_cross_entropy_with_integer_labels(w[x] @ w.T, x).mean()
+
+    options = {"mesh": make_mesh(**CUBE), "param_specs": fnpar.fully_sharded("f", P("t"))}
+    table = np.zeros((1000, 24), np.float32)
+    state = fnpar.TrainState.abstract(table, fnpar.strategies.mean(optax.sgd(1.0)), **options)
+    text = step_of(loss, None).lower(state, np.zeros((16, 12), np.int32)).compile().as_text()
+    assert "f32[4,12,500]" in text or "f32[48,500]" in text
+    assert "f32[1000,24]" not in text.partition("\n")[2]
+    assert "f32[8,12,1000]" not in text
+
+
+@pytest.mark.parametrize(
+    ("sizes", "replicas", "ordered"),
+    [({"data": 1}, 4, True), (SQUARE, 2, True), (SQUARE, 4, False), *slow(({"data": 1}, 1, True))],
+    ids=name,
+)
+def test_callbacks_with_effects_run_once_for_each_replica(sizes, replicas, ordered):
+    calls = []
+
+    def note(kind, value):
+        calls.append((kind, int(value)))
+        return value + 1
+
+    @fnpar.parallelize
+    def step(state, x):
+        kind = jax.ShapeDtypeStruct((), jnp.int32)
+        after = io_callback(functools.partial(note, "first"), kind, x[0], ordered=ordered)
+        only_odd = functools.partial(jax.debug.callback, lambda x: note("odd", x) and None)
+        lax.cond(x[0] % 2 == 1, only_odd, lambda _: None, x[0])
+        io_callback(functools.partial(note, "second"), kind, x[0], ordered=ordered)
+        return state, fnpar.PerReplica(after)
+
+    strategy = fnpar.strategies.mean(optax.sgd(1.0))
+    state = fnpar.TrainState.create(W, strategy, mesh=make_mesh(**sizes), replicas=replicas)
+    if ordered and "t" in sizes and jax.__version_info__ < (0, 11):
+        with pytest.raises(fnpar.UsageError, match=r"Write io_callback\(..., ordered=False\)"):
+            step(state, np.arange(replicas))
+        return
+    assert step(state, np.arange(replicas))[1].tolist() == list(range(1, replicas + 1))
+    jax.effects_barrier()
+    every = [(kind, i) for kind in ("first", "second") for i in range(replicas)]
+    assert sorted(calls) == sorted(every + [("odd", i) for i in range(1, replicas, 2)])
+    if ordered:
+        assert all(calls.index(("first", i)) < calls.index(("second", i)) for i in range(replicas))

@@ -1,0 +1,227 @@
+"""With unequal weights, a loss that communicates has the gradient of the whole batch's loss."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+from jax import lax
+
+import fnpar
+from tests.step.programs.test_meshes import make_mesh, name
+from tests.sweeps import slow
+
+RANDOM = np.random.default_rng(0)
+W = RANDOM.normal(size=(4, 4)).astype(np.float32)
+X, Y = RANDOM.normal(size=(2, 32, 4)).astype(np.float32)
+MASK = (np.arange(8) < np.array([8, 0, 5, 1])[:, None]).ravel()
+BATCH = X, Y, MASK
+
+
+def masked_mean(x, mask):
+    return (x * mask[:, None]).sum(0) / jnp.maximum(mask.sum(), 1)
+
+
+def linen_norm(h, mask, axis):
+    norm = linen.BatchNorm(False, axis_name=axis, use_bias=False, use_scale=False)
+    stats = {"batch_stats": {"mean": jnp.zeros(4), "var": jnp.ones(4)}}
+    return norm.apply(stats, h, mask=jnp.broadcast_to(mask[:, None], h.shape), mutable=True)[0]
+
+
+def nnx_norm(h, mask, axis):
+    return nnx.BatchNorm(4, axis_name=axis, rngs=nnx.Rngs(0))(h, mask=mask[:, None])
+
+
+def own_norm(h, mask, axis):
+    return fnpar.models.BatchNorm(4, scope="synchronized")(h, mask=mask)
+
+
+def mean_of_means(h, mask, axis):
+    mean = masked_mean(h, mask)
+    return h * (fnpar.collectives.mean(mean, axis) if axis else mean)
+
+
+def sums(h, mask, axis):
+    total, count = (h * mask[:, None]).sum(0), mask.sum()
+    return h * (lax.psum(total, axis) / lax.psum(count, axis) if axis else total / count)
+
+
+def means_of_sums(h, mask, axis):
+    total, count = (h * mask[:, None]).sum(0), mask.sum()
+    return h * (lax.pmean(total, axis) / lax.pmean(count, axis) if axis else total / count)
+
+
+def contrastive(h, mask, axis):
+    others = jnp.tanh(h) * mask[:, None]
+    others = lax.all_gather(others, axis, tiled=True) if axis else others
+    return jax.nn.softmax(h @ others.T) @ others
+
+
+def scanned(h, mask, axis):
+    layer = jax.checkpoint(lambda h, _: (jnp.tanh(mean_of_means(h, mask, axis) + h), None))
+    return lax.scan(jax.jit(layer), h, length=2)[0]
+
+
+def other_mask(h, mask, axis):
+    """The statistics are over other rows than the loss."""
+    return mean_of_means(h, mask & (h[:, 0] > -1), axis)
+
+
+def total_loss(layer, axis, w, batch):
+    x, y, mask = batch
+    return (jnp.square(layer(x @ w, mask, axis) - y).sum(1) * mask).sum()
+
+
+def plainly(loss, state, batch):
+    grads = jax.grad(lambda w: loss(w, batch) / batch[2].sum())(state.params)
+    return grads, batch[2].sum()
+
+
+def counted_in_the_loss(loss, state, batch):
+    def mean(w):
+        count = batch[2].sum()
+        return loss(w, batch) / count, count
+
+    return jax.grad(jax.jit(mean), has_aux=True)(state.params)
+
+
+def divided_afterwards(loss, state, batch):
+    grads = jax.grad(loss)(state.params, batch)
+    return grads / jnp.maximum(batch[2].sum(), 1), batch[2].sum()
+
+
+def with_gradients(loss, state, batch, microbatches=1):
+    def mean(w, part, _):
+        return loss(w, part) / part[2].sum()
+
+    options = {"microbatches": microbatches, "count": lambda part: part[2].sum()}
+    result = fnpar.gradients(mean, state, batch, **options)
+    return result.grads, result.weight
+
+
+def in_microbatches(loss, state, batch):
+    return with_gradients(loss, state, batch, 2)
+
+
+def in_a_loop_of_ones_own(loss, state, batch):
+    def add(totals, part):
+        grads, count = plainly(loss, state, part)
+        return (totals[0] + jnp.where(count > 0, grads * count, 0), totals[1] + count), None
+
+    parts = jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), batch)
+    (grads, count), _ = lax.scan(add, (jnp.zeros_like(state.params), 0), parts)
+    return grads / count, count
+
+
+def step_of(layer, method):
+    @fnpar.parallelize
+    def step(state, batch):
+        grads, weight = method(functools.partial(total_loss, layer, "data"), state, batch)
+        return state.apply_gradients(grads, weight=weight), {}
+
+    return step
+
+
+def new_state(devices=2, create=fnpar.TrainState.create):
+    strategy = fnpar.strategies.mean(optax.sgd(1.0))
+    return create(W, strategy, mesh=make_mesh(data=devices), replicas=4)
+
+
+LAYERS = linen_norm, nnx_norm, own_norm, mean_of_means, sums, means_of_sums, contrastive, scanned
+LOOPS = in_microbatches, in_a_loop_of_ones_own
+
+
+@pytest.mark.parametrize(
+    ("layer", "method", "devices"),
+    [
+        (linen_norm, plainly, 2),
+        (scanned, in_microbatches, 4),
+        (contrastive, divided_afterwards, 2),
+        (means_of_sums, in_a_loop_of_ones_own, 1),
+        *slow(*((layer, plainly, 4) for layer in (*LAYERS, other_mask))),
+        *slow(*((layer, in_microbatches, 2) for layer in LAYERS)),
+        *slow(*((linen_norm, x, 2) for x in (divided_afterwards, with_gradients, *LOOPS[1:]))),
+        *slow((sums, counted_in_the_loss, 2), (linen_norm, counted_in_the_loss, 2)),
+    ],
+    ids=name,
+)
+def test_the_gradient_is_that_of_the_whole_batch(layer, method, devices):
+    rows = np.arange(32).reshape(4, 2 if method in LOOPS else 1, -1).swapaxes(0, 1)
+    parts = [jax.tree.map(lambda x, part=part: x[part.ravel()], BATCH) for part in rows]
+    whole = jax.jit(jax.grad(functools.partial(total_loss, layer, None)))
+    expected = sum(whole(W, part) for part in parts) / MASK.sum()
+    state, _ = step_of(layer, method)(new_state(devices), BATCH)
+    assert state.health.skipped == 0
+    np.testing.assert_allclose(W - np.asarray(state.params), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_mean_of_what_is_no_mean_stays_as_it_is_written():
+    def shares(h, mask, axis):
+        return h * lax.pmean(jax.nn.softmax(h[0]) / (1.0 + mask.sum()), axis)
+
+    def whole(w):
+        each = functools.partial(total_loss, shares, "i", w)
+        batch = jax.tree.map(lambda x: x.reshape(4, 8, *x.shape[1:]), (X, Y, mask))
+        return jax.vmap(each, axis_name="i")(batch).sum() / mask.sum()
+
+    mask = MASK | (np.arange(32) == 8)
+    state, _ = step_of(shares, plainly)(new_state(), (X, Y, mask))
+    np.testing.assert_allclose(W - state.params, jax.grad(whole)(W), rtol=1e-4, atol=1e-5)
+
+
+def test_each_of_two_states_has_its_own_weight():
+    masks = MASK, MASK[::-1]
+
+    @fnpar.parallelize
+    def step(states, batch):
+        loss = functools.partial(total_loss, linen_norm, "data")
+        found = [plainly(loss, state, (*batch[:2], x)) for state, x in zip(states, batch[2])]  # noqa: B905
+        return [x.apply_gradients(g, weight=n) for x, (g, n) in zip(states, found, strict=True)], {}
+
+    states, _ = step([new_state(), new_state()], (X, Y, masks))
+    for state, mask in zip(states, masks, strict=True):
+        expected = jax.grad(total_loss, 2)(linen_norm, None, W, (X, Y, mask)) / mask.sum()
+        np.testing.assert_allclose(W - state.params, expected, rtol=1e-4, atol=1e-5)
+
+
+def own_derivative(h, mask, axis):
+    total = jax.custom_vjp(lambda x: lax.psum(x, axis))
+    total.defvjp(lambda x: (lax.psum(x, axis), None), lambda _, g: (lax.psum(g, axis),))
+    return h * total(h)
+
+
+def scaled_in_a_branch(loss, state, batch):
+    grads, count = jax.grad(loss)(state.params, batch), batch[2].sum()
+    return lax.cond(count > 0, lambda: grads / count, lambda: grads), count
+
+
+def with_a_running_mean(loss, state, batch):
+    def add(totals, _):
+        grads, count = plainly(loss, state, batch)
+        share = count / (totals[1] + count)
+        return (totals[0] * (1 - share) + grads * share, totals[1] + count), None
+
+    return lax.scan(add, (jnp.zeros_like(state.params), 0), length=2)[0][0], batch[2].sum()
+
+
+def with_the_wrong_total(loss, state, batch):
+    return in_microbatches(loss, state, batch)[0], batch[2].sum()
+
+
+@pytest.mark.parametrize(
+    ("layer", "method", "problem"),
+    [
+        (own_derivative, plainly, "is in a custom_vjp"),
+        (sums, scaled_in_a_branch, "scaled in different ways"),
+        (sums, with_a_running_mean, "scaled in different ways"),
+        (sums, with_the_wrong_total, "before the weight can be known"),
+    ],
+    ids=name,
+)
+def test_a_weight_that_cannot_be_known_is_refused(layer, method, problem):
+    state = new_state(create=fnpar.TrainState.abstract)
+    with pytest.raises(fnpar.UsageError, match=rf"test_weights\.py.*{problem}"):
+        step_of(layer, method).trace(state, BATCH)
