@@ -50,6 +50,7 @@ EVERY_JAX = (
     "tests/step/test_loss_scale.py",
     "tests/promises/",
     "tests/rules/test_composition.py",
+    "tests/step/programs/",
     "tests/step/test_gradients.py",
     "tests/step/test_parallelize.py",
     "tests/step/test_state.py",

@@ -67,3 +67,10 @@ def test_a_config_names_the_users_own_data_and_model(tmp_path):
     command = ["fnpar", "train", "spirals.toml", "--out", tmp_path]
     python("-P", "-m", *command, cwd=EXAMPLES / "own_config")  # fnpar must find the module itself.
     assert json.loads((tmp_path / "summary.json").read_text())["eval"]["accuracy"] > 0.95
+
+
+@pytest.mark.slow
+def test_the_mixture_of_experts_learns_on_three_axes(tmp_path):
+    output = python(EXAMPLES / "mixture_of_experts.py", cwd=tmp_path, devices=None)
+    first, last = re.search(r"loss (\S+) at first, (\S+) at last", output).groups()
+    assert float(last) < float(first) - 1.5

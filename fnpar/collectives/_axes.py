@@ -14,7 +14,7 @@ from jax import lax
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
-from fnpar.collectives._devices import ALONE, STEP_DEVICES, Devices
+from fnpar.collectives._devices import ALONE, Devices
 from fnpar.collectives._varying import as_invariant, as_varying, varying_axes
 
 AxisName = Hashable | tuple[Hashable, ...]
@@ -28,7 +28,7 @@ REPLICA_AXES = ("fnpar_replicas",)
 It means the same as "data", but keeps that meaning in an inner `shard_map` over the whole mesh.
 """
 
-STEP_AXES = (STEP_DEVICES, "fnpar_local")
+STEP_AXES = ("fnpar_devices", "fnpar_local")
 """How a step's exchange sees the replicas: the devices, and the `vmap` over those on each."""
 
 

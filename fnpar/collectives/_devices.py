@@ -13,9 +13,6 @@ from jax import lax
 
 from fnpar import _compat
 
-STEP_DEVICES = "fnpar_devices"
-"""The axis of the devices while a step is traced, when "data" is that of the replicas."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
@@ -67,8 +64,6 @@ class Devices:
         grouped = functools.partial(
             collective, axis_name=self.names, axis_index_groups=self._groups()
         )
-        if STEP_DEVICES in self.names:  # The step does the same, once it has named the axis.
-            return grouped(operand)
         return _compat.grouped_collective(grouped)(operand)
 
     def _groups(self) -> list[list[int]]:

@@ -158,14 +158,21 @@ def recipe(
         extras_specs = sharding.as_given(extras, layout.mesh)
     placed_extras = sharding.resolve(extras_specs, extras, layout.mesh, "extras")
     placed_extras = tuple(leaf for leaf in placed_extras if axes_of(leaf.spec))
-    if param_specs is None and not placed_extras and layout.mesh.size == layout.devices:
+    is_split = param_specs is not None or placed_extras or layout.mesh.size > layout.devices
+    if not is_split and not strategy.specs:
         return plain
     shapes = jax.eval_shape(plain.params, Values(values.params, None, None, key_data))
     placed = sharding.resolve(param_specs, shapes, layout.mesh, "params")
     _require_rule_for_shards(strategy, placed, layout)
     policies = [x for x in (param_specs, extras_specs) if isinstance(x, sharding.FullySharded)]
     batch_axis = policies[0].axis if policies else None
-    return dataclasses.replace(plain, layout=layout.sharded(placed, placed_extras, batch_axis))
+    layout = layout.sharded(placed, placed_extras, batch_axis)
+    if strategy.specs:
+        state = jax.eval_shape(strategy.init, shapes)
+        specs = strategy.specs(state, flatten(shapes)[1].unflatten(leaf.spec for leaf in placed))
+        layout = dataclasses.replace(layout, stated=sharding.stated(specs, state, layout.mesh))
+        layout.require_slices()
+    return dataclasses.replace(plain, layout=layout)
 
 
 def _require_same_on_all_processes(values: Values) -> None:

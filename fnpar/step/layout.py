@@ -17,7 +17,7 @@ from fnpar._deferred import Deferred
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
 from fnpar.collectives import DATA_AXIS, axes_of, split_like
-from fnpar.step.sharding import Placed, constrained, restricted
+from fnpar.step.sharding import Placed, constrained, restricted, ways
 from fnpar.strategies import state_specs
 
 # The fields of a state that can hold trees like the parameters. Elsewhere a likeness is chance.
@@ -39,7 +39,9 @@ class Layout:
     """Every parameter, where a replica spans the mesh's other axes; and else none."""
     extras: tuple[Placed, ...] = ()
     batch_axis: str | None = None
-    axis_types: tuple[AxisType, ...] = ()
+    stated: tuple[Placed, ...] = ()
+    """The leaves whose specs the strategy states, by their paths in the whole state."""
+    axis_types: tuple[AxisType, ...] = dataclasses.field(default=(), compare=False)
     """Those of the mesh as the user gave it."""
 
     @classmethod
@@ -129,15 +131,15 @@ class Layout:
         """Inside a step: one replica's batch, split among its devices if the policy says so."""
         if self.batch_axis is None:
             return batch
-        ways, spec = self.mesh.shape[self.batch_axis], PartitionSpec(self.batch_axis)
+        axis = self.batch_axis
 
         def split(x: jax.Array) -> jax.Array:
-            if not x.ndim or len(x) % ways:
+            if not x.ndim or len(x) % self.mesh.shape[axis]:
                 return x
             first, *rest = typed = jax.typeof(x).sharding.spec
-            if self.batch_axis in axes_of(typed):
+            if axis in axes_of(typed):
                 return x
-            return constrained(x, PartitionSpec((*axes_of(PartitionSpec(first)), *spec), *rest))
+            return constrained(x, PartitionSpec((*axes_of(PartitionSpec(first)), axis), *rest))
 
         return jax.tree.map(split, batch)
 
@@ -152,9 +154,11 @@ class Layout:
     def shardings(self, tree: PyTree, *, stacked: bool = True) -> PyTree:
         """The sharding of each leaf of a state, whose `PerReplica` leaves may be `stacked`.
 
-        A leaf whose path ends like a parameter's, and that has its shape, is split like it. So an
-        optimizer's moments follow their parameters, and so does a moving average in `extras`.
+        Unless the strategy states its spec, a leaf whose path ends like a parameter's, and that has
+        its shape, is split like it. So an optimizer's moments follow their parameters, and so does
+        a moving average in `extras`.
         """
+        stated = {leaf.path: leaf.spec for leaf in self.stated}
         leaders = {(leaf.path, leaf.shape): leaf.spec for leaf in self.params}
         extras = jax.tree_util.GetAttrKey("extras")
         leaders |= {((extras, *leaf.path), leaf.shape): leaf.spec for leaf in self.extras}
@@ -165,6 +169,7 @@ class Layout:
             follows = leaders and path and path[0] in _FOLLOWERS
             keys = ((path[i:], shape[own:]) for i in range(len(path) + 1))
             spec = next((leaders[key] for key in keys if key in leaders), None) if follows else None
+            spec = stated.get(path, spec)
             if not spec or not any(spec):
                 return self.by_replica if own else self.replicated
             if own:
@@ -172,6 +177,26 @@ class Layout:
             return NamedSharding(self.mesh, spec)
 
         return jax.tree.map_with_path(sharding, tree, state_specs(tree, DATA_AXIS))
+
+    def dealt_along(self) -> dict[tuple[Any, ...], int]:
+        """For the path of each leaf of which a replica holds a slice, the dimension."""
+        return {
+            path: dimension
+            for path, _, spec in self.stated
+            for dimension, part in enumerate(spec)
+            if DATA_AXIS in axes_of(PartitionSpec(part))
+        }
+
+    def require_slices(self) -> None:
+        dealt = self.dealt_along()
+        for path, shape, spec in self.stated:
+            if path in dealt:
+                count = ways(spec[dealt[path]], self.mesh) * self.per_device
+                if shape[dealt[path]] % count:
+                    raise UsageError(
+                        f"state{jax.tree_util.keystr(path)} has shape {shape}, and {spec} splits "
+                        f"it in {count} for {self.replicas} replicas. Pad it to a multiple of that."
+                    )
 
     def with_shardings(self, shapes: PyTree) -> PyTree:
         """A state's shapes, each with its sharding."""

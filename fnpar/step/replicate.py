@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,48 +14,22 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from fnpar._errors import UsageError
-from fnpar._trees import PerReplica, PyTree, by_marker, flatten, is_per_replica, named_leaves
+from fnpar._trees import PerReplica, PyTree, flatten
 from fnpar.collectives import DATA_AXIS, REPLICA_AXES, STEP_AXES
 from fnpar.step.layout import Layout
+from fnpar.step.ownership import Shared, as_rows, joined, merge, over_data, require_shared, split
 from fnpar.step.programs import Program, bounds
+from fnpar.step.sharding import restricted
 
 _DEVICE_AXIS, _LOCAL_AXIS = STEP_AXES
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Shared:
-    """A tree's leaves outside `PerReplica` markers, and how to put the others back among them."""
-
-    leaves: list[Any]
-    structure: Any = dataclasses.field(metadata={"static": True})
-    is_own: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
-
-
-def _split(tree: PyTree) -> tuple[_Shared, list[Any]]:
-    prefix = by_marker(tree, per_replica=True, shared=False)
-    nodes = jax.tree.leaves(tree, is_leaf=is_per_replica)
-    leaves, structure = flatten(tree)
-    is_own = tuple(
-        flag
-        for node, flag in zip(nodes, jax.tree.leaves(prefix), strict=True)
-        for _ in jax.tree.leaves(node)
-    )
-    shared = [x for x, own in zip(leaves, is_own, strict=True) if not own]
-    own = [x for x, own in zip(leaves, is_own, strict=True) if own]
-    return _Shared(shared, structure, is_own), own
-
-
-def _merge(shared: _Shared, own: list[Any]) -> PyTree:
-    sources = iter(shared.leaves), iter(own)
-    return shared.structure.unflatten(next(sources[is_own]) for is_own in shared.is_own)
 
 
 class Mapped:
     """`function(tree, batch, replica index)`, traced for one replica. A call runs it for all.
 
     Leaves under `PerReplica` markers, in `tree` and in the result, have a leading replica axis
-    that the function does not see. Each replica gets its slice of the leading axis of `batch`.
+    that the function does not see. Each replica gets its slice of the leading axis of `batch`, and
+    of what a strategy's specs deal out.
     All else is shared, and a result that is not the same on all replicas is refused.
 
     Args:
@@ -74,31 +49,33 @@ class Mapped:
         step: jax.Array | None = None,
         names: tuple[str, ...] = (DATA_AXIS, *REPLICA_AXES),
     ) -> None:
-        def one(index: jax.Array, _: Any, batch: PyTree, shared: _Shared, own: list[Any]) -> Any:
-            return _split(function(_merge(shared, own), layout.split_batch(batch), index))
+        def one(index: jax.Array, _: Any, batch: PyTree, shared: Shared, own: list[Any]) -> Any:
+            return split(function(merge(shared, own), layout.split_batch(batch), index))
 
-        def shapes(tree: PyTree, change: Callable[..., Any] = lambda *shape: shape) -> PyTree:
-            def shape(x: Any) -> jax.ShapeDtypeStruct:
-                kind = jax.typeof(x)
-                return jax.ShapeDtypeStruct(
-                    change(*kind.shape), kind.dtype, weak_type=kind.weak_type
-                )
+        def shape(x: Any, cut: int | None = None, *, is_own: bool = True) -> jax.ShapeDtypeStruct:
+            kind = jax.typeof(x)
+            lengths = list(kind.shape[is_own and cut is None :])
+            if cut is not None:
+                lengths[cut] //= layout.replicas
+            return jax.ShapeDtypeStruct(lengths, kind.dtype, weak_type=kind.weak_type)
 
-            return jax.tree.map(shape, tree)
-
-        shared, own = _split(tree)
+        layout.require_slices()
+        shared, own = split(tree)
+        whole = functools.partial(jax.tree.map, functools.partial(shape, is_own=False))
         inputs = (
-            *shapes((jnp.int32(0), step)),
-            shapes(batch, lambda rows, *rest: (rows // layout.replicas, *rest)),
-            shapes(shared),
-            shapes(own, lambda _, *rest: rest),
+            *whole((jnp.int32(0), step)),
+            jax.tree.map(lambda x: shape(x, 0), batch),
+            whole(shared),
+            list(map(shape, own, shared.cuts)),
         )
         first, rows = len(jax.tree.leaves(inputs[:2])), len(jax.tree.leaves(batch))
         parts = [PartitionSpec()] * len(jax.tree.leaves(inputs))
         if specs:
-            whole, stacked = _split(specs[0])
-            parts[first:] = jax.tree.leaves(specs[1]) + whole.leaves
-            parts += [PartitionSpec(*spec[1:]) for spec in stacked]
+            common, theirs = split(specs[0])
+            parts[first:] = jax.tree.leaves(specs[1]) + common.leaves
+            others = set(layout.mesh.axis_names) - {DATA_AXIS}
+            for spec, cut in zip(theirs, shared.cuts, strict=True):
+                parts.append(restricted(PartitionSpec(*spec[cut is None :]), others))
         axes = {_DEVICE_AXIS: layout.devices, _LOCAL_AXIS: layout.per_device}
         axes |= dict.fromkeys(layout.manual_axes, 1) | dict.fromkeys(names, layout.replicas)
         self._program = Program.trace(one, inputs, parts, layout, axes)
@@ -108,22 +85,28 @@ class Mapped:
 
     def bounds(self) -> PyTree:
         """For each leaf of one replica's result, a limit on its magnitude."""
-        return _merge(*self._program.structure.unflatten(bounds(self._program.jaxpr)))
+        return merge(*self._program.structure.unflatten(bounds(self._program.jaxpr)))
 
     def __call__(self) -> PyTree:
-        whole, split = PartitionSpec(), PartitionSpec(DATA_AXIS)
+        whole, given = PartitionSpec(), self._arguments[2].cuts
+        cuts = self._program.structure.unflatten([0] * self._program.structure.num_leaves)[0].cuts
+
+        def on_device(*arguments: Any) -> Any:
+            shared, own = self._on_device(*arguments)
+            return shared, list(map(joined, own, cuts))
+
         # Unchecked, so that jax.grad gives this replica's gradient rather than the sum over all.
         mapped = jax.shard_map(
-            self._on_device,
+            on_device,
             mesh=self._layout.mesh,
-            in_specs=(whole, split, whole, split),
-            out_specs=(whole, split),
+            in_specs=(whole, over_data(0), whole, list(map(over_data, given))),
+            out_specs=(whole, list(map(over_data, cuts))),
             axis_names=self._layout.manual_axes,
             check_vma=False,
         )
-        return _merge(*mapped(*self._arguments))
+        return merge(*mapped(*self._arguments))
 
-    def _on_device(self, step: Any, batch: PyTree, shared: _Shared, own: list[Any]) -> Any:
+    def _on_device(self, step: Any, batch: PyTree, shared: Shared, own: list[Any]) -> Any:
         count = self._layout.per_device
 
         def one(
@@ -133,12 +116,13 @@ class Mapped:
 
         def guarded(*rows: Any) -> Any:
             shared, own = one(*rows, is_batched=True)
-            return _require_shared(shared), own
+            return require_shared(shared), own
 
         def vmap(body: Callable[..., Any], axis: int | None) -> Callable[..., Any]:
             return jax.vmap(body, axis, (None, 0), axis_name=_LOCAL_AXIS, axis_size=count)
 
-        batch = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
+        batch = jax.tree.map(lambda x: as_rows(x, 0, count), batch)
+        own = [as_rows(x, cut, count) for x, cut in zip(own, shared.cuts, strict=True)]
         rows = lax.axis_index(DATA_AXIS) * count + jnp.arange(count, dtype=jnp.int32), batch, own
         try:
             if count > 1:
@@ -186,26 +170,3 @@ def map_devices(function: Callable[[PyTree, PyTree], PyTree], state: Any, batch:
     specs = [x.spec for x in shardings], jax.tree.map(lambda _: layout.by_replica.spec, batch)
     results = Mapped(one, layout, leaves, batch, specs=specs, names=(DATA_AXIS,))().value
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)
-
-
-def _require_shared(shared: _Shared) -> _Shared:
-    """An unchecked `shard_map` would let the copies drift apart, and show the first."""
-
-    @jax.custom_batching.custom_vmap
-    def identity(leaves: list[Any]) -> list[Any]:
-        return leaves
-
-    @identity.def_vmap
-    def refuse(_: int, batched: list[list[bool]], leaves: list[Any]) -> Any:
-        flags = _merge(dataclasses.replace(shared, leaves=batched[0]), [False] * sum(shared.is_own))
-        if paths := [path for path, differs in named_leaves(flags) if differs]:
-            shown = ", ".join(f"state{path.removeprefix('[0]')}" for path in paths[:3])
-            raise UsageError(
-                f"The step makes {shown} depend on one replica's own data, but all replicas must "
-                "share one value. Give gradients and model state to apply_gradients, average other "
-                "values with fnpar.collectives.mean(value, fnpar.REPLICA_AXES), or create them "
-                "wrapped in fnpar.PerReplica."
-            )
-        return leaves, batched[0]
-
-    return dataclasses.replace(shared, leaves=identity(shared.leaves))

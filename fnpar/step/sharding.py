@@ -13,8 +13,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.collectives import DATA_AXIS, axes_of
+from fnpar.strategies import state_specs
 
-_ARGUMENTS = {"params": "param_specs", "extras": "extras_specs"}
+_ARGUMENTS = {"params": "param_specs", "extras": "extras_specs", "strategy_state": "specs"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +54,29 @@ def resolve(specs: Any, tree: PyTree, mesh: Mesh | AbstractMesh, name: str) -> t
     placed = []
     for path, leaf, spec in _pairs(policy.base if policy else specs, tree, name):
         shape, where = tuple(jax.typeof(leaf).shape), f"{name}{jax.tree_util.keystr(path)}"
+        spec = spec or PartitionSpec()
         _check(spec, shape, mesh, where)
         if policy and math.prod(shape) >= policy.min_size and policy.axis not in axes_of(spec):
             spec = _split_further(spec, shape, policy.axis, mesh)
         placed.append(Placed(path, shape, spec))
+    return tuple(placed)
+
+
+def stated(specs: Any, state: PyTree, mesh: Mesh | AbstractMesh) -> tuple[Placed, ...]:
+    """The leaves of a strategy's state that have a spec, with their paths in a `TrainState`."""
+    placed, name = [], "strategy_state"
+    is_own = jax.tree.leaves(state_specs(state, DATA_AXIS))
+    for (path, leaf, spec), own in zip(_pairs(specs, state, name), is_own, strict=True):
+        if spec is not None:
+            where = f"{name}{jax.tree_util.keystr(path)}"
+            _check(restricted(spec, set(axes_of(spec)) - {DATA_AXIS}), leaf.shape, mesh, where)
+            firsts = [name for part in spec for name in axes_of(PartitionSpec(part))[:1]]
+            if DATA_AXIS in axes_of(spec) and (own or DATA_AXIS not in firsts):
+                raise UsageError(
+                    f"{where} has the spec {spec}. Name {DATA_AXIS!r} first in its dimension, and "
+                    "not for a leaf that is marked PerReplica."
+                )
+            placed.append(Placed((jax.tree_util.GetAttrKey(name), *path), leaf.shape, spec))
     return tuple(placed)
 
 
@@ -90,7 +110,7 @@ def constrained(x: jax.Array, spec: PartitionSpec) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, spec)
 
 
-def _pairs(specs: Any, tree: PyTree, name: str) -> Iterator[tuple[Any, Any, PartitionSpec]]:
+def _pairs(specs: Any, tree: PyTree, name: str) -> Iterator[tuple[Any, Any, Any]]:
     """By path, because Flax's variables compare their metadata when trees are matched."""
 
     def is_spec(node: Any) -> bool:
@@ -106,7 +126,7 @@ def _pairs(specs: Any, tree: PyTree, name: str) -> Iterator[tuple[Any, Any, Part
                 f"Give a tree like {name} of PartitionSpecs, with None for what is not split."
             )
         unused.discard(prefix)
-        yield path, leaf, given[prefix] or PartitionSpec()
+        yield path, leaf, given[prefix]
     if unused - {()}:
         stray = min(map(jax.tree_util.keystr, unused))
         raise UsageError(

@@ -34,7 +34,7 @@ INTERNAL = {
         "seed",
     },
     "Strategy": {"__init__", "init", "kernel", "local_params", "resize"}
-    | {"average", "check", "progress", "synchronize", "update"},
+    | {"average", "check", "progress", "specs", "synchronize", "update"},
     "Rule": {"adasum_group", "by_slices", "kernel", "on_shards", "stacked"},
     "StepReport": {"__init__"},
     "Stopped": {"__init__"},

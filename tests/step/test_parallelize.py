@@ -272,14 +272,19 @@ def test_shared_state_cannot_drift(devices, field):
         step(create(MEAN, devices, extras=initial_params()), batch_at(0))
 
 
-def test_an_operation_without_a_batching_rule_runs_with_a_replica_a_device():
-    @fnpar.parallelize
-    def step(state, x):
-        return state, fnpar.PerReplica(jax.pure_callback(np.negative, x, x))
+def test_an_operation_whose_batching_rule_fails_needs_a_device_for_each_replica():
+    negative = jax.custom_batching.custom_vmap(jnp.negative)
 
+    @negative.def_vmap
+    def refuse(*_):
+        raise NotImplementedError("not today")
+
+    step = fnpar.parallelize(lambda state, x: (state, fnpar.PerReplica(negative(x))))
     assert step(create(MEAN, 1, 1), np.float32([1, 2]))[1].tolist() == [[-1, -2]]
     with pytest.warns(UserWarning, match="cannot check"):
         step.lower(create(MEAN, 2, 2), np.float32([1, 2]))
+    with pytest.raises(fnpar.UsageError, match=r"not today\. Use replicas=1, or wrap"):
+        step.lower(create(MEAN, 1, 2), np.float32([1, 2]))
 
 
 @pytest.mark.parametrize(

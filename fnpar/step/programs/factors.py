@@ -35,10 +35,11 @@ ad.primitive_jvps[_weigh_p] = lambda primals, _, **params: (_weigh_p.bind(*prima
 batching.fancy_primitive_batchers[_weigh_p] = lambda *_, weighted: ([], [])
 
 
-def weigh(grads: PyTree, weight: Any) -> None:
+def weigh(grads: PyTree, weight: Any) -> PyTree:
     """Notes in the traced program that these gradients count by `weight`, or else all alike."""
     leaves = jax.tree.leaves((weight, grads))
     _weigh_p.bind(*map(jnp.asarray, leaves), weighted=weight is not None)
+    return grads
 
 
 def gives_weight(equation: Equation) -> bool:

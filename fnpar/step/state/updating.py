@@ -29,6 +29,8 @@ def stepped(
         model_state = state.model_state
     inputs.require_like(model_state, state.model_state, "model_state", check_dtypes=False)
     weigh(grads, weight)
+    if callable(gradient := extra_args.get("grad_fn")):
+        extra_args = extra_args | {"grad_fn": lambda *args: weigh(gradient(*args), weight)}
     return with_auto_axes(_stepped, state, grads, model_state, weight, extra_args)
 
 
