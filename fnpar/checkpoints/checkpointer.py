@@ -179,7 +179,8 @@ class Checkpointer:
             resize: Accept a checkpoint with another number of replicas, and have the strategy
                 carry its per-replica state over.
             donate: Delete the arrays of `state`, so that the devices never hold two states. That
-                happens only once the whole step has been read, into the hosts' memory.
+                happens only once the whole step has been read into the hosts' memory. On CPUs it is
+                read twice: once as a trial, and once after the deletion.
         """
         return prepare_restore(self, state, step=step, resize=resize, donate=donate)[1]()
 

@@ -13,6 +13,7 @@ from fnpar.strategies._base import (
     all_finite,
     consensus,
     distance,
+    is_schedule,
     offset,
     require_strategy,
     select,

@@ -47,7 +47,9 @@ def share_frozen_weights(folder):
     with fnpar.Checkpointer(folder) as checkpoints:
         for step in (1, 2):
             checkpoints.save(dataclasses.replace(filled(shapes, step), extras=frozen))
-        restored = checkpoints.restore(filled(shapes, 0), donate=True)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(arrays.reading, "_has_own_memory", lambda _: True)
+            restored = checkpoints.restore(filled(shapes, 0), donate=True)
     for ours, theirs in zip(*map(jax.tree.leaves, (restored.extras, frozen)), strict=True):
         assert (ours.addressable_data(1) == theirs.addressable_data(1)).all()
     data = list(folder.glob("2/state/*part*/ocdbt.process_1/d/*"))

@@ -131,13 +131,13 @@ def test_only_distinct_shards_are_read_and_a_few_at_a_time(folder, monkeypatch):
     assert (4, 3, 40) not in read
 
 
-@pytest.mark.parametrize("donate", [False, True])
-def test_devices_that_got_one_shard_do_not_share_its_memory(tmp_path, donate):
+@pytest.mark.usefixtures("either_device")
+def test_devices_that_got_one_shard_do_not_share_its_memory(tmp_path):
     """The CPU back end borrows host memory that happens to be aligned, as some of these are."""
     state = filled(template(4, 4, [np.ones(64 + i, np.float32) for i in range(24)], SGD), 1)
     save(tmp_path, state)
     grown = jax.jit(lambda xs: [x + 1 for x in xs], donate_argnums=0)(
-        restore(tmp_path, jax.tree.map(jnp.copy, state), donate=donate).params
+        restore(tmp_path, jax.tree.map(jnp.copy, state), donate=True).params
     )
     for after, before in zip(grown, state.params, strict=True):
         for shard in after.addressable_shards:
@@ -162,7 +162,9 @@ def test_another_layout_of_a_sharded_leaf(tmp_path):
     [pytest.param(mesh_of(2), marks=pytest.mark.slow), jax.make_mesh((2,), ("data",))],
     ids=["auto", "explicit"],
 )
-def test_unusual_leaves(tmp_path, mesh):
+def test_unusual_leaves(tmp_path, monkeypatch, mesh):
+    monkeypatch.setattr(arrays.reading, "_has_own_memory", lambda _: True)
+    monkeypatch.setattr(arrays.reading, "_LEAST_TO_PARK", 1)
     params = {"half": jnp.ones(5, jnp.bfloat16), "none": jnp.ones((0, 3)), "scalar": jnp.ones(())}
     extras = {
         "key": jax.random.key(0),

@@ -12,6 +12,7 @@ import pytest
 
 import fnpar
 from fnpar.checkpoints import arrays
+from tests.checkpoints.conftest import either_device  # noqa: F401
 from tests.checkpoints.support import flip, largest
 from tests.loop import toy
 from tests.replicas import assert_same_bits
@@ -44,6 +45,7 @@ def held():
     return sum(x.shape == (SIZE,) and len(x.devices()) == 2 for x in jax.live_arrays())
 
 
+@pytest.mark.usefixtures("either_device")
 def test_a_resume_never_holds_two_states_on_the_devices(tmp_path, monkeypatch):
     expected = jax.device_get(fit(new_state(), tmp_path / "whole", 4).params)
     fit(new_state(), tmp_path / "run", 2)

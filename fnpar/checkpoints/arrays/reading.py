@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import collections
 import dataclasses
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from fnpar.checkpoints.arrays.errors import os_errors, to_the_end, unlogged
 _ELEMENTS_AT_ONCE = 1 << 23
 # Smaller arrays, such as the step and the seed, are never kept waiting on the host.
 _LEAST_TO_PARK = 16
+_DROPPED = "dropped"
 
 
 class Stored(NamedTuple):
@@ -51,7 +53,11 @@ def outline(folder: epath.Path) -> dict[tuple[str, ...], Stored]:
 def read(
     folder: epath.Path, names: Sequence[str], templates: Sequence[Any], park: bool = False
 ) -> list[Any]:
-    """The named arrays, for `placed` to finish. With `park`, they wait on the host until then."""
+    """The named arrays, for `placed` to finish. With `park`, they take no device memory until then.
+
+    They then wait on the host. A CPU has no other memory than the host's, so there this only proves
+    that they can be read, and `placed` reads them again.
+    """
     import orbax.checkpoint as ocp
 
     def arguments(template: Any) -> Any:
@@ -73,14 +79,16 @@ def read(
             tree = handler.restore(folder, args=ocp.args.PyTreeRestore(item, restore_args=how))
         pairs = zip(jax.tree.leaves(stored), jax.tree.leaves(tree), strict=True)
         values = {leaf.name: value for leaf, value in pairs}
-    return [values[n] if x.size else _empty(x) for n, x in zip(names, templates, strict=True)]
+    found = [values[n] if x.size else _empty(x) for n, x in zip(names, templates, strict=True)]
+    again = functools.cache(lambda: read(folder, names, templates))
+    return [_Later(again, i) if x is _DROPPED else x for i, x in enumerate(found)]
 
 
 def placed(value: Any, template: Any) -> Any:
     """What `read` gave, where the template is and with the parts of its type that storage drops."""
     if isinstance(template, np.ndarray | np.generic):
         return value
-    if isinstance(value, _Parked):
+    if isinstance(value, _Parked | _Later):
         value = value.to_devices()
     if _is_key(template):
         value = jax.random.wrap_key_data(value, dtype=template.dtype)
@@ -91,6 +99,15 @@ def placed(value: Any, template: Any) -> Any:
     return (
         value if value.sharding == template.sharding else jax.device_put(value, template.sharding)
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Later:
+    read_all: Callable[[], list[Any]]
+    position: int
+
+    def to_devices(self) -> jax.Array:
+        return self.read_all()[self.position]
 
 
 @dataclasses.dataclass
@@ -121,8 +138,10 @@ def _handler(sizes: Mapping[str, int], park: bool) -> Any:
     from orbax.checkpoint import type_handlers as orbax
 
     def settled(value: Any) -> Any:
-        waits = park and isinstance(value, jax.Array) and value.size >= _LEAST_TO_PARK
-        return _Parked.of(value) if waits else jax.block_until_ready(value)
+        value = jax.block_until_ready(value)
+        if park and isinstance(value, jax.Array) and value.size >= _LEAST_TO_PARK:
+            return _Parked.of(value) if _has_own_memory(value) else _DROPPED
+        return value
 
     def in_batches(kind: Any) -> Any:
         class InBatches(kind):
@@ -148,6 +167,10 @@ def _handler(sizes: Mapping[str, int], park: bool) -> Any:
         (type(ocp.PLACEHOLDER), orbax.get_type_handler(type(ocp.PLACEHOLDER))),
     )
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+
+
+def _has_own_memory(value: jax.Array) -> bool:
+    return any(device.platform != "cpu" for device in value.devices())
 
 
 def _is_key(leaf: Any) -> bool:

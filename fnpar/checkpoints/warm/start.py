@@ -19,6 +19,7 @@ from fnpar.checkpoints.warm import matching
 from fnpar.checkpoints.warm.source import Path, Source
 from fnpar.cluster import watchdog
 from fnpar.step import TrainState, is_state
+from fnpar.strategies import is_schedule
 
 
 def warm_start(
@@ -49,8 +50,8 @@ def warm_start(
         params: The parameters. The strategy's state is made anew from them.
         model_state: The model's state, if the state has any.
         extras: The state's `extras`.
-        optimizer: The state of the Optax optimizer, which must be of the same kind. If each replica
-            has its own, each gets a copy.
+        optimizer: The state of one Optax optimizer of the same kind. If each new replica has
+            its own optimizer, each gets a copy.
         step: The step: a number named "step", or else the one in the folder's name. It may also
             be given as a number. The optimizer's schedules go on from there.
         donate: Delete the arrays of `state` once the checkpoint has been read, so that the devices
@@ -145,9 +146,6 @@ def _assembled(
     state: TrainState, values: dict[str, PyTree], step: int | None, *, donate: bool
 ) -> TrainState:
     """`state` with the values. Optimizers may remember where they began, so they begin anew."""
-
-    def is_schedule(node: Any) -> bool:
-        return isinstance(node, tuple) and getattr(node, "_fields", ()) == ("count",)
 
     def at_step(node: Any) -> Any:
         return (
