@@ -82,6 +82,8 @@ def test_a_kill_at_any_point_of_a_save_or_a_deletion(tmp_path, either_protocol):
     for copy in copies:
         restored = restore(copy)  # A warning of damage would fail the test.
         assert_same_bits(restored, expected[int(restored.step)])
+        if not store.Store.renames:  # A marker may be a live run's, and waits for the next save.
+            store.Store(copy).sweep()
         outcomes.add(tuple(names(copy)))
     assert len(copies) > 20
     assert outcomes == {("1",), ("1", "2"), ("2",)}

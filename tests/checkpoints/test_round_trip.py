@@ -177,8 +177,8 @@ def test_unusual_leaves(tmp_path, monkeypatch, mesh):
     state = dataclasses.replace(state, model_state={"weak": weak})
     assert weak.weak_type
     save(tmp_path, state)
-    for donate in (False, True):
-        restored = restore(tmp_path, jax.tree.map(jnp.copy, state), donate=donate)
+    first = restore(tmp_path, state)
+    for restored in (first, restore(tmp_path, restore(tmp_path, state), donate=True)):
         assert_same_bits(restored, state)
         assert_same_form(restored, state)
 

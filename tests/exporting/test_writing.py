@@ -133,6 +133,29 @@ def test_a_failure_leaves_the_earlier_export(tmp_path, monkeypatch, failing):
     assert contents(tmp_path) == before
 
 
+def test_a_file_that_the_export_does_not_list_is_the_users(tmp_path):
+    (linear(tmp_path / "model") / "config.toml").write_text("mine")
+    with pytest.raises(UsageError, match=r"would lose 'config\.toml'"):
+        linear(tmp_path / "model")
+
+
+def test_without_renames_an_export_that_was_cut_short_is_no_export_yet(tmp_path, monkeypatch):
+    def all_but_the_manifest(source, target, replace=os.replace):
+        if Path(target).name == manifest.FILE:
+            raise OSError(28, "No space left on device")
+        replace(source, target)
+
+    monkeypatch.setattr("fnpar.exporting.folder.renames_folders", lambda _: False)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", all_but_the_manifest)
+        with pytest.raises(OSError, match="No space"):
+            linear(tmp_path / "model")
+    with pytest.raises(UsageError, match="has no manifest"):
+        manifest.read(tmp_path / "model")
+    np.testing.assert_allclose(load(linear(tmp_path / "model"))(BATCH), BATCH @ KERNEL, 1e-5)
+    assert len(os.listdir(tmp_path / "model")) == 3
+
+
 def flip(content):
     return content[:-1] + bytes([content[-1] ^ 1])
 
