@@ -19,6 +19,7 @@ BLANKS = ("  ", " ")
 # Decoded text has neither of these, so they can mark things inside a row.
 _LINE_BREAK, STRAY_QUOTE = "\r", "\0"
 _SAMPLED = 100  # Rows that are not empty.
+_TOP = re.compile(r"(?:\W*+.*+){0,2000}")  # Lines with a word: room for cells that span several.
 
 
 def unaligned(text: str, delimiter: str) -> tuple[str, str]:
@@ -31,7 +32,8 @@ def unaligned(text: str, delimiter: str) -> tuple[str, str]:
 
 def sample(text: str, source: str, delimiter: str) -> dict[int, list[str]]:
     """The cells of the first rows, by line."""
-    text, delimiter = unaligned(text[: 2 * MAX_ROW], delimiter)
+    top = _TOP.match(text, 0, 2 * MAX_ROW)
+    text, delimiter = unaligned(top[0] if top else "", delimiter)
     mark, rows = re.escape(delimiter), {}
     cell = re.compile(rf'(?:^|{mark})(?:"((?:[^"]++|"")*+)")?([^{mark}]*+)')
     for line, row in itertools.islice(rows_of(text, source, delimiter), _SAMPLED):
