@@ -38,7 +38,7 @@ _MOST_REPLICAS = {
         "madgrad": 8,
         "mechanize": 1,
         "prodigy": 2,
-        "scale_by_distance_over_gradients": 1,
+        "scale_by_distance_over_gradients": 2,
     },
     "AdaScale": {
         "cocob": 2,
@@ -47,7 +47,7 @@ _MOST_REPLICAS = {
         "dowg": 1,
         "mechanize": 2,
         "prodigy": 2,
-        "scale_by_distance_over_gradients": 1,
+        "scale_by_distance_over_gradients": 2,
     },
 }
 

@@ -127,3 +127,20 @@ def test_what_replicas_hold_alike_for_a_rule_keeps_its_bits_in_a_resize():
     state, _ = fnpar.parallelize(lambda s, _: (s.apply_gradients(grads), {}))(state, None)
     rows = [jax.tree.map(lambda x: x[0], s.per_replica) for s in (state, state.resized(3))]
     assert_same_bits(*rows)
+
+
+@pytest.mark.parametrize(("shape", "group_size"), slow(((2,), 1), ((2, 3), 2)))
+def test_edits_in_mid_period_work_on_an_explicit_mesh(shape, group_size):
+    strategy = strategies.adasum(contrib.schedule_free_sgd(0.1), 4, group_size=group_size)
+    mesh = jax.make_mesh(
+        shape, ("data", "model")[: len(shape)], devices=jax.devices()[: np.prod(shape)]
+    )
+    specs = {"w": jax.P(None, "model"), "b": jax.P()} if len(shape) > 1 else None
+    options = {"mesh": mesh, "replicas": 4, "model_state": 0.1, "param_specs": specs}
+    state = trained(fnpar.TrainState.create(initial_params(), strategy, **options), 1)
+    expected = state.for_evaluation().params
+    assert_close(state.resized(2).for_evaluation().params, expected)
+    zeros = {"b": np.zeros(3, "f")}
+    assert_close(
+        state.replace(params=state.params | zeros).for_evaluation().params, expected | zeros
+    )

@@ -61,7 +61,8 @@ def _with_params(state: State, params: PyTree) -> State:
     new = dataclasses.replace(state, params=params)
     if not copy_leaves(state.strategy.init, state.params):
         return new
-    return compiled(_rebased, new, state.params, flatten(params)[1].unflatten(changed))
+    marks = flatten(params)[1].unflatten(changed)
+    return compiled(_rebased, new, state.params, marks)
 
 
 def _changed(new: PyTree, old: PyTree) -> list[bool]:

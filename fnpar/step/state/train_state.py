@@ -259,8 +259,11 @@ class TrainState(Fields):
         if replicas == self.replicas:
             return self
         shardings = jax.tree.map(lambda x: x.sharding, self.abstract_resized(replicas))
-        resize = functools.partial(editing.resized, replicas=replicas)
-        return jax.jit(resize, out_shardings=shardings)(self)
+        resize: Any = functools.partial(editing.resized, replicas=replicas)
+        if self.mesh.explicit_axes:  # Picking and averaging rows needs XLA to choose the layout.
+            resize = jax.sharding.auto_axes(resize, out_sharding=shardings)
+        with self.layout.context():
+            return jax.jit(resize, out_shardings=shardings)(self)
 
     def abstract_resized(self, replicas: int) -> TrainState:
         """The shapes of this state at a count of replicas that need not fit the mesh."""
