@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -77,6 +77,20 @@ def over(equation: Equation, rename: Callable[[Any], tuple[Any, ...]]) -> Equati
     names = tuple(new for x in (old if isinstance(old, tuple) else (old,)) for new in rename(x))
     is_lone = len(names) == 1 and not isinstance(old, tuple)
     return equation.replace(params={**equation.params, key: names[0] if is_lone else names})
+
+
+def meshless(params: Mapping[str, Any]) -> dict[str, Any]:
+    """An equation's parameters, without what ties them to the mesh that it was traced under."""
+    return {key: _without_mesh(value) for key, value in params.items()}
+
+
+def _without_mesh(value: Any) -> Any:
+    if isinstance(value, jax.sharding.Sharding):
+        return None
+    if isinstance(value, jax.core.ShapedArray):
+        bare = jax.core.ShapedArray(value.shape, value.dtype)
+        return value.update(sharding=bare.sharding, manual_axis_type=bare.manual_axis_type)
+    return tuple(map(_without_mesh, value)) if type(value) is tuple else value
 
 
 @contextlib.contextmanager

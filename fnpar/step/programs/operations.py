@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from fnpar import _compat, collectives
 from fnpar._errors import UsageError
-from fnpar.step.programs import jaxprs
+from fnpar.step.layout import Layout
+from fnpar.step.programs import indexing, jaxprs
 from fnpar.step.programs.jaxprs import Equation, Handler, Run, Values
 
 _WITH_EFFECTS = ("io_callback", "debug_callback", "debug_print")
-_ON_ONE_DEVICE = (*_WITH_EFFECTS, "pure_callback", "pallas_call")
+_SHORT = (jnp.bfloat16, jnp.float16)
 
 
-def handler(equation: Equation, mesh: AbstractMesh) -> Handler | None:
-    """How to run an equation of a step whose automatic axes are those of `mesh`."""
-    name, found = equation.primitive.name, None
-    is_split_twice = sum(mesh.shape[axis] > 1 for axis in mesh.auto_axes) > 1
-    if mesh.auto_axes and name in _ON_ONE_DEVICE:
+def handler(equation: Equation, layout: Layout) -> Handler | None:
+    name, mesh = equation.primitive.name, layout.inner_mesh
+    found: Handler | None = None
+    if mesh.auto_axes and name in (*_WITH_EFFECTS, "pure_callback"):
         found = _on_whole_arrays
-    elif name.startswith(("gather", "scatter")) and is_split_twice:
-        found = _on_independent_slices
+    elif mesh.auto_axes and _is_short_reduction(equation):
+        found = in_float32
+    elif indexing.is_at_risk(equation, mesh):
+        found = indexing.Split(layout.batch_axis)
     elif name in ("cond", "while") and _calls_the_host(equation):
         return in_turns(jaxprs.descend)  # `vmap` would make the calls of both branches.
     return in_turns(found or jaxprs.bind) if vmap_refuses(equation) else found
@@ -73,6 +73,8 @@ def _on_whole_arrays(equation: Equation, values: Values, _: Run) -> Values:
             "Write io_callback(..., ordered=False), or upgrade JAX."
         )
 
+    equation = equation.replace(params=jaxprs.meshless(equation.params)) if names else equation
+
     def call(*values: Any) -> Values:
         if equation.primitive.name not in _WITH_EFFECTS or not names:
             return jaxprs.bind(equation, values)
@@ -83,55 +85,21 @@ def _on_whole_arrays(equation: Equation, values: Values, _: Run) -> Values:
         )
         return collectives.broadcast(results, names)
 
-    return _manually(call, PartitionSpec(), PartitionSpec(), values)
+    if not names:
+        return call(*values)
+    whole = PartitionSpec()
+    options: Any = {"axis_names": set(names), "check_vma": False}
+    return jax.shard_map(call, in_specs=whole, out_specs=whole, **options)(*values)
 
 
-def _on_independent_slices(equation: Equation, values: Values, _: Run) -> Values:
-    """A gather or scatter, split along dimensions that it does not index.
-
-    XLA may abort if it has to split one over two axes itself, beside a manual axis. This way no
-    device needs another's part, and neither an embedding nor the logits are ever whole on one.
-    """
-    mesh, is_gather = jax.sharding.get_abstract_mesh(), equation.primitive.name == "gather"
-    windows, collapsed, indexed, batched, batched_indices = equation.params["dimension_numbers"]
-    # The third array is the gather's result or the scatter's updates.
-    third = equation.outvars[0].aval if is_gather else values[2]
-    shapes = [jnp.shape(values[0]), jnp.shape(values[1]), third.shape]
-    others = [d for d in range(len(shapes[2])) if d not in windows]
-    kept = [d for d in range(len(shapes[0])) if d not in (*collapsed, *batched)]
-    free: list[tuple[Any, ...]] = [
-        (a, b, others[b]) for a, b in sorted(zip(batched, batched_indices, strict=True))
-    ]
-    free += [
-        (a, None, c)
-        for a, c in zip(kept, windows, strict=True)
-        if a not in indexed and shapes[0][a] == shapes[2][c]
-    ]
-    entries: list[list[tuple[str, ...]]] = [[()] * len(shape) for shape in shapes]
-    for name in mesh.auto_axes:
-        for dimensions in free:
-            names = (*entries[0][dimensions[0]], name)
-            if shapes[0][dimensions[0]] % math.prod(mesh.shape[x] for x in names) == 0:
-                for entry, dimension in zip(entries, dimensions, strict=True):
-                    if dimension is not None:
-                        entry[dimension] = names
-                break
-    specs = tuple(PartitionSpec(*(names or None for names in entry)) for entry in entries)
-
-    def call(*values: Any) -> Values:
-        params = dict(equation.params)
-        if is_gather:
-            params["slice_sizes"] = tuple(map(min, params["slice_sizes"], values[0].shape))
-        return jaxprs.bind(equation.replace(params=params), values)
-
-    return _manually(call, specs[: len(values)], specs[2 if is_gather else 0], values)
+def in_float32(equation: Equation, values: Values, _: Run) -> Values:
+    """XLA's CPU compiler aborts at a reduction of 16-bit floats beside automatic axes."""
+    if not (_is_short_reduction(equation) and jax.sharding.get_abstract_mesh().auto_axes):
+        return jaxprs.bind(equation, values)
+    results = jaxprs.bind(equation, [jnp.asarray(x, jnp.float32) for x in values])
+    return [x.astype(var.aval.dtype) for x, var in zip(results, equation.outvars, strict=True)]
 
 
-def _manually(
-    function: Callable[..., Values], inputs: Any, outputs: Any, values: Sequence[Any]
-) -> Values:
-    if names := set(jax.sharding.get_abstract_mesh().auto_axes):
-        function = jax.shard_map(
-            function, in_specs=inputs, out_specs=outputs, axis_names=names, check_vma=False
-        )
-    return function(*values)
+def _is_short_reduction(equation: Equation) -> bool:
+    is_reduction = equation.primitive.name in ("psum", "pmax", "pmin", "reduce_scatter")
+    return is_reduction and all(x.aval.dtype in _SHORT for x in equation.invars)

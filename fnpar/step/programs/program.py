@@ -65,10 +65,10 @@ class Program:
 
     def __call__(self, args: PyTree, *, is_batched: bool) -> PyTree:
         """Inside the `shard_map` and the `vmap`: one replica's results."""
-        replicas, mesh = Replicas(self.layout.per_device, is_batched), self.layout.inner_mesh
+        replicas = Replicas(self.layout.per_device, is_batched)
 
         def rule(equation: Equation) -> Handler | None:
-            return replicas.handler(equation) or operations.handler(equation, mesh)
+            return replicas.handler(equation) or operations.handler(equation, self.layout)
 
         return self.structure.unflatten(jaxprs.rewriter(rule)(self.jaxpr, jax.tree.leaves(args)))
 

@@ -19,7 +19,7 @@ from fnpar._errors import UsageError
 from fnpar.collectives import DATA_AXIS, REPLICA_AXES, STEP_AXES
 from fnpar.step.programs import jaxprs
 from fnpar.step.programs.jaxprs import Equation, Handler, Run, Values
-from fnpar.step.programs.operations import in_turns
+from fnpar.step.programs.operations import in_float32, in_turns
 
 DEVICE_AXIS, LOCAL_AXIS = STEP_AXES
 _NAMES = DATA_AXIS, *REPLICA_AXES
@@ -56,13 +56,11 @@ class Replicas:
             return [self.index]
         others = tuple(axis for axis in jaxprs.axis_names(equation) if axis not in _NAMES)
         if name in ("psum", "pmax", "pmin") and not groups:
-            values = jaxprs.bind(
-                jaxprs.over(equation, lambda x: () if x in _NAMES else (x,)), values
-            )
-            if name == "psum":
-                return collectives.sum(values, _BOUND)
-            reduce = lax.pmax if name == "pmax" else lax.pmin
-            return [reduce(_widened(x), _BOUND).astype(x.dtype) for x in values]
+            if name != "psum":
+                everywhere = jaxprs.over(equation, lambda x: _BOUND if x in _NAMES else (x,))
+                return in_float32(everywhere, values, run)
+            within = jaxprs.over(equation, lambda x: () if x in _NAMES else (x,))
+            return collectives.sum(in_float32(within, values, run), _BOUND)
         if name == "all_gather" and not groups and not others:
             at, rows = (
                 equation.params["all_gather_dimension"],
@@ -71,13 +69,9 @@ class Replicas:
             rows = [jnp.moveaxis(x, 0, at) for x in rows]
             return [lax.collapse(x, at, at + 2) for x in rows] if equation.params["tiled"] else rows
         if self.per_device == 1:
-            sent = list(map(_widened, values)) if name in ("psum", "reduce_scatter") else values
-            results = (in_turns(_over_devices) if groups else _over_devices)(equation, sent, run)
+            results = (in_turns(_over_devices) if groups else _over_devices)(equation, values, run)
             # So that `vmap` learns that they differ between replicas.
-            return [
-                lax.select(self.index >= 0, x, x).astype(var.aval.dtype)
-                for x, var in zip(results, equation.outvars, strict=True)
-            ]
+            return [lax.select(self.index >= 0, x, x) for x in results]
         if others or name not in _KNOWN:
             raise UsageError(
                 f"jax.lax.{name} over {jaxprs.axis_names(equation)} cannot run with "
@@ -102,11 +96,6 @@ class Replicas:
         return [x[place] for x in results]
 
 
-def _over_devices(equation: Equation, values: Values, _: Run) -> Values:
+def _over_devices(equation: Equation, values: Values, run: Run) -> Values:
     renamed = jaxprs.over(equation, lambda x: (DATA_AXIS if x in (DEVICE_AXIS, *_NAMES) else x,))
-    return jaxprs.bind(renamed, values)
-
-
-def _widened(x: Any) -> Any:
-    """XLA's CPU compiler aborts at a 16-bit reduction beside automatic axes."""
-    return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
+    return in_float32(renamed, values, run)

@@ -31,12 +31,11 @@ _UNCHECKED = {"psum_invariant": lax.psum_p, "all_gather_invariant": lax.all_gath
 
 
 def is_foreign(equation: Equation) -> bool:
-    """Whether it names another mesh than the one in force where it was traced."""
-    return any(
-        isinstance(value, NamedSharding) and DATA_AXIS not in value.mesh.manual_axes
-        for value in equation.params.values()
-        if not isinstance(value, NamedSharding) or not value.mesh.empty
-    )
+    """Whether it names the mesh as it is outside a step, or checks types that we would not keep."""
+    values = jax.tree.leaves(list(equation.params.values()))
+    meshes = (x.mesh for x in values if isinstance(x, NamedSharding) and not x.mesh.empty)
+    is_checked = equation.primitive.name == "shard_map" and equation.params["check_vma"]
+    return is_checked or any(DATA_AXIS not in mesh.manual_axes for mesh in meshes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Translation:
         if equation.primitive.name == "shard_map":
             return self._shard_map
         if jaxprs.bodies(equation):
-            return jaxprs.descend
+            return _inlined if equation.primitive.name == "jit" else jaxprs.descend
         return in_turns(self._plain) if self.is_mapped and vmap_refuses(equation) else self._plain
 
     def _plain(self, equation: Equation, values: Values, _: Run) -> Values:
@@ -65,7 +64,7 @@ class Translation:
         if name == "sharding_constraint":
             return [_constrained(values[0], old["sharding"].spec)]
         if name != "reshard":
-            params = {key: _without_mesh(value) for key, value in old.items()}
+            params = jaxprs.meshless(old)
             if name in _UNCHECKED:
                 params = {"axis_index_groups": None, **params}
             primitive = _UNCHECKED.get(name, equation.primitive)
@@ -159,13 +158,15 @@ class _Cut:
         return lax.collapse(jnp.moveaxis(blocks, 0, at + 1), at, at + 3)
 
 
-def _without_mesh(value: Any) -> Any:
-    if isinstance(value, jax.sharding.Sharding):
-        return None
-    if isinstance(value, jax.core.ShapedArray):
-        bare = jax.core.ShapedArray(value.shape, value.dtype)
-        return value.update(sharding=bare.sharding, manual_axis_type=bare.manual_axis_type)
-    return tuple(map(_without_mesh, value)) if type(value) is tuple else value
+def _inlined(equation: Equation, values: Values, run: Run) -> Values:
+    """A jitted function, with constraints for the shardings that it was given."""
+
+    def placed(values: Values, shardings: Any) -> Values:
+        pairs = zip(values, shardings, strict=True)
+        return [_constrained(x, to.spec) if isinstance(to, NamedSharding) else x for x, to in pairs]
+
+    results = run(equation.params["jaxpr"], placed(values, equation.params["in_shardings"]))
+    return placed(results, equation.params["out_shardings"])
 
 
 def _typed_spec(sharding: NamedSharding) -> PartitionSpec:

@@ -1,6 +1,8 @@
 """What runs under plain `jit` on a mesh runs in a step, and gives the same gradient."""
 
 import functools
+import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +46,24 @@ def dispatch(w, x, mesh):
     order = jnp.argsort(x[:, 0])
     sent = jnp.tanh(x @ w)[order]
     return (jnp.zeros_like(x).at[order].set(sent * sent) * x).mean()
+
+
+def out_of_range(w, x, mesh):
+    wide = jnp.tanh(x @ w)[:, :4] * jnp.take(w, ids(x)[:, 0] * 2 - 3, 0, mode="clip")[:, 4:]
+    picked = jnp.take_along_axis(x @ w, ids(x)[:, :2] * 2, 1, mode="fill", fill_value=3.0)
+    return (wide[:, :2] * picked).mean()
+
+
+def within_an_axis(w, x, mesh):
+    """One axis of four devices splits two dimensions."""
+    hidden = lax.with_sharding_constraint(x @ w, P(None, "t")).reshape(-1, 2, 4)
+    picked = jnp.take_along_axis(hidden, ids(x).reshape(-1, 2, 4)[..., :2] % 4, 2)
+    return jnp.square(picked).mean()
+
+
+def jitted(w, x, mesh):
+    sharding = NamedSharding(mesh, P("data", "t"))
+    return jax.jit(jnp.tanh, out_shardings=sharding)(jax.device_put(x @ w, sharding)).mean()
 
 
 def out_sharding(w, x, mesh):
@@ -150,6 +170,10 @@ CASES = [
 ]
 MORE = [
     (dispatch, AUTO, CUBE, P("f", "t")),
+    (out_of_range, AUTO, CUBE, fnpar.fully_sharded("f", P("t"), min_size=1)),
+    (lookup, AUTO, {"data": 2, "f": 4}, fnpar.fully_sharded("f", min_size=1)),
+    (within_an_axis, AUTO, {"data": 2, "t": 4}, COLUMNS),
+    (jitted, AUTO, SQUARE, COLUMNS),
     (lookup, AUTO, {"data": 1, "f": 2, "t": 2}, P("t", "f")),
     (lookup, AUTO, {"data": 2, "t": 4}, P("t")),
     (out_sharding, EXPLICIT, CUBE, COLUMNS),
@@ -277,9 +301,24 @@ def test_indexing_on_three_axes_never_makes_the_table_or_the_logits_whole():
     table = np.zeros((1000, 24), np.float32)
     state = fnpar.TrainState.abstract(table, fnpar.strategies.mean(optax.sgd(1.0)), **options)
     text = step_of(loss, None).lower(state, np.zeros((16, 12), np.int32)).compile().as_text()
-    assert "f32[4,12,500]" in text or "f32[48,500]" in text
-    assert "f32[1000,24]" not in text.partition("\n")[2]
-    assert "f32[8,12,1000]" not in text
+    sizes = {np.prod(json.loads(shape)) for shape in re.findall(r"f32(\[[\d,]+\])", text)}
+    assert max(sizes) == 8 * 12 * 1000 / 4
+
+
+def test_a_sum_of_short_floats_beside_automatic_axes_does_not_abort():
+    def total(w):
+        return lax.psum(w[jnp.arange(8)[::-1]].astype(jnp.bfloat16), "t")
+
+    @fnpar.parallelize
+    def step(state, _):
+        return state, jax.shard_map(total, in_specs=COLUMNS, out_specs=P(), axis_names={"t"})(
+            state.params
+        )
+
+    table = np.arange(64, dtype=np.float32).reshape(8, 8)
+    strategy = fnpar.strategies.mean(optax.sgd(1.0))
+    state = fnpar.TrainState.create(table, strategy, mesh=make_mesh(**CUBE))
+    np.testing.assert_array_equal(step(state, X)[1], table[::-1, :4] + table[::-1, 4:])
 
 
 @pytest.mark.parametrize(
