@@ -51,7 +51,7 @@ class BatchNorm(nnx.Module):
         Args:
             x: Examples along the first axis and features along the last.
             mask: For each example, whether it is real. Padding is left out of the statistics and
-                comes back as zeros. Give `apply_gradients` the count of real ones as `weight`.
+                comes back as zeros.
         """
         if mask is not None and mask.shape != x.shape[:1]:
             raise UsageError(

@@ -21,11 +21,11 @@ from fnpar.step.programs import jaxprs
 from fnpar.step.programs.derivatives import Scope, scoped
 from fnpar.step.programs.jaxprs import Equation
 
-Product = frozenset[tuple[Var | None, int]]
+Product = tuple[tuple[Var | None, int], ...]
 """Variables with their powers. None among them is the weight outside this program."""
 
-OUTER: Product = frozenset({(None, 1)})
-UNCLEAR: Product = frozenset({(None, 0)})
+OUTER: Product = ((None, 1),)
+UNCLEAR: Product = ((None, 0),)
 
 _weigh_p = Primitive("fnpar_weigh")
 _weigh_p.multiple_results = True
@@ -86,7 +86,7 @@ class Factors:
         if equation.primitive is _weigh_p:
             # What has reached these gradients came through the parameters that they changed.
             count = int(equation.params["weighted"])
-            product = frozenset((x, 1) for x in jaxprs.variables(map(self._root, operands[:count])))
+            product = tuple((x, 1) for x in jaxprs.variables(map(self._root, operands[:count])))
             grads = jaxprs.variables(operands[count:])
             self._reached |= dict.fromkeys(grads, product if count else None)
         if not found:
@@ -173,4 +173,4 @@ def _times(product: Product, var: Var, power: int) -> Product:
         return product
     powers = collections.Counter(dict(product))
     powers[var] += power
-    return frozenset((var, power) for var, power in powers.items() if power)
+    return tuple((var, power) for var, power in powers.items() if power)

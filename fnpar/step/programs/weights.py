@@ -91,7 +91,7 @@ def _value(product: Product, outer: Any, read: Callable[[Any], Any], user: Equat
     if product == UNCLEAR:
         raise _refusal(user, "leads to gradients that are then scaled in different ways")
     value = jnp.float32(1)
-    for var, power in sorted(product, key=lambda factor: factor[1]):
+    for var, power in product:
         factor = jnp.asarray(outer if var is None else read(var), jnp.float32).reshape(())
         value *= jnp.where(factor != 0, factor**power, 0)
     return value
