@@ -76,6 +76,7 @@ def fickle(classes, load_weights):
         ("short_resnet", IMAGES, {}),
         ("Normalized", IMAGES, {}),
         ("transformer", TEXT, {"layers": 1, "width": 8, "heads": 2, "dropout": 0.1, "remat": True}),
+        ("llama", TEXT, {"layers": 1, "width": 8, "heads": 2, "kv_heads": 1}),
     ],
 )
 def test_an_export_takes_any_batch_size(name, batch, arguments):

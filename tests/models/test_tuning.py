@@ -131,14 +131,14 @@ def test_a_config_gives_muon_each_layers_matrices():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("sections", "axis", "remat"),
+    ("sections", "axes", "remat"),
     [
-        ({}, "fsdp", True),
-        ({}, "model", True),
-        ({"lora": {"also_train": ["*norm"]}}, "fsdp", False),
+        ({}, {"fsdp": 2, "model": 2}, True),
+        ({}, {"model": 2}, False),
+        ({"lora": {"also_train": ["*norm"]}}, {"fsdp": 2, "model": 2}, False),
     ],
 )
-def test_a_split_llama_learns_what_a_whole_one_does(sections, axis, remat, monkeypatch):
+def test_a_split_llama_learns_what_a_whole_one_does(sections, axes, remat, monkeypatch):
     """With `remat`, attention is also split by hand as it is for cuDNN, with XLA's in its place."""
     attention = jax.nn.dot_product_attention
     monkeypatch.setattr(
@@ -161,10 +161,11 @@ def test_a_split_llama_learns_what_a_whole_one_does(sections, axis, remat, monke
             state, _ = step(state, TEXT)
         return jax.device_get(state.params)
 
-    sizes = {"data": 2, "fsdp": 1, "model": 1, axis: 2}
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], list(sizes.values())), tuple(sizes))
+    sizes = {"data": 2, "fsdp": 1, "model": 1} | axes
+    devices = np.reshape(jax.devices()[: 2 ** (1 + len(axes))], list(sizes.values()))
+    mesh = jax.sharding.Mesh(devices, tuple(sizes))
     split, whole = (
-        trained(mesh, sections | {"mesh": {axis: 2}}, remat),
+        trained(mesh, sections | {"mesh": axes}, remat),
         trained(mesh_of(1), sections, False),
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), split, whole)

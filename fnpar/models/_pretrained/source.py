@@ -56,11 +56,11 @@ class Source:
             return
         if os.path.exists(path):
             raise UsageError(
-                f"weights is the file {self.name}; give the folder with config.json and {_WHOLE}."
+                f"{self.name} is a file; give the folder with config.json and {_WHOLE}."
             )
         if not (isinstance(weights, str) and _HUB_NAME.fullmatch(weights)):
             raise UsageError(
-                f"weights is {self.name!r}, which is neither a folder nor a Hugging Face name "
+                f"{self.name!r} is neither a folder nor a Hugging Face name "
                 'such as "distilbert/distilgpt2".'
             )
 
