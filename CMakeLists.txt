@@ -47,12 +47,23 @@ install(TARGETS fnpar_cpu DESTINATION "${FNPAR_DESTINATION}")
 # plain command, because CMake's CUDA language would let a bad nvcc fail the CPU kernel too.
 find_program(FNPAR_NVCC NAMES $ENV{CUDACXX} nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
              PATH_SUFFIXES bin)
+# Without a toolkit, the one from NVIDIA's Python packages. It does not know where its libraries are.
+if(NOT FNPAR_NVCC)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import nvidia; print(*nvidia.__path__, sep=';')"
+    OUTPUT_VARIABLE packages OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  find_program(FNPAR_NVCC NAMES nvcc PATHS ${packages} PATH_SUFFIXES cu13/bin NO_DEFAULT_PATH)
+endif()
+if(FNPAR_CUDA AND NOT FNPAR_NVCC)
+  message(WARNING "There is no nvcc: on a GPU, fnpar will run its portable path.")
+endif()
 if(FNPAR_CUDA AND FNPAR_NVCC)
   foreach(generation IN LISTS FNPAR_CUDA_ARCHITECTURES)
     list(APPEND codes "-gencode=arch=compute_${generation},code=sm_${generation}")
   endforeach()
   list(GET FNPAR_CUDA_ARCHITECTURES -1 newest)
   list(APPEND codes "-gencode=arch=compute_${newest},code=compute_${newest}")
+  get_filename_component(tools "${FNPAR_NVCC}" DIRECTORY)
   set(cuda_library "${CMAKE_CURRENT_BINARY_DIR}/libfnpar_cuda.so")
   file(GLOB headers CONFIGURE_DEPENDS "${native}/*.h")
   add_custom_command(
@@ -60,8 +71,8 @@ if(FNPAR_CUDA AND FNPAR_NVCC)
     COMMAND "${CMAKE_COMMAND}" -E rm -f "${cuda_library}"
     COMMAND "${FNPAR_NVCC}" -std=c++17 -O2 -DNDEBUG -fmad=false ${codes} --threads 2
             -shared -cudart static -Xcompiler=-fPIC,-fvisibility=hidden -Xlinker=--exclude-libs=ALL
-            -isystem "${xla_headers}" "${native}/gpu.cu" "${native}/gpu_handlers.cc"
-            -o "${cuda_library}"
+            "-L${tools}/../lib" -isystem "${xla_headers}"
+            "${native}/gpu.cu" "${native}/gpu_handlers.cc" -o "${cuda_library}"
             || "${CMAKE_COMMAND}" -E echo "nvcc failed: on a GPU, fnpar will run its portable path."
     DEPENDS ${headers} "${native}/gpu.cu" "${native}/gpu_handlers.cc"
     COMMENT "Building the CUDA kernel"

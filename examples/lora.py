@@ -8,11 +8,11 @@ between replicas. The frozen weights here are random; in earnest, restore traine
 shardings with `Checkpointer.restore_params`. A run writes them once, however often it saves.
 """
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 
@@ -23,8 +23,7 @@ RANK = 4
 
 def main() -> fnpar.TrainState:
     fnpar.init(cpu_devices=4)
-    devices = np.array(jax.devices())
-    mesh = jax.sharding.Mesh(devices.reshape(-1, np.gcd(len(devices), 2)), ("data", "model"))
+    mesh = fnpar.make_mesh(model=math.gcd(jax.device_count(), 2))
     text = fnpar.data.text(context=32)
 
     def base() -> Any:

@@ -99,8 +99,7 @@ def train_step(state: fnpar.TrainState, batch: Any) -> tuple[fnpar.TrainState, A
 
 def main() -> None:
     fnpar.init(cpu_devices=8)
-    axes, kinds = ("data", "fsdp", "tensor"), (jax.sharding.AxisType.Auto,) * 3
-    mesh = jax.make_mesh((jax.device_count() // 4, 2, 2), axes, kinds)
+    mesh = fnpar.make_mesh(fsdp=2, tensor=2)
     strategy = fnpar.strategies.adasum(optax.adamw(3e-3), stacked=STACKED)
     state = fnpar.TrainState.create(init_params, strategy, mesh=mesh, param_specs=SPECS)
     losses = []

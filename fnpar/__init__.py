@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         TrainState,
         fully_sharded,
         gradients,
+        make_mesh,
         parallelize,
     )
     from fnpar.strategies import distributed_optimizer, state_specs
@@ -57,6 +58,7 @@ __all__ = [
     "gradients",
     "init",
     "local_rows",
+    "make_mesh",
     "models",
     "parallelize",
     "rules",
@@ -87,6 +89,7 @@ _HOMES = {
     "gradients": "step",
     "init": "cluster",
     "local_rows": "loop",
+    "make_mesh": "step",
     "parallelize": "step",
     "should_stop": "cluster",
     "state_specs": "strategies",

@@ -20,6 +20,17 @@ def coordinator_client() -> Any:
     return ocp.multihost.get_jax_distributed_client()
 
 
+def has_started() -> bool:
+    """Whether a back end is up, which JAX tells only by refusing to change its devices."""
+    count = jax.config.values["jax_num_cpu_devices"]
+    try:
+        jax.config.update("jax_num_cpu_devices", abs(count) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", count)
+    return False
+
+
 def start_backends(*, gloo_host: str) -> None:
     """Starts JAX with its CPU collectives listening on `gloo_host`, or raises a `UsageError`.
 

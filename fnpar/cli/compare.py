@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         _apply_flags(section, {key: getattr(args, key) for key in _AXES if getattr(args, key)})
     config = parse_config(tables)
     out = arguments.out_folder(args.out, f"runs/{path.stem}-compare")
-    fnpar.init(cpu_devices=config.run.cpu_devices)
+    fnpar.init(cpu_devices=config.run.cpu_devices, deterministic=config.run.deterministic)
 
     import jax
 

@@ -15,12 +15,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="the devices to plan for",
     )
+    parser.add_argument(
+        "--gpu",
+        metavar="KIND",
+        help="compile the step for such GPUs, such as h100, and say whether it fits their memory",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    import jax
+
     from fnpar.experiments import planning
     from fnpar.experiments.config import load_config
 
-    rows, remarks = planning.plan(load_config(args.config, args.overrides), args.devices)
+    if args.gpu:  # Or JAX's plugin would look for a driver, and give up.
+        jax.config.update("jax_platforms", "cpu")
+    rows, remarks = planning.plan(load_config(args.config, args.overrides), args.devices, args.gpu)
     lines = [*(f"{label:<26}{value}" for label, value in rows.items()), "", *remarks]
     return 0 if print_all(f"{line}\n" for line in lines) else CLOSED_PIPE

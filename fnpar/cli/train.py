@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
 
     config = load_config(args.config, args.overrides)
     out = arguments.out_folder(args.out, f"runs/{find_config(args.config).stem}")
-    fnpar.init(cpu_devices=config.run.cpu_devices)
+    fnpar.init(cpu_devices=config.run.cpu_devices, deterministic=config.run.deterministic)
 
     import jax
 

@@ -25,6 +25,7 @@ from fnpar.cluster.job import Job, say
 from fnpar.cluster.session import session
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "optax", "flax", "orbax-checkpoint")
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 
 
 def init(
@@ -32,6 +33,7 @@ def init(
     cpu_devices: int | None = None,
     tune_allocator: bool = True,
     stall_timeout: float | None = None,
+    deterministic: bool = False,
 ) -> None:
     """Joins the job that started this process. Call it first, before JAX computes anything.
 
@@ -52,6 +54,9 @@ def init(
         stall_timeout: How many seconds the ranks wait for one that is silent or stuck, before all
             exit with an error. The default is `FNPAR_STALL_TIMEOUT`, or else 60. `math.inf` waits
             for ever.
+        deterministic: Whether a GPU gives the same bits in every run. XLA then avoids atomic
+            additions, and picks its kernels by a model and not by timing them, so steps can be
+            slower. It changes nothing on a CPU or a TPU.
 
     Raises:
         UsageError: If an argument or variable is invalid, if there are several processes and JAX
@@ -63,6 +68,8 @@ def init(
     if cpu_devices is not None and (type(cpu_devices) is not int or not 1 <= cpu_devices <= 4096):
         raise UsageError(f"cpu_devices is {cpu_devices!r}, but must be a whole number, 1 to 4,096.")
     stall_timeout = timeouts.stall(stall_timeout)
+    if deterministic:
+        _make_deterministic()
     if session.started:
         return
     tune = tune_allocator and os.environ.get("FNPAR_TUNE_ALLOCATOR") != "0"
@@ -84,6 +91,23 @@ def init(
             _turn_off_compilation_cache()
         agreement.require_same(_versions())
     session.started = True
+
+
+def _make_deterministic() -> None:
+    from fnpar import _compat
+
+    if _is_deterministic():
+        return
+    if _compat.has_started():
+        raise UsageError(
+            "deterministic=True must be set before JAX starts. Call fnpar.init() before "
+            "jax.devices() and before making any array."
+        )
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
+
+
+def _is_deterministic() -> bool:
+    return _DETERMINISTIC in os.environ.get("XLA_FLAGS", "")
 
 
 def _only_cpu_is_possible() -> bool:
@@ -205,4 +229,7 @@ def _versions() -> dict[str, str]:
             facts[package] = "(not installed)"
     for option in ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable"):
         facts[option] = str(jax.config.values[option])
-    return facts | {"the back end": jax.default_backend()}
+    return facts | {
+        "the back end": jax.default_backend(),
+        "deterministic": str(_is_deterministic()),
+    }

@@ -6,10 +6,12 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, is_per_replica
 from fnpar.data import describe
+from fnpar.experiments import compiling
 from fnpar.experiments.building import (
     Task,
     build_strategy,
@@ -19,19 +21,24 @@ from fnpar.experiments.building import (
     resolve,
 )
 from fnpar.experiments.config import Config
-from fnpar.step import TrainState, exchange_cost, memory
+from fnpar.step import TrainState, exchange_cost, make_mesh, memory, parallelize
 
 _MOST_DEVICES, _MOST_PARAMETERS = 2**20, 10**14
+# Of a GPU's memory: what JAX takes unless told otherwise, and what leaves the driver its own.
+_SHARE_BY_DEFAULT, _LARGEST_SHARE = 0.75, 0.95
 
 
-def plan(config: Config, devices: int) -> tuple[dict[str, str], list[str]]:
-    """The figures by their labels, and remarks on them."""
+def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str, str], list[str]]:
+    """The figures by their labels, and remarks on them. With `gpu`, the step is compiled too."""
     if devices > _MOST_DEVICES:
         raise UsageError(f"--devices is {devices:,}, but must be at most {_MOST_DEVICES:,}.")
+    kind = compiling.Gpu.named(gpu) if gpu else None
+    gpus = kind.devices(devices) if kind else None
     description = describe(load_dataset(config.data))
     task, epoch_size = Task(config, description), description["train_examples"]
     config = resolve(config, devices=devices, epoch_size=epoch_size)
-    mesh = meshes.planned_mesh(config, devices)
+    sizes = meshes.axis_sizes(config, devices)
+    mesh = make_mesh(gpus, **sizes) if gpus else AbstractMesh(tuple(sizes.values()), tuple(sizes))
     state = task.abstract_state(build_strategy(config), mesh, config.run.replicas)
     parameters = sum(math.prod(x.shape) for x in jax.tree.leaves(state.params))
     if parameters > _MOST_PARAMETERS:
@@ -58,12 +65,32 @@ def plan(config: Config, devices: int) -> tuple[dict[str, str], list[str]]:
         "Sent per step and device": _amount(traffic.bytes),
         "Rounds per step": f"{traffic.rounds:g}",
     }
-    remarks = ["Memory leaves out activations and temporary buffers."]
+    remarks = ["Memory leaves out activations and temporary buffers; --gpu counts them."]
+    if kind:
+        rows |= _compiled_memory(kind, task, state, config.batch_size)
+        remarks = ["The compiled step has not run, and leaves out the driver's and NCCL's memory."]
     if state.layout.params:
         remarks.append("Traffic is between replicas, and leaves out what XLA sends within one.")
     if warning := meshes.warning(config):
         remarks.append(warning)
     return rows, remarks
+
+
+def _compiled_memory(
+    gpu: compiling.Gpu, task: Task, state: TrainState, rows: int
+) -> dict[str, str]:
+    examples = {f"{part}s": task.example(part) for part in ("input", "label")}
+    batch = jax.tree.map(lambda x: x.update(shape=(rows, *x.shape[1:])), examples)
+    size = memory.bytes_to_run(compiling.compiled(parallelize(task.train_step), state, batch))
+    share, verdict = size / gpu.memory, "no"
+    if share <= _SHARE_BY_DEFAULT:
+        verdict = "yes"
+    elif share <= _LARGEST_SHARE:
+        verdict = f"only with XLA_PYTHON_CLIENT_MEM_FRACTION={_LARGEST_SHARE}"
+    return {
+        "Compiled step per device": _amount(size),
+        "Fits": f"{verdict}: it takes {share:.0%} of an {gpu.title}",
+    }
 
 
 def _working_copies(state: TrainState) -> dict[str, int]:

@@ -1,13 +1,20 @@
 """Adasum's arithmetic on one device: XLA custom calls and their portable twins."""
 
 from fnpar.kernels.blocks import Block
-from fnpar.kernels.choice import KernelChoice, require_known, resolve, unavailable_reason
+from fnpar.kernels.choice import (
+    KernelChoice,
+    compiling_for,
+    require_known,
+    resolve,
+    unavailable_reason,
+)
 from fnpar.kernels.operations import adasum, gram, pair, solve, weighted_sum
 
 __all__ = [
     "Block",
     "KernelChoice",
     "adasum",
+    "compiling_for",
     "gram",
     "library",
     "one_bit",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from typing import Literal, get_args
@@ -14,6 +15,13 @@ from fnpar.kernels import library, trial
 KernelChoice = Literal["auto", "native", "xla"]
 
 _PLATFORMS = ("cpu", "cuda")
+
+_TARGET = jax.make_user_context(default_value=None)
+
+
+def compiling_for(platform: str) -> contextlib.AbstractContextManager[None]:
+    """In this scope, "auto" takes that platform's kernel although it cannot be tried out here."""
+    return _TARGET(platform)
 
 
 def require_known(kernel: KernelChoice) -> None:
@@ -52,7 +60,8 @@ def native_platforms(kernel: KernelChoice) -> tuple[str, ...]:
         return ()
     # "auto" trusts the CUDA kernel only on a GPU where it could try it out.
     default = _default_platform()
-    candidates = [p for p in _PLATFORMS if kernel == "native" or p in ("cpu", default)]
+    trusted = "cpu", default, _TARGET.value
+    candidates = [p for p in _PLATFORMS if kernel == "native" or p in trusted]
     return tuple(p for p in candidates if not (_reason(p) if p == default else _load_error(p)))
 
 

@@ -18,7 +18,7 @@ _ADASUM = ("gram", "solve", "weighted_sum", "adasum", "counted_solve", "counted_
 _HANDLERS = {"cpu": (*_ADASUM, "one_bit"), "cuda": _ADASUM}
 _REMEDIES = {
     "cpu": "install a C++17 compiler, then reinstall fnpar",
-    "cuda": "put the CUDA toolkit's nvcc on the PATH, then reinstall fnpar",
+    "cuda": "install a C++17 compiler, then reinstall fnpar; pip's -v shows why nvcc did not run",
 }
 
 

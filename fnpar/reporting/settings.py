@@ -19,6 +19,7 @@ REPLICAS, RATE = "run.replicas", "optimizer.learning_rate"
 _INCIDENTAL = re.compile(
     r"schedule\.steps|devices|processes|folder"
     r"|run\.(eval_every|checkpoint_.*|keep_.*|check_drift_every|cpu_devices|max_skipped)"
+    r"|run\.deterministic"
     r"|run\.(tensorboard|insight.*)"
 )
 _FIRST = ("comparison", "strategy", "strategy.name", REPLICAS, RATE)

@@ -9,6 +9,7 @@ from fnpar.collectives import DATA_AXIS, REPLICA_AXES
 from fnpar.step.checksums import checksum, without_key_type
 from fnpar.step.cost import exchange_cost
 from fnpar.step.layout import Layout, nearest_multiples, place
+from fnpar.step.meshes import make_mesh
 from fnpar.step.metrics import Unreduced, reduce_steps
 from fnpar.step.microbatches import gradients
 from fnpar.step.parallel import ParallelStep, donates, parallelize, unreduced
@@ -31,6 +32,7 @@ __all__ = [
     "fully_sharded",
     "gradients",
     "is_state",
+    "make_mesh",
     "map_devices",
     "map_states",
     "memory",

@@ -17,6 +17,7 @@ from fnpar._deferred import Deferred
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
 from fnpar.collectives import DATA_AXIS, axes_of, split_like
+from fnpar.step.meshes import make_mesh
 from fnpar.step.sharding import Placed, constrained, restricted, ways
 from fnpar.strategies import state_specs
 
@@ -47,13 +48,13 @@ class Layout:
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh | None, replicas: int | None) -> Layout:
         if mesh is None:
-            mesh = Mesh(np.array(jax.devices()), (DATA_AXIS,))
+            mesh = make_mesh()
         if not isinstance(mesh, Mesh | AbstractMesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, but is {mesh!r}.")
         if DATA_AXIS not in mesh.axis_names:
             raise UsageError(
                 f"The mesh has the axes {mesh.axis_names}, but replicas need one named "
-                f"{DATA_AXIS!r}. Make it with jax.make_mesh((devices,), ({DATA_AXIS!r},))."
+                f"{DATA_AXIS!r}. Make it with fnpar.make_mesh()."
             )
         axis_types = tuple(mesh.axis_types)
         if len(mesh.axis_names) > 1:  # So that XLA partitions a step that says nothing of them.

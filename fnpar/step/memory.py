@@ -53,9 +53,15 @@ def require_room(what: str, size: int, mesh: Mesh, remedy: str = SMALLER_STATE) 
 
 def require_room_to_run(what: str, program: Any, mesh: Mesh, remedy: str) -> None:
     """As `require_room`, for a compiled program with its arguments, results and temporaries."""
-    if needs := program.memory_analysis():
-        held = needs.argument_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes
-        require_room(what, held + needs.temp_size_in_bytes, mesh, remedy)
+    require_room(what, bytes_to_run(program), mesh, remedy)
+
+
+def bytes_to_run(program: Any) -> int:
+    """On each device; 0 if the back end does not say."""
+    if not (needs := program.memory_analysis()):
+        return 0
+    held = needs.argument_size_in_bytes + needs.output_size_in_bytes - needs.alias_size_in_bytes
+    return held + needs.temp_size_in_bytes
 
 
 @contextlib.contextmanager

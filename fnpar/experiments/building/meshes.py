@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh
 
@@ -14,7 +13,7 @@ from fnpar._trees import PyTree
 from fnpar.collectives import axes_of
 from fnpar.experiments.config import Config
 from fnpar.experiments.wording import show
-from fnpar.step import DATA_AXIS, fully_sharded, nearest_multiples
+from fnpar.step import DATA_AXIS, fully_sharded, make_mesh, nearest_multiples
 
 
 def axis_sizes(config: Config, devices: int) -> dict[str, int]:
@@ -40,13 +39,7 @@ def axis_sizes(config: Config, devices: int) -> dict[str, int]:
 
 
 def real_mesh(config: Config, devices: int) -> Mesh:
-    sizes = axis_sizes(config, devices)
-    return Mesh(np.array(jax.devices()[:devices]).reshape(*sizes.values()), tuple(sizes))
-
-
-def planned_mesh(config: Config, devices: int) -> AbstractMesh:
-    sizes = axis_sizes(config, devices)
-    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return make_mesh(jax.devices()[:devices], **axis_sizes(config, devices))
 
 
 def describe(mesh: Mesh | AbstractMesh) -> str:

@@ -135,6 +135,8 @@ class Run(Section):
     """Whether to log for TensorBoard too."""
     cpu_devices: Annotated[int, Field(ge=1, le=4096)] = 1
     """The devices in each process. Ignored on an accelerator, and where JAX's count is set."""
+    deterministic: bool = False
+    """Whether a GPU gives the same bits in every run, at some cost in speed."""
 
 
 class EarlyStopping(Section):

@@ -27,7 +27,8 @@ class Run:
         self.dataset = load_dataset(config.data)
         self.task = Task(config, describe(self.dataset))
         self.config = config = resolve(config, devices=devices, epoch_size=1)
-        mesh = meshes.planned_mesh(config, devices)
+        sizes = meshes.axis_sizes(config, devices)
+        mesh = jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes))
         if not planned:
             mesh = Mesh(np.reshape(jax.devices()[:devices], mesh.axis_sizes), mesh.axis_names)
         self.shapes = self.task.abstract_state(build_strategy(config), mesh, config.run.replicas)
