@@ -1,8 +1,8 @@
 """An emulator of Google Cloud Storage on loopback, and clients that know of nothing else."""
 
 import contextlib
-import http.server
 import os
+import socketserver
 import subprocess
 import sys
 import threading
@@ -15,8 +15,11 @@ from tests.checkpoints.support import ROOT
 PLACEHOLDER = "anonymous"
 
 
-class Emulator(http.server.HTTPServer):
-    """Serves the bucket `pods`, and notes each request's method, path and authorization."""
+class Emulator(socketserver.TCPServer):
+    """Serves the bucket `pods`, and notes each request's method, path and authorization.
+
+    It is no `HTTPServer`, which may ask a name server what its address is called.
+    """
 
     request_queue_size = 256
 
@@ -35,11 +38,12 @@ class Emulator(http.server.HTTPServer):
 
     def python(self, *arguments, home):
         """Starts a client. It inherits no proxy and no cloud settings, and has an empty home."""
-        address = f"127.0.0.1:{self.server_port}"
-        inherited = ("PATH", "LD_LIBRARY_PATH", "XLA_", "JAX_", "OPENBLAS_", "PYTHON")
+        address = f"127.0.0.1:{self.server_address[1]}"
+        inherited = ("PATH", "LD_LIBRARY_PATH", "XLA_", "OPENBLAS_", "PYTHON")
         environment = {k: v for k, v in os.environ.items() if k.startswith(inherited)} | {
             "HOME": str(home),
             "JAX_PLATFORMS": "cpu",
+            "EPATH_USE_TF": "0",  # TensorFlow's client knows of no emulator.
             # gcsfs: anonymous, without its probe of the machine and its gRPC control plane.
             "STORAGE_EMULATOR_HOST": f"http://{address}",
             "FSSPEC_GCS_TOKEN": "anon",
