@@ -50,7 +50,10 @@ class Dataset:
             if (count := _count_left_out(split["labels"])) == math.prod(split["labels"].shape):
                 raise nothing_counts(f"The {name} split")
             if count and (self.classes is None or len(split["labels"].shape) == 1):
-                _log.warning(f"In the {name} split, {count:,} labels are -100, and are left out.")
+                remedy = "" if self.classes else " If that is an amount, write it as -100.001."
+                _log.warning(
+                    f"In the {name} split, {count:,} labels are -100, and are left out.{remedy}"
+                )
         for key in ("inputs", "labels"):
             train, test = self.train[key].shape[1:], self.validation[key].shape[1:]
             if train != test:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import logging
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar.data._rows import Array, moments, parts, standardized
-
-_log = logging.getLogger("fnpar.data")
 
 Task = Literal["classification", "regression"]
 
@@ -47,35 +44,18 @@ def evident_task(labels: np.ndarray, source: str) -> Task:
 class Targets:
     """Standardizes real-valued labels, whose last axis has one quantity in each place.
 
-    -100 can be an amount like any other. It marks a label to leave out where no other target is
-    negative, or where it lies further below the others than they are apart.
-
     Attributes:
         stored: The "mean" and "scale" of the training targets that count.
     """
 
     def __init__(self, train: Array, width: int, source: str) -> None:
-        low, high, found = np.full(width, np.inf), np.full(width, -np.inf), np.zeros(width, bool)
-        for _, part in parts(train):
-            values = part.reshape(-1, width).astype(np.float64)
-            found |= (values == LEFT_OUT).any(0)
-            low = np.minimum(low, values.min(0, where=values != LEFT_OUT, initial=np.inf))
-            high = np.maximum(high, values.max(0, where=values != LEFT_OUT, initial=-np.inf))
-        if (low > high).any():
+        counted = [(part != LEFT_OUT).reshape(-1, width).any(0) for _, part in parts(train)]
+        if not np.any(counted, 0).all():
             raise nothing_counts(source)
-        self._marked = (low >= 0) | (low - LEFT_OUT > high - low)
-        self.stored = moments(train, width, without=self._left_out)
-        if (found & ~self._marked).any():
-            _log.warning(
-                f"{source} has the target -100, which is read as an amount and is not left out, "
-                "since other targets are near it."
-            )
+        self.stored = moments(train, width, without=lambda x: x == LEFT_OUT)
 
     def __call__(self, labels: np.ndarray) -> np.ndarray:
-        return np.where(self._left_out(labels), LEFT_OUT, standardized(labels, **self.stored))
-
-    def _left_out(self, labels: np.ndarray) -> Any:
-        return (labels == LEFT_OUT) & self._marked
+        return np.where(labels == LEFT_OUT, LEFT_OUT, standardized(labels, **self.stored))
 
 
 def nothing_counts(source: str) -> UsageError:

@@ -63,22 +63,14 @@ def test_among_tags_one_hot_rows_and_tokens(tmp_path):
 
 
 @pytest.mark.parametrize("read", [from_arrays, from_table])
-@pytest.mark.parametrize(("low", "high"), [(-2.5, 3), (0.5, 9e5)])
-def test_a_target_far_from_the_others_is_left_out(tmp_path, read, low, high):
+@pytest.mark.parametrize(("low", "high"), [(-2.5, 3), (0.5, 9e5), (-150.5, 80)])
+def test_a_target_is_left_out_whatever_the_others_are(tmp_path, read, low, high, caplog):
     targets = np.linspace(low, high, 60)
     labels = read(tmp_path, marked(targets)).validation["labels"]
     expected = marked((targets - targets[~OUT].mean()) / targets[~OUT].std())
     np.testing.assert_allclose(labels[:, 0], expected, rtol=1e-5)
     assert labels.dtype == np.float32
-
-
-@pytest.mark.parametrize("read", [from_arrays, from_table])
-def test_a_target_among_its_like_is_an_amount(tmp_path, read, caplog):
-    targets = marked(np.linspace(-150.5, 80, 60))
-    dataset = read(tmp_path, targets)
-    assert dataset.preprocessing["target"]["mean"] == [pytest.approx(targets.mean())]
-    assert not describe(dataset)["leaves_out"]
-    assert "read as an amount" in caplog.text
+    assert "If that is an amount" in caplog.text
 
 
 @pytest.mark.parametrize("read", [from_arrays, from_table])
