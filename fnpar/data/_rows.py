@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from fnpar._errors import UsageError
@@ -31,17 +33,24 @@ class Rows:
         read: Callable[[np.ndarray], np.ndarray],
         rows: np.ndarray | range,
         summary: Summary | None = None,
+        made_of: Sequence[np.ndarray] = (),
     ) -> None:
-        """Row i is the one that `read` gives for `rows[i]`."""
-        self._read, self._rows, self.summary = read, rows, summary
+        """Row i is the one that `read` gives for `rows[i]`, from the arrays `made_of`."""
+        self._read, self._rows, self.summary, self._made_of = read, rows, summary, made_of
         sample = read(np.zeros(0, np.intp))
         self.shape = (len(rows), *sample.shape[1:])
         self.dtype, self.ndim = sample.dtype, sample.ndim
 
-    @property
+    @functools.cached_property
     def digest(self) -> str | None:
         """`fit` tells data apart by it, where it would otherwise have to read the rows."""
-        return self.summary.digest if self.summary else None
+        if not self._made_of:
+            return self.summary.digest if self.summary else None
+        checksum = google_crc32c.Checksum()
+        for array in self._made_of:
+            for _, part in parts(array):
+                checksum.update(part.tobytes())
+        return checksum.digest().hex()
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -78,9 +87,11 @@ def summary_of(array: Array) -> Summary | None:
     return Summary(np.iinfo(array.dtype).max, False) if array.dtype.kind == "u" else None
 
 
-def select(read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray | int) -> Array:
+def select(
+    read: Callable[[np.ndarray], np.ndarray], rows: np.ndarray | int, *made_of: np.ndarray
+) -> Array:
     """`read(rows)`, or of all rows up to a count: at once if it is small, and otherwise lazily."""
-    lazy = Rows(read, range(rows) if isinstance(rows, int) else rows)
+    lazy = Rows(read, range(rows) if isinstance(rows, int) else rows, made_of=made_of)
     return np.asarray(lazy) if math.prod(lazy.shape) * lazy.dtype.itemsize <= _EAGER_BYTES else lazy
 
 

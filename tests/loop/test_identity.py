@@ -77,6 +77,24 @@ def test_an_iterable_of_other_batches_is_refused_or_begun_on_request(tmp_path, m
     assert toy.ids_seen(tmp_path).tolist() == [*range(32), *range(24)]
 
 
+def test_a_loader_that_shuffles_without_a_seed_is_known_by_its_length(tmp_path):
+    random = np.random.default_rng(0)
+
+    class Loader(toy.Batches):
+        def __len__(self):
+            return len(self.ids) // self.size
+
+        def __iter__(self):
+            random.shuffle(self.ids)
+            return super().__iter__()
+
+    toy.fit(data=Loader(), steps=2, directory=tmp_path)
+    with pytest.raises(UsageError, match="other batches"):
+        toy.fit(data=Loader(ids=range(32)), steps=3, directory=tmp_path)
+    with pytest.warns(RuntimeWarning, match="did not repeat"):
+        assert int(toy.fit(data=Loader(), steps=3, directory=tmp_path).step) == 3
+
+
 def test_an_iterator_with_a_state_and_unseeded_noise_resumes(tmp_path):
     random = np.random.default_rng(0)
     noisy = from_grain(toy.DATA).map(lambda b: b | {"y": np.float32(b["y"] + random.random())})

@@ -125,8 +125,8 @@ def arrays(
     def part(pair: Pair, rows: np.ndarray) -> dict[str, Array]:
         read = converter(pair.inputs, preprocessing, shape, dtype, pair.source)
         return {
-            "inputs": select(read, rows),
-            "labels": select(lambda rows: convert(pair.labels[rows]), rows),
+            "inputs": select(read, rows, pair.inputs),
+            "labels": select(lambda rows: convert(pair.labels[rows]), rows, pair.labels),
         }
 
     return Dataset(

@@ -13,7 +13,6 @@ from fnpar._errors import UsageError
 from fnpar.data._dataset import Dataset
 from fnpar.data._files import PathLike
 from fnpar.data._labels import LEFT_OUT, Targets, Task, check_choice, evident_task
-from fnpar.data._rows import select
 from fnpar.data._splits import split
 from fnpar.data._tables.columns import fold_name, listed, quote
 from fnpar.data._tables.decimals import training_marks
@@ -184,13 +183,13 @@ def table(
         )
         answers = class_numbers(words, classes)
 
-    read = encoder(columns, list(described), numbers, preprocessing)
+    inputs = encoder(columns, list(described), numbers, preprocessing)
     if validation_path is None:
-        validation = {"inputs": select(read, held), "labels": answers[held]}
+        validation = {"inputs": inputs(held), "labels": answers[held]}
     else:
         validation = _read_validation(validation_path, preprocessing, classes or scaled, counted)
     return Dataset(
-        train={"inputs": select(read, train), "labels": answers[train]},
+        train={"inputs": inputs(train), "labels": answers[train]},
         validation=validation,
         classes=None if classes is None else len(classes),
         class_names=classes,

@@ -44,8 +44,8 @@ def encoder(
     places: Sequence[int],
     numbers: Mapping[int, np.ndarray],
     preprocessing: Mapping[str, Any],
-) -> Callable[[np.ndarray], np.ndarray]:
-    """The function from row numbers to inputs.
+) -> Callable[[np.ndarray | int], Array]:
+    """The function from row numbers, or their count, to inputs.
 
     Args:
         columns: The table.
@@ -82,7 +82,7 @@ def encoder(
         inputs[np.arange(len(rows))[:, None], sparse[rows]] = 1
         return inputs[:, :-1]
 
-    return read
+    return lambda rows: select(read, rows, dense, sparse)
 
 
 def _report(columns: Columns, kind: str, gaps: list[tuple[int, int, int]], *, refuse: bool) -> None:
@@ -127,7 +127,7 @@ def encode_file(
     marks = later_marks(columns, trained, found.get("delimiter", preprocessing["delimiter"]))
     numbers = read_numbers(columns, list(numeric), marks, training=False)
     refuse_sums(columns, numbers)
-    return select(encoder(columns, places, numbers, preprocessing), columns.count), columns, numbers
+    return encoder(columns, places, numbers, preprocessing)(columns.count), columns, numbers
 
 
 def _expected(preprocessing: Mapping[str, Any], found: Mapping[str, Any]) -> Expected:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -69,6 +70,7 @@ class Cursor:
         """For a checkpoint: the way back to `mark`, and batches by which to know the data again."""
         place = {"epoch": mark.epoch, "batches": mark.batches, "state": encode(mark.state)}
         place |= {"checksum": checksum(mark.batch), "opening": self.opening}
+        place["length"] = _length_of(self._data)
         if self._first is not None:
             place["opening"] = {"state": encode(self._origin), "checksum": self._first}
         if following and following.epoch == mark.epoch and mark.state is not None:
@@ -107,7 +109,8 @@ class Cursor:
             return "other"
         else:
             self.close()
-        return "other" if self._peek() == found else "random"
+        resized = saved.get("length") != _length_of(self._data)
+        return "other" if resized or self._peek() == found else "random"
 
     def next_pass(self) -> None:
         self.close()
@@ -172,6 +175,12 @@ class Cursor:
 
 def _state_of(iterator: Any) -> Any:
     return copy.deepcopy(iterator.get_state()) if has_state(iterator) else None
+
+
+def _length_of(data: Any) -> int | None:
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(data)
+    return None
 
 
 def has_state(iterator: Iterator[Any]) -> bool:

@@ -1,16 +1,16 @@
 """Digests that tell whether random-access data is what it was, at a bounded cost.
 
 Every field gets the digest of a fixed sample of rows, which reads about as much as a large batch.
-Fields that are small and cheap to read, as labels usually are, also get that of all their rows.
+Fields that are in memory, or small as labels usually are, also get that of all their rows.
 """
 
 from __future__ import annotations
 
 import collections
-import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import google_crc32c
 import jax
 import numpy as np
 
@@ -89,19 +89,29 @@ def _of_all_rows(rows: PyTree, count: int) -> Iterator[tuple[str, str, str]]:
     for each, name, leaf in sorted(sized, key=lambda entry: entry[:2]):
         if isinstance(own := getattr(leaf, "digest", None), str):  # A reader's, from its own pass.
             yield name, "reader", own
-        elif hasattr(leaf, "__array__") and (left := left - each * count) >= 0:
+        elif _is_in_memory(leaf) or (
+            hasattr(leaf, "__array__") and (left := left - each * count) >= 0
+        ):
             yield from ((name, "all", x) for x in _digests(leaf, range(count), each).values())
 
 
+def _is_in_memory(leaf: Any) -> bool:
+    """Not if it is mapped from a file, or is a view that repeats its values."""
+    if not isinstance(leaf, np.ndarray):
+        return False
+    owner = leaf if leaf.base is None else leaf.base
+    return isinstance(owner, np.ndarray) and owner.flags.owndata and leaf.nbytes <= owner.nbytes
+
+
 def _digests(rows: PyTree, indices: np.ndarray | range, row_bytes: int) -> dict[str, str]:
-    hashes: dict[str, Any] = collections.defaultdict(hashlib.sha256)
+    hashes: dict[str, Any] = collections.defaultdict(google_crc32c.Checksum)
     step = max(_PART_BYTES // row_bytes, 1)
     for start in range(0, len(indices), step):
         part = indices[start : start + step]
         part = np.arange(part.start, part.stop) if isinstance(part, range) else part
         for name, values in _read(rows, part):
             hashes[name].update(values.reshape(-1).view(np.uint8))
-    return {name: found.hexdigest()[:16] for name, found in hashes.items()}
+    return {name: found.digest().hex() for name, found in hashes.items()}
 
 
 def _row_bytes(rows: PyTree) -> int:

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fnpar.loop.feeds import as_rows, changed_fields, fingerprint, joined
+from fnpar import data
+from fnpar.loop.feeds import as_rows, changed_fields, fingerprint, fingerprints, joined
 
 ROWS = 3000
 X = np.random.default_rng(0).normal(size=(ROWS, 2)).astype(np.float32)
@@ -14,7 +15,7 @@ Y = np.arange(ROWS) % 2
 
 
 def changes(before, now):
-    return changed_fields(*(fingerprint(as_rows(data)) for data in (before, now)))
+    return changed_fields(*(fingerprint(as_rows(x)) for x in (before, now)))
 
 
 class Corpus:
@@ -68,6 +69,40 @@ def test_a_readers_own_digest_covers_what_the_sample_misses():
     before.digest, now.digest = "a", "b"
     assert changes(before, now)
     assert not changes(before, Corpus(10**9))
+
+
+@pytest.fixture
+def _all_is_large(monkeypatch):
+    monkeypatch.setattr(fingerprints, "_WHOLE_BYTES", 0)
+    monkeypatch.setattr(fingerprints, "_SAMPLE_ROWS", 2)
+    monkeypatch.setattr(data._rows, "_EAGER_BYTES", 0)
+
+
+SWAPPED = X[[0, 2, 1, *range(3, ROWS)]]
+
+
+@pytest.mark.usefixtures("_all_is_large")
+def test_an_array_in_memory_is_compared_whole_and_one_on_disk_is_sampled(tmp_path):
+    assert changes(X[:, 0], SWAPPED[:, 0])
+    np.save(tmp_path / "x.npy", SWAPPED)
+    mapped = np.asarray(np.load(tmp_path / "x.npy", mmap_mode="r"))
+    for large in (mapped, np.broadcast_to(X[0], (10**12, 2))):
+        assert [list(x) for x in fingerprint(large).values()] == [["sample"]]
+
+
+@pytest.mark.usefixtures("_all_is_large")
+@pytest.mark.parametrize("suffix", ["npz", "csv"])
+def test_a_small_edit_to_a_large_file_shows(tmp_path, suffix):
+    def read(name, x):
+        path = tmp_path / f"{name}.{suffix}"
+        if suffix == "npz":
+            np.savez(path, x=x, y=Y)
+            return data.arrays(path=path).train
+        np.savetxt(path, np.c_[x, Y], "%g", ",", header="a,b,y", comments="")
+        return data.table(path=path, label="y").train
+
+    assert changes(read("a", X), read("b", X)) == []
+    assert changes(read("a", X), read("c", SWAPPED)) == ["['inputs']"]
 
 
 def test_augmented_fields_are_left_out_and_the_others_still_count():
