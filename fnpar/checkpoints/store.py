@@ -22,6 +22,7 @@ from fnpar.checkpoints import manifest, paths
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _UNFINISHED = re.compile(r"\.unfinished-([0-9]+)(-[0-9a-f]{8})?")
 _DAMAGED = re.compile(r"damaged-[0-9]+(-[0-9]+)?")
+_OF_ORBAX = "_CHECKPOINT_METADATA"  # Its checkpointers add this to an item, and fnpar does not.
 
 
 class Store:
@@ -51,7 +52,10 @@ class Store:
             names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
         except (FileNotFoundError, NotADirectoryError):
             return False
-        return not (names <= {manifest.FILE, *manifest.ITEMS} or manifest.looks_ours(folder))
+        if manifest.looks_ours(folder):
+            return False
+        others = names - {manifest.FILE, *manifest.ITEMS}
+        return bool(others) or any((folder / name / _OF_ORBAX).exists() for name in names)
 
     def require_no_foreign(self, since: int) -> None:
         """Refuses a folder in which another program's numbered folders are in the way."""

@@ -17,6 +17,7 @@ from tests.checkpoints.support import (
     template,
     usual,
 )
+from tests.replicas import assert_same_bits
 
 
 def resume(folder, losses, **options):
@@ -56,10 +57,16 @@ def test_the_users_files_among_the_steps_stay(folder):
     assert names(folder / "0") == ["manifest.json", "photo.jpg"]
 
 
-def test_a_folder_of_plain_orbax_is_named_and_left_alone(tmp_path):
-    with ocp.CheckpointManager(tmp_path) as manager:
-        manager.save(100, args=ocp.args.StandardSave(PARAMS))
+@pytest.mark.parametrize("item", [None, "params"], ids=["by a manager", "named like ours"])
+def test_a_folder_of_plain_orbax_is_named_and_left_alone(tmp_path, item):
+    if item:
+        with ocp.StandardCheckpointer() as orbax:
+            orbax.save(tmp_path / "100" / item, PARAMS)
+    else:
+        with ocp.CheckpointManager(tmp_path) as manager:
+            manager.save(100, args=ocp.args.StandardSave(PARAMS))
     before = snapshot(tmp_path)
+    assert_same_bits(fnpar.Checkpointer(tmp_path).restore_params(PARAMS), PARAMS)
     for call in (restore, lambda x: save_steps(x, 100), lambda x: save_steps(x, 7)):
         with pytest.raises(fnpar.UsageError, match=r"100 was not written by fnpar.*warm_start"):
             call(tmp_path)
