@@ -50,3 +50,16 @@ def test_absurd_sizes(cli, command, message):
     code, _, errors = cli(*command.split())
     assert (code, message in errors) == (2, True), errors
     assert not Path("runs").exists()
+
+
+def test_a_very_deep_model_is_judged_by_one_layer(cli):
+    Path("deep.toml").write_text("""
+data = { name = "text", context = 4, batch_size_per_replica = 1 }
+model = { name = "transformer", layers = 1000, width = 65536, heads = 64 }
+optimizer = { name = "sgd", learning_rate = 0.1 }
+strategy = { name = "mean" }
+run = { steps = 1 }
+""")
+    code, _, errors = cli("train", "deep.toml")
+    size = 1000 * (12 * 65536**2 + 13 * 65536) * 4 / 2**30
+    assert (code, f"1,000 layers needs {size:,.1f} GiB" in errors) == (2, True), errors

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import linen, nnx
 from jax.sharding import AbstractMesh, Mesh
 
@@ -248,8 +247,10 @@ class Task:
         labels = jnp.where(counts, labels, 0)
         if classes:
             labels = labels.astype(jnp.int32)  # As an index, a narrow type could overflow.
+            # Optax's form has a constant scatter in its gradient, which XLA takes seconds to fold.
+            right = jnp.take_along_axis(outputs, labels[..., None], -1)[..., 0]
             scores = {
-                "loss": optax.softmax_cross_entropy_with_integer_labels(outputs, labels),
+                "loss": jax.nn.logsumexp(outputs, -1) - right,
                 "accuracy": outputs.argmax(-1) == labels,
             }
         else:

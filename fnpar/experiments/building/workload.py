@@ -12,9 +12,12 @@ from fnpar.cluster import agreement, watchdog
 from fnpar.data import check_limits, describe, is_language
 from fnpar.experiments.building import meshes
 from fnpar.experiments.building.task import Task, load_dataset
-from fnpar.experiments.config import Config
+from fnpar.experiments.config import Config, Table
 from fnpar.experiments.wording import show
 from fnpar.loop import Position, fingerprint
+from fnpar.step import memory
+
+_QUICKLY_TRACED = 64  # Layers.
 
 
 def resolve(config: Config, *, devices: int, epoch_size: int) -> Config:
@@ -40,6 +43,18 @@ def last_step(config: Config, epoch_size: int, start: Position | None = None) ->
     )
 
 
+def _require_room_for_layers(config: Config, description: Table) -> None:
+    """Tracing all layers of a very deep transformer takes long, so their size is that of one."""
+    layers = getattr(config.model, "layers", None)
+    if config.model.name != "transformer" or type(layers) is not int or layers <= _QUICKLY_TRACED:
+        return
+    shallow = {"model": config.model.model_copy(update={"layers": 1}), "lora": None, "freeze": None}
+    params, _ = Task(config.model_copy(update=shallow), description).shapes
+    size = layers * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params["blocks"]))
+    each, device = size // (config.mesh.fsdp * config.mesh.model), jax.local_devices()[0]
+    memory.require_room(f"A model of {layers:,} layers", each, jax.sharding.Mesh([device], "data"))
+
+
 class Workload:
     """The data and the model."""
 
@@ -63,6 +78,7 @@ class Workload:
         for key, metric in watched.items():
             if metric == "accuracy" and not self.dataset.classes:
                 raise UsageError(f'{key} is "accuracy", but the data has no classes; use "loss".')
+        _require_room_for_layers(config, self.description)
         self.task = Task(config, self.description)
         limits = self.description["input_limits"] = self.task.input_limits()
         for name in ("train", "validation"):
