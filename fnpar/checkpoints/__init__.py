@@ -6,6 +6,7 @@ A run saves and restores with a `Checkpointer`, and anything else reads with `re
 """
 
 from fnpar.checkpoints.checkpointer import Checkpointer, prepare_restore, retention_of
+from fnpar.checkpoints.loading import SharedDamage
 from fnpar.checkpoints.lock import FolderLock
 from fnpar.checkpoints.paths import absolute, is_local, renames_folders
 from fnpar.checkpoints.retention import Retention
@@ -16,6 +17,7 @@ __all__ = [
     "Checkpointer",
     "FolderLock",
     "Retention",
+    "SharedDamage",
     "absolute",
     "is_local",
     "prepare_restore",

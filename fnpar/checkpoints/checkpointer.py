@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 import jax
+import jax.numpy as jnp
 from etils import epath
 
 from fnpar._errors import UsageError
@@ -170,7 +171,8 @@ class Checkpointer:
         """The newest sound step, with the types and shardings of `state`; in a new folder, `state`.
 
         A damaged step is passed over with a warning, and renamed to `damaged-<step>`. If there
-        are steps and none is sound, that is an error.
+        are steps and none is sound, that is an error. Damaged frozen arrays, which steps share, are
+        taken from `state` if it has the very values that were saved.
 
         Args:
             state: The template. It may be abstract, as from `TrainState.abstract`.
@@ -182,7 +184,7 @@ class Checkpointer:
                 happens only once the whole step has been read into the hosts' memory. On CPUs it is
                 read twice: once as a trial, and once after the deletion.
         """
-        return prepare_restore(self, state, step=step, resize=resize, donate=donate)[1]()
+        return prepare_restore(self, state, step=step, resize=resize, park=donate)[1](donate)
 
     def restore_params(self, params: PyTree, *, step: int | None = None) -> PyTree:
         """The parameters of the newest sound step, or of `step`, in the form of `params`.
@@ -273,6 +275,12 @@ class Checkpointer:
                 f"The checkpoint {self._store.folder(step)} is damaged: {problem}.{kept} "
                 f"Restored step {loaded.manifest.step} instead."
             )
+        if loaded.mended:
+            _warn(
+                f"The checkpoint {self._store.folder(loaded.manifest.step)} is damaged: "
+                f"{loaded.mended}. Those arrays are frozen, and were taken from the given state, "
+                "which has the same values. A run's next save writes them again."
+            )
 
 
 def prepare_restore(
@@ -281,12 +289,13 @@ def prepare_restore(
     *,
     step: int | None = None,
     resize: bool = False,
-    donate: bool = False,
-) -> tuple[PyTree, Callable[[], PyTree]]:
+    park: bool = False,
+) -> tuple[PyTree, Callable[[bool], PyTree]]:
     """`restore` in two parts, between which the caller can still refuse the step and lose nothing.
 
     Returns:
-        `state` with the step and the seed that were read, and a function that gives the rest.
+        `state` with the step and the seed that were read, and a function that gives the rest. That
+        takes `donate`, which saves memory only with `park`.
     """
     _check_step(step)
     wanted = {name: member.replicas for name, member in contents.train_states(state).items()}
@@ -300,18 +309,24 @@ def prepare_restore(
     checkpointer.wait()
     with watchdog.excused("restoring a checkpoint"):
         checkpointer._claim()
-        donated = contents.live_arrays((state, template)) if donate else []
-        loaded = loading.load_state(store, step, as_saved, park=bool(donated))
-    if loaded is None:
-        checkpointer._extra = None
-        return state, lambda: state
+        given = {id(x): x for x in contents.live_arrays((state, template))}
+        loaded = loading.load_state(store, step, as_saved, park=park and bool(given))
+        if loaded is None:
+            checkpointer._extra = None
+            checkpointer._watch.begin(contents.split(template))
+            return state, lambda _: state
     checkpointer._go_on_from(loaded)
     held = [loaded]
 
-    def finish() -> PyTree:
+    def finish(donate: bool) -> PyTree:
         with watchdog.excused("restoring a checkpoint"):
-            contents.delete(donated)
-            restored = loading.with_replicas(held.pop().values(), wanted, lambda s, n: s.resized(n))
+            if donate:
+                stand_ins = set(map(id, jax.tree.leaves(held[0].read)))
+                contents.delete([x for key, x in given.items() if key not in stand_ins])
+            restored = held.pop().values()
+            if not donate:
+                restored = jax.tree.map(lambda x: jnp.copy(x) if id(x) in given else x, restored)
+            restored = loading.with_replicas(restored, wanted, lambda s, n: s.resized(n))
             return jax.tree.map(TrainState.as_wanted, restored, state, is_leaf=is_state)
 
     def at_step(given: TrainState, read: TrainState) -> TrainState:

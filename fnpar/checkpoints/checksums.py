@@ -31,10 +31,15 @@ def measure(folder: epath.Path, sizes: Mapping[str, int]) -> dict[str, File]:
     return files
 
 
-def check_listing(folder: epath.Path, files: Mapping[str, File], within: str = "") -> None:
-    """Raises `Damage` unless `folder / within` holds just the listed files, at their sizes."""
+def check_listing(
+    folder: epath.Path, files: Mapping[str, File], within: str = "", but: tuple[str, ...] = ()
+) -> None:
+    """Raises `Damage` unless `folder / within` holds just the listed files, at their sizes.
+
+    The folders `but`, which end in a slash, may hold anything.
+    """
     try:
-        found = dict(entries(folder, within))
+        found = {x: size for x, size in entries(folder, within) if not f"{x}/".startswith(but)}
     except (FileNotFoundError, NotADirectoryError):
         found = {}
     for name, file in files.items():

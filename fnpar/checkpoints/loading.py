@@ -11,7 +11,7 @@ import jax
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.checkpoints import arrays, checksums, contents
+from fnpar.checkpoints import arrays, checksums, contents, sharing
 from fnpar.checkpoints.contents import Item
 from fnpar.checkpoints.manifest import Damage, Manifest
 from fnpar.checkpoints.store import Store
@@ -21,10 +21,15 @@ from fnpar.step import is_state
 Items = Callable[[Manifest], dict[str, Item]]
 
 
+class SharedDamage(UsageError):
+    """No step could be read, but a template with the values of the frozen arrays may help."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Loaded:
     manifest: Manifest
     damaged: dict[int, str]  # The newer steps that were passed over, and why.
+    mended: str | None  # This step's own damage, if the template's arrays made up for it.
     template: PyTree
     read: PyTree  # Like `template`, with what `arrays.read` gave in place of some or all leaves.
 
@@ -57,9 +62,10 @@ def load_state(
 
     if not (found := _load(store, step, lambda x: contents.split(as_saved(x), only), park)):
         return None
-    saved, damaged, values = found
-    like = as_saved(saved)
-    return Loaded(saved, damaged, like, contents.join(like, values, only))
+    attempt, damaged = found
+    like = as_saved(attempt.manifest)
+    read = contents.join(like, attempt.values, only)
+    return Loaded(attempt.manifest, damaged, attempt.mended, like, read)
 
 
 def load_params(store: Store, step: int | None, params: PyTree) -> Loaded | None:
@@ -67,9 +73,9 @@ def load_params(store: Store, step: int | None, params: PyTree) -> Loaded | None
     item = contents.params_item(params)
     if not (found := _load(store, step, lambda saved: {"params": item}, False)):
         return None
-    saved, damaged, values = found
-    read = jax.tree.unflatten(jax.tree.structure(params), values["params"])
-    return Loaded(saved, damaged, params, read)
+    attempt, damaged = found
+    read = jax.tree.unflatten(jax.tree.structure(params), attempt.values["params"])
+    return Loaded(attempt.manifest, damaged, attempt.mended, params, read)
 
 
 def verify(store: Store, step: int) -> None:
@@ -84,19 +90,30 @@ def verify(store: Store, step: int) -> None:
 
 def _load(
     store: Store, step: int | None, items: Items, park: bool
-) -> tuple[Manifest, dict[int, str], dict[str, list[Any]]] | None:
-    """Gives a list of values for each item."""
+) -> tuple[_Attempt, dict[int, str]] | None:
     damaged: dict[int, str] = {}
-    while (chosen := on_first_process(lambda: _next(store, step, damaged))) is not None:
+    while (chosen := _choose(store, step, damaged)) is not None:
         attempt = _Attempt(store, chosen, items, park)
-        for phase in (attempt.survey, attempt.verify, attempt.read):
-            if (problem := attempt.run(phase, alike=phase == attempt.survey)) is not None:
-                break
-        else:
-            return attempt.manifest, damaged, attempt.values
+        problem = attempt.load()
+        if problem and attempt.mend(problem):
+            problem = attempt.load()
+        if problem is None:
+            return attempt, damaged
         if problem:
             damaged[chosen] = problem
     return None
+
+
+def _choose(store: Store, step: int | None, damaged: dict[int, str]) -> int | None:
+    try:
+        return on_first_process(lambda: _next(store, step, damaged))
+    except UsageError as error:
+        if not any(map(arrays.names_a_part, damaged.values())):
+            raise
+        raise SharedDamage(
+            f"{error} The damage is in frozen arrays, for which those of the run's first state "
+            "would stand in if you restored into that."
+        ) from None
 
 
 def with_replicas(state: PyTree, counts: dict[str, int], resize: Callable[[Any, int], Any]) -> Any:
@@ -124,17 +141,46 @@ class _Attempt:
     def __init__(self, store: Store, step: int, template: Items, park: bool) -> None:
         self._store, self._step, self._template, self._park = store, step, template, park
         self._folder = store.folder(step)
+        self._names: dict[str, list[str]] = {}
+        self._stand_ins: dict[str, list[str]] = {}
+        self.mended: str | None = None
+
+    def load(self) -> str | None:
+        """Fills `values` with a list for each item, or tells the problem as `run` does."""
+        for phase in (self.survey, self.verify, self.read):
+            if (problem := self.run(phase, alike=phase == self.survey)) is not None:
+                return problem
+        return None
+
+    def mend(self, problem: str) -> bool:
+        """Whether the template has arrays that are in shared parts, which `load` then leaves."""
+        if self._names and arrays.names_a_part(problem):
+            self._stand_ins = sharing.stand_ins(self.manifest.parts, self._given())
+            self.mended = problem
+        return bool(self._stand_ins)
+
+    def _given(self) -> dict[str, Any]:
+        return {
+            f"{item}/{name}": value
+            for item, names in self._names.items()
+            for name, value in zip(names, self.items[item].values, strict=True)
+        }
 
     def survey(self) -> None:
         """Checks the manifest, the fit of the template, and that all the files are there."""
-        self.manifest = Manifest.read(self._folder)
+        saved = Manifest.read(self._folder)
+        sound = {part: x for part, x in saved.parts.items() if part not in self._stand_ins}
+        self.manifest = dataclasses.replace(saved, parts=sound)
         self.items = self._template(self.manifest)
         self._names = contents.match(self.manifest, self.items, where=self._folder)
         within = "" if self._names.get("state") or not self.items else "params"
+        left = tuple(f"{part}/" for part in self._stand_ins)
         self._files = {
-            name: file for name, file in self.manifest.files.items() if name.startswith(within)
+            name: file
+            for name, file in saved.files.items()
+            if name.startswith(within) and not name.startswith(left)
         }
-        checksums.check_listing(self._folder, self._files, within)
+        checksums.check_listing(self._folder, self._files, within, left)
 
     def verify(self) -> None:
         """Checks this process's share of the files."""
@@ -142,10 +188,14 @@ class _Attempt:
         checksums.check_contents(self._folder, self._files, share, shares)
 
     def read(self) -> None:
-        self.values = {
-            name: arrays.read(self._folder / name, self._names[name], item.values, self._park)
-            for name, item in self.items.items()
-        }
+        values, left = self._given(), {key for keys in self._stand_ins.values() for key in keys}
+        self.values = {}
+        for item, names in self._names.items():
+            keys = {name: f"{item}/{name}" for name in names if f"{item}/{name}" not in left}
+            templates = [values[key] for key in keys.values()]
+            found = arrays.read(self._folder / item, list(keys), templates, self._park)
+            values.update(zip(keys.values(), found, strict=True))
+            self.values[item] = [values[f"{item}/{name}"] for name in names]
 
     def run(self, phase: Callable[[], None], *, alike: bool = False) -> str | None:
         """None if `phase` went well everywhere, "" if the step is gone, or else its damage.

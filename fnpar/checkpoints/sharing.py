@@ -1,7 +1,8 @@
 """Arrays that have not changed since the last save, whose files the next step shares.
 
 Every step stays complete in itself: it gets hard links, or in a bucket the service's own copies.
-What has changed is found on the devices, so frozen weights do not even travel to the host.
+What has changed is found on the devices, so frozen weights do not even travel to the host. Damage
+to a linked file reaches all those steps, but the run's first state has the same arrays to stand in.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import numpy as np
 from etils import epath
 
 from fnpar.checkpoints import arrays, paths
-from fnpar.checkpoints.contents import Item
+from fnpar.checkpoints.contents import Item, live_arrays
 from fnpar.checkpoints.manifest import Manifest
 from fnpar.cluster import agreement
 from fnpar.step import checksum
@@ -51,13 +52,15 @@ class Watch:
     """Follows the large arrays of a run from save to save. All processes make the same calls."""
 
     def __init__(self, saved: Parts | None = None) -> None:
-        self._digests = {
-            f"{part.partition('/')[0]}/{name}": digest
-            for part, digests in (saved or {}).items()
-            for name, digest in digests.items()
-        }
+        self._digests = _by_key(saved or {})
+        self._first_corners: dict[str, str] = {}
         self._corners: dict[str, str] = {}
         self._trained: set[str] = set()
+
+    def begin(self, items: Mapping[str, Item]) -> None:
+        """Looks at a new run's state, so that its first save can already tell what is frozen."""
+        doubtful = {key: x for key, x, guess in _large(items) if not guess and _is_on_mesh(x)}
+        self._first_corners = _digests(doubtful, corner=True)
 
     def steady(self, items: Mapping[str, Item]) -> list[tuple[str, dict[str, str]]]:
         """Groups of arrays that are likely to stay as they are, each with its item and digests.
@@ -70,7 +73,7 @@ class Watch:
         for key, corner in _digests({key: large[key][0] for key in doubtful}, corner=True).items():
             if self._corners.get(key, corner) != corner:
                 self._trained.add(key)
-            if self._corners.get(key) != corner:
+            if self._corners.get(key, self._first_corners.get(key)) != corner:
                 del large[key]
             self._corners[key] = corner
         digests = _digests({key: value for key, (value, _) in large.items()}, corner=False)
@@ -118,6 +121,29 @@ def plan(step: int, steady: list[tuple[str, dict[str, str]]], shared: Parts) -> 
         if rest := {name: x for name, x in digests.items() if (item, name) not in present}:
             new[f"{item}/{arrays.part_name(step, number)}"] = rest
     return Plan(shared, new)
+
+
+def stand_ins(parts: Parts, values: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The parts whose arrays are all among `values`, with their keys there: "item/name".
+
+    All processes call it together.
+    """
+    there = {key: values[key] for key in _by_key(parts) if _is_on_mesh(values.get(key))}
+    digests = _digests(there, corner=False).items()
+    saved = {part: _by_key({part: parts[part]}) for part in parts}
+    return {part: list(wanted) for part, wanted in saved.items() if wanted.items() <= digests}
+
+
+def _by_key(parts: Parts) -> dict[str, str]:
+    return {
+        f"{part.partition('/')[0]}/{name}": digest
+        for part, digests in parts.items()
+        for name, digest in digests.items()
+    }
+
+
+def _is_on_mesh(value: Any) -> bool:
+    return bool(live_arrays(value)) and isinstance(value.sharding, jax.NamedSharding)
 
 
 def _large(items: Mapping[str, Item]) -> Iterator[tuple[str, jax.Array, str | None]]:

@@ -6,6 +6,8 @@ moved or locked.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import sys
 from typing import Annotated
 
@@ -17,7 +19,7 @@ import pydantic
 from fnpar import _formats, exporting
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.checkpoints import read_snapshot
+from fnpar.checkpoints import SharedDamage, read_snapshot
 from fnpar.experiments import descriptions, records
 from fnpar.experiments.building import Task, build_strategy, meshes, variables
 from fnpar.experiments.config import Config, Mesh, Table, better, parse_config, parse_tables
@@ -122,14 +124,20 @@ def _from_checkpoint(
 
     # Finishing a period that is half done takes the optimizers' state, and so does an average.
     whole = strategy.period > 1 or template(1).keeps_average
-    saved = read_snapshot(
+    read = functools.partial(
+        read_snapshot,
         folder / "checkpoints",
-        template,
         step=step,
         best=metric,
         best_mode=better(metric),
         weights_only=not whole,
     )
+    try:
+        saved = read(template)
+    except SharedDamage:
+        frozen = task.initial_state(template(1), config.run.seed).extras
+        saved = read(lambda replicas: dataclasses.replace(template(replicas), extras=frozen))
+        print("Warning: the frozen weights are damaged, and were loaded anew.", file=sys.stderr)
     if saved is None:
         raise UsageError(f"{folder} has no checkpoint yet; export once it has saved one.")
     for bad, problem in saved.damaged.items():

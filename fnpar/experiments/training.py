@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ import jax
 
 import fnpar
 from fnpar import _formats, kernels
+from fnpar.checkpoints import SharedDamage
 from fnpar.cluster import agreement, notes, on_first_process, watchdog
 from fnpar.experiments import descriptions, folders, records, resuming
 from fnpar.experiments.building import (
@@ -100,10 +102,10 @@ class Experiment:
 
     def train(self, folder: RunFolder, *, new_data: bool = False, **options: Any) -> Table:
         """Trains to the end, and writes and returns the summary. `options` are for `fit`."""
-        run, state, stopping = self.config.run, self.shapes, None
+        run, stopping = self.config.run, None
         if section := self.config.early_stopping:
             stopping = EarlyStopping(**section.model_dump(), mode=better(section.metric))
-        notes.declare_replicas(state.replicas, devices=state.layout.devices)
+        notes.declare_replicas(self.shapes.replicas, devices=self.shapes.layout.devices)
         on_first_process(lambda: self._check(folder, new_data=new_data))
         folder.on_start = lambda first, last: self._begin(folder, first, last)
         folder.fingerprint = self.workload.description["fingerprint"]["train"]
@@ -116,15 +118,10 @@ class Experiment:
             keep_best=run.keep_best,
             best_mode=better(run.keep_best),
         ) as checkpointer:
-            # Shapes are enough to restore into, which spares a restart two compilations.
-            if not on_first_process(checkpointer.steps):
-                state = self.workload.task.initial_state(state, run.seed)
-                if source := self.config.warm_start:
-                    state = fnpar.warm_start(state, **source.model_dump(), donate=True)
-            state = fnpar.fit(
+            fit = functools.partial(
+                fnpar.fit,
                 self.step,
-                state,
-                dict(self.workload.dataset.train),
+                data=dict(self.workload.dataset.train),
                 batch_size_per_replica=self.config.data.batch_size_per_replica,
                 steps=run.steps,
                 epochs=run.epochs,
@@ -146,9 +143,21 @@ class Experiment:
                 tokens_per_example=self.workload.tokens_per_example,
                 **options,
             )
+            state = None
+            if on_first_process(checkpointer.steps):
+                # Shapes spare a restart two compilations, but cannot stand in for damaged arrays.
+                with contextlib.suppress(SharedDamage):
+                    state = fit(state=self.shapes)
+            state = fit(state=self._first_state()) if state is None else state
             if new_data and self._last_step is None:  # Only the held-out examples can be new.
                 self._record(folder, int(state.step))
             return self._summarize(folder, state, checkpointer)
+
+    def _first_state(self) -> fnpar.TrainState:
+        state = self.workload.task.initial_state(self.shapes, self.config.run.seed)
+        if source := self.config.warm_start:
+            return fnpar.warm_start(state, **source.model_dump(), donate=True)
+        return state
 
     def _evaluate(self, state: fnpar.TrainState) -> Mapping[str, float]:
         split, size = self.workload.dataset.validation, self.config.microbatch_size

@@ -224,7 +224,7 @@ def fit(
             own = Identity(state, rows, identity, known)
             # Until `restored` is called, `state` has the saved step and seed, and its own arrays.
             state, restored = prepare_restore(
-                checkpointer, state, resize=resize, donate=donates(step)
+                checkpointer, state, resize=resize, park=donates(step) is not False
             )
             if position := Position.from_extra(checkpointer.extra):
                 saved = checkpointer.extra["fit"]
@@ -265,10 +265,12 @@ def fit(
                     "no step on the new data; ask for more steps or epochs."
                 )
 
+        held = [state]  # The loop takes it out, or a restored state would stay in memory for good.
         if checkpointer is not None:
             if feed.last != position.step:
                 checkpointer.check(state)
-            state = restored()
+            donate = donates(step)
+            held = [restored(saved.get("donates", False) if donate is None else donate)]
 
         deferred = None
         period = min(one.strategy.period for one in states_in(state))
@@ -314,7 +316,7 @@ def fit(
             check_drift_every=check_drift_every,
             window=window,
             on_start=on_start,
-        ).run(state)
+        ).run(held.pop)
 
 
 def _check_positive(values: Mapping[str, Any], kind: Any, description: str) -> None:

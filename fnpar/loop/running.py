@@ -95,9 +95,9 @@ class Loop:
     window: ProfileWindow | None
     on_start: Callable[[int, int], None] | None
 
-    def run(self, state: Any) -> Any:
+    def run(self, first_state: Callable[[], Any]) -> Any:
         try:
-            return self._run(state)
+            return self._run(first_state)
         except Exception:  # Whatever ends the run, the steps before it belong in the log.
             # Other processes may not have met this error, and would not join the reduction.
             if jax.process_count() == 1:
@@ -105,8 +105,8 @@ class Loop:
                     self.journal.sync()
             raise
 
-    def _run(self, state: Any) -> Any:
-        position, origin = self.position, None
+    def _run(self, first_state: Callable[[], Any]) -> Any:
+        state, position, origin = first_state(), self.position, None
         ending: Event | None = None
         if self.referee.out_of_patience and position.step != self.feed.last:
             ending = "early_stop"
@@ -116,7 +116,9 @@ class Loop:
             if origin is None:
                 with room.taking_first_step():
                     room.require_room_for_step(self.step, state, self.feed.shapes)
+                    counter = states_in(state)[0].step
                     state, metrics, examples = self._take_step(state)
+                    self._donates = isinstance(counter, jax.Array) and counter.is_deleted()
                     with watchdog.waiting():
                         jax.block_until_ready(state)
                 self._begin(state, metrics)
@@ -257,6 +259,7 @@ class Loop:
                 self.feed.epoch_size,
                 iterators=self.feed.place(),
                 identity=self.identity.to_json(),
+                donates=self._donates,
                 **self.referee.to_json(),
             )
             self.checkpointer.save(state, extra=extra, metrics=values)

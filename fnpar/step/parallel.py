@@ -243,11 +243,11 @@ def unreduced(step: ParallelStep) -> ParallelStep:
     return step._unreduced
 
 
-def donates(step: Any) -> bool:
-    """Whether `step` is known to delete the state that it is given."""
+def donates(step: Any) -> bool | None:
+    """Whether `step` deletes the state that it is given, or None if only a call can tell."""
     while isinstance(step, functools.partial):
         step = step.func
-    return isinstance(step, ParallelStep) and step._donate
+    return step._donate if isinstance(step, ParallelStep) else None
 
 
 def _is_deleted(x: jax.Array) -> bool:

@@ -78,6 +78,49 @@ def test_a_change_of_one_value_or_of_a_file_has_them_written_again(tmp_path):
             assert_same_bits(checkpoints.restore(shapes(), step=step), state)
 
 
+@pytest.mark.parametrize(
+    ("damage", "donate"),
+    [(flip, True), (lambda path: shutil.rmtree(path.parents[2]), False)],
+    ids=["a bit", "all files"],
+)
+def test_the_first_state_stands_in_for_damage_that_all_steps_share(tmp_path, damage, donate):
+    with fnpar.Checkpointer(tmp_path) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(state_at(step))
+    for step in ("2",) if damage is flip else ("1", "2"):
+        damage(largest(tmp_path / step))
+    other = state_at(0, frozen_at=9)
+    for useless in (shapes(), other):
+        with pytest.raises(fnpar.UsageError, match=r"(?s)No checkpoint.*first state"):
+            restore(tmp_path, useless, donate=True)
+    assert_same_bits(other, state_at(0, frozen_at=9))
+
+    with fnpar.Checkpointer(tmp_path) as checkpoints:
+        with pytest.warns(RuntimeWarning, match="taken from the given state"):
+            state = checkpoints.restore(first := state_at(0), donate=donate)
+        assert_same_bits(state, state_at(2))
+        assert [save(checkpoints, state_at(step), tmp_path) for step in (3, 4)] == [1, 0]
+    assert_same_bits(restore(tmp_path, shapes()), state_at(4))
+    if not donate:
+        state.extras["base"]["w"].delete()
+        assert_same_bits(first, state_at(0))
+
+
+@pytest.mark.parametrize(("replaced", "expected"), [(False, [1, 0, 0]), (True, [1, 1, 0])])
+def test_frozen_parameters_are_known_from_a_runs_first_state(tmp_path, replaced, expected):
+    like = template(params={"frozen": LARGE, "dense": LARGE[:200]}, strategy=SGD)
+
+    def at(step):
+        state = filled(like, step)
+        frozen = filled(like, 0).params["frozen"]
+        return dataclasses.replace(state, params=state.params | {"frozen": frozen})
+
+    with fnpar.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.restore(filled(like, 9) if replaced else at(0))
+        assert [save(checkpoints, at(step), tmp_path) for step in (1, 2, 3)] == expected
+        assert_same_bits(checkpoints.restore(like), at(3))
+
+
 def test_frozen_parameters_that_are_split_beside_some_that_change_in_one_row(tmp_path):
     mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "model"))
     params = {"frozen": LARGE, "sparse": LARGE[:200], "dense": LARGE[:200]}

@@ -25,7 +25,7 @@ def shrink(state, batch):
     return state.apply_gradients(state.params), {}
 
 
-step = fnpar.parallelize(shrink)
+step, keeping = fnpar.parallelize(shrink), fnpar.parallelize(shrink, donate=False)
 
 
 @functools.cache
@@ -60,6 +60,16 @@ def test_a_resume_never_holds_two_states_on_the_devices(tmp_path, monkeypatch):
     assert_same_bits(state.params, expected)
 
 
+def test_a_wrapped_step_donates_on_a_resume_as_it_did_before(tmp_path):
+    first_state()
+    gc.collect()
+    counts, base = [], held()
+    for steps in (1, 2):
+        state = new_state()
+        fit(state, tmp_path, steps, step=lambda *x: counts.append(held()) or step(*x))
+    assert counts == [base + 8] * 2
+
+
 def fail(*arguments):
     raise OSError(errno.EIO, os.strerror(errno.EIO))
 
@@ -80,10 +90,14 @@ def test_the_given_state_outlives_a_failed_or_refused_resume(tmp_path, monkeypat
         assert_same_bits(fit(state, tmp_path, 4), fit(new_state(), None, 4))
 
 
-def test_a_step_that_does_not_donate_leaves_the_given_state(tmp_path):
-    state, keeping = new_state(), fnpar.parallelize(shrink, donate=False)
-    for steps in (1, 2):
-        fit(state, tmp_path, steps, step=keeping)
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_step_that_does_not_donate_leaves_the_given_state_and_no_other(tmp_path, wrapped):
+    state, counts = new_state(), []
+    own = (lambda *x: keeping(*x)) if wrapped else keeping
+    gc.collect()
+    for steps in (2, 4):
+        fit(state, tmp_path, steps, step=own, callbacks=[lambda _: counts.append(held())])
+    assert counts[3] == counts[1]
     assert_same_bits(state, first_state())
 
 

@@ -6,12 +6,13 @@ when one of them fails. Orbax takes as long to import as JAX, so that waits unti
 
 from fnpar.checkpoints.arrays.errors import unlogged
 from fnpar.checkpoints.arrays.reading import Stored, is_checkpoint, outline, placed, read
-from fnpar.checkpoints.arrays.writing import Writer, part_name
+from fnpar.checkpoints.arrays.writing import Writer, names_a_part, part_name
 
 __all__ = [
     "Stored",
     "Writer",
     "is_checkpoint",
+    "names_a_part",
     "outline",
     "part_name",
     "placed",

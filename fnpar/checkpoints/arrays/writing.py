@@ -28,6 +28,10 @@ def part_name(step: int, number: int) -> str:
     return f"{_DATABASE}part{number}of{step}"
 
 
+def names_a_part(text: str) -> bool:
+    return f"/{_DATABASE}part" in text
+
+
 class Writer:
     """Saves one item. The constructor copies to the host; the rest goes on in Orbax's threads.
 

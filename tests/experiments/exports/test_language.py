@@ -87,6 +87,17 @@ def test_an_export_has_the_adapters_merged_and_generates_what_its_run_does(cli, 
     )
 
 
+def test_damage_to_the_frozen_weights_of_all_steps_loses_no_adapter(cli, run):
+    expected = Saved(str(run)).read(None)[0]
+    copy = Path(shutil.copytree(run, "copy"))
+    shutil.rmtree(min(copy.glob("checkpoints/2/state/*part*")))
+    jax.tree.map(np.testing.assert_array_equal, Saved("copy").read(None)[0], expected)
+    with pytest.warns(RuntimeWarning, match="taken from the given state"):
+        assert cli("train", copy / "config.toml", "--out", copy)[0] == 0
+    before, after = (json.loads((x / "summary.json").read_text()) for x in (run, copy))
+    assert (after["params_sha256"], after["eval"]) == (before["params_sha256"], before["eval"])
+
+
 def test_a_run_logs_its_rate_and_speed(run):
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     assert (last["learning_rate"], last["tokens_per_second"] > 0) == (0.1, True)
