@@ -19,8 +19,8 @@ _KINDS = {list: "a list", str: "a string", dict: "an object", bool: "true or fal
 
 
 def is_json(path: Path) -> bool:
-    """Whether a file starts as JSON with objects does, or is named as JSON Lines."""
-    named = path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+    """Whether a file starts as JSON with objects does, or is named as JSON."""
+    named = path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
     return bool(_OBJECT.match(first_bytes(path, 4096).replace(b"\0", b""))) or named
 
 

@@ -46,7 +46,8 @@ class Expected:
 
 def read_delimited(text: str, source: str, expected: Expected) -> Columns:
     text, given = text.removesuffix("\x1a"), expected.delimiter
-    delimiters = [given] if given and expected.training else [*_DELIMITERS, given or ","]
+    # The first wins among equals, as all are for a single column.
+    delimiters = [given] if given and expected.training else [given or ",", *_DELIMITERS]
     if declared := _DECLARED.match(text):  # Excel's way to name the delimiter.
         text, delimiters = text[declared.end() :], [declared[1]]
     samples = {x: cells.sample(text, source, x) for x in dict.fromkeys(delimiters)}

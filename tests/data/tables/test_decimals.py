@@ -96,3 +96,10 @@ def test_a_description_of_format_1_has_only_the_option(train, tmp_path):
     del description["preprocessing"]["found"]
     (path := tmp_path / "new.csv").write_text("a;b\n2;1.100\n")
     np.testing.assert_allclose(raw(read_inputs(path, description), dataset), [[2, 1100]])
+
+
+def test_a_file_with_the_one_feature_alone_goes_by_the_run(train, tmp_path):
+    dataset = train("a;y\n0,5;p\n2;q\n")
+    (path := tmp_path / "new.csv").write_text("a\n3,250\n1,100\n")
+    values = raw(read_inputs(path, describe(dataset)), dataset)
+    np.testing.assert_allclose(values, [[3.25], [1.1]], rtol=1e-6)

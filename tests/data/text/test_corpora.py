@@ -222,3 +222,10 @@ def test_a_bad_byte_far_into_a_file_is_named_by_its_line(monkeypatch):
     write({"a": b"a line\r\n" * 50 + b"\x81"})
     with pytest.raises(UsageError, match="line 51 has the byte 0x81"):
         data.text(path="a")
+
+
+@pytest.mark.parametrize("line", ['"One\\ntwo"', '["One", "two"]'])
+def test_lines_of_json_without_objects_are_not_taken_for_text(tmp_path, line):
+    (path := tmp_path / "lines.json").write_text(f"{line}\n" * 50)
+    with pytest.raises(UsageError, match="in JSON, and not an object"):
+        data.text(path=path, context=4)
