@@ -17,6 +17,9 @@ from fnpar.collectives._leaves import as_arrays, require_floats
 from fnpar.collectives._shards import on_shards
 from fnpar.collectives._slices import sum_rows
 
+ASSUMED_WEIGHT = "fnpar_assumed_weight"
+"""Marks a guess at the gradient's weight, which a step replaces where it can find the true one."""
+
 # Jitted so that leaves of one shape are traced once.
 _sum_rows = jax.jit(sum_rows)
 
@@ -57,8 +60,8 @@ def mean(tree: PyTree, axis_name: AxisName, *, weight: jax.Array | None = None) 
             "mean(weight=) is differentiated one replica at a time, which a checked shard_map does "
             "not do. Pass check_vma=False to shard_map, or divide one sum by another."
         )
-    weighted = _by_weight if names_replicas(axis_name) else _weighted_mean
-    return structure.unflatten(weighted(leaves, jnp.asarray(weight, jnp.float32), axes))
+    weight = jnp.maximum(jnp.asarray(weight, jnp.float32), 0)
+    return structure.unflatten(_weighted_mean(leaves, weight, Axes.of(axis_name)))
 
 
 def all_gather(tree: PyTree, axis_name: AxisName) -> PyTree:
@@ -113,19 +116,27 @@ def _mean(leaves: Leaves, axes: Axes) -> Leaves:
     return [next(narrow if _is_narrow(x) else wide) for x in leaves]
 
 
-def _by_weight(leaves: Leaves, weight: jax.Array, axes: Axes) -> Leaves:
-    *totals, count = _psum([*(jnp.where(weight > 0, x * weight, 0) for x in leaves), weight], axes)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _weighted_mean(leaves: Leaves, weight: jax.Array, axes: Axes) -> Leaves:
+    return _by_weight(leaves, weight, weight, axes)
+
+
+def _by_weight(leaves: Leaves, factor: jax.Array, weight: jax.Array, axes: Axes) -> Leaves:
+    *totals, count = _psum([*(jnp.where(factor != 0, x * factor, 0) for x in leaves), weight], axes)
     count = jnp.where(count > 0, count, 1)
     return [(total / count).astype(x.dtype) for x, total in zip(leaves, totals, strict=True)]
 
 
-# A strategy weighs each replica's gradient, so what the others' losses send back to a replica must
-# be weighed by their weights and divided by its own. That is the same weighted mean again.
-_weighted_mean = jax.custom_vjp(_by_weight, nondiff_argnums=(2,))
-_weighted_mean.defvjp(
-    lambda leaves, weight, axes: (_weighted_mean(leaves, weight, axes), weight),
-    lambda axes, weight, cotangents: (_weighted_mean(cotangents, weight, axes), None),
-)
+def _send_back(axes: Axes, weight: jax.Array, cotangents: Leaves) -> tuple[Leaves, None]:
+    """A strategy weighs each replica's gradient, so what the others' losses send back to a replica
+    must be weighed by their weights and divided by its own."""
+    with jax.named_scope(ASSUMED_WEIGHT):
+        given = jnp.copy(weight)
+    share = jnp.where(given != 0, weight / given, 0)
+    return [(x * share).astype(x.dtype) for x in _by_weight(cotangents, given, weight, axes)], None
+
+
+_weighted_mean.defvjp(lambda x, weight, axes: (_weighted_mean(x, weight, axes), weight), _send_back)
 
 
 def _wide_mean(leaves: Leaves, axes: Axes) -> Leaves:

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, map_per_replica
 from fnpar.loop.feeds import count_examples, masked_batches
-from fnpar.step import TrainState, map_devices, memory
+from fnpar.step import TrainState, map_examples, memory
 
 Measure = Callable[[TrainState, PyTree], Mapping[str, jax.Array | tuple[jax.Array, jax.Array]]]
 
@@ -111,7 +111,7 @@ def _measure_batch(measure: Measure, state: TrainState, batch: PyTree) -> PyTree
         _check_values(values, count_examples(batch))
         return dict(values)
 
-    return map_devices(on_replica, state, batch)
+    return map_examples(on_replica, state, batch)
 
 
 def _check_values(values: object, rows: int) -> None:

@@ -41,7 +41,7 @@ from fnpar.loop.profiling import ProfileWindow, check_profile
 from fnpar.loop.room import require_room_for_state
 from fnpar.loop.running import Evaluation, Loop, Step, StepReport
 from fnpar.loop.timer import SharedTimer
-from fnpar.step import ParallelStep, donates, states_in, unreduced
+from fnpar.step import ParallelStep, donates, states_in, unreduced, without_waiting
 
 
 def fit(
@@ -276,6 +276,8 @@ def fit(
         period = min(one.strategy.period for one in states_in(state))
         if period > 1 and isinstance(step, ParallelStep) and not callbacks:
             step, deferred = unreduced(step), DeferredMetrics(states_in(state))
+        elif isinstance(step, ParallelStep) and not callbacks:
+            step = without_waiting(step)
         # Only now, when nothing is left to refuse in the checkpoint, is the log cut back to it.
         last = feed.last
         journal = Journal(

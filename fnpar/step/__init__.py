@@ -10,11 +10,11 @@ from fnpar.step.checksums import checksum, without_key_type
 from fnpar.step.cost import exchange_cost
 from fnpar.step.layout import Layout, nearest_multiples, place
 from fnpar.step.meshes import make_mesh
-from fnpar.step.metrics import Unreduced, reduce_steps
+from fnpar.step.metrics import Unreduced, exact, reduce_steps
 from fnpar.step.microbatches import gradients
-from fnpar.step.parallel import ParallelStep, donates, parallelize, unreduced
+from fnpar.step.parallel import ParallelStep, donates, parallelize, unreduced, without_waiting
 from fnpar.step.precision import Precision
-from fnpar.step.replicate import map_devices
+from fnpar.step.replicate import map_examples
 from fnpar.step.sharding import fully_sharded
 from fnpar.step.state import TrainState, is_state, map_states, states_in
 
@@ -28,12 +28,13 @@ __all__ = [
     "Unreduced",
     "checksum",
     "donates",
+    "exact",
     "exchange_cost",
     "fully_sharded",
     "gradients",
     "is_state",
     "make_mesh",
-    "map_devices",
+    "map_examples",
     "map_states",
     "memory",
     "nearest_multiples",
@@ -43,4 +44,5 @@ __all__ = [
     "states_in",
     "unreduced",
     "without_key_type",
+    "without_waiting",
 ]

@@ -17,7 +17,7 @@ from fnpar._deferred import Deferred
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
 from fnpar.collectives import DATA_AXIS, axes_of, split_like
-from fnpar.step.meshes import make_mesh
+from fnpar.step.meshes import automatic, make_mesh
 from fnpar.step.sharding import Placed, constrained, restricted, ways
 from fnpar.strategies import state_specs
 
@@ -57,8 +57,9 @@ class Layout:
                 f"{DATA_AXIS!r}. Make it with fnpar.make_mesh()."
             )
         axis_types = tuple(mesh.axis_types)
-        if len(mesh.axis_names) > 1:  # So that XLA partitions a step that says nothing of them.
-            mesh = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+        # So that XLA partitions the user's code outside a step, unless that is written for types.
+        if len(mesh.axis_names) > 1 and jax.sharding.get_abstract_mesh() != mesh.abstract_mesh:
+            mesh = automatic(mesh)
         devices = mesh.shape[DATA_AXIS]
         replicas = devices if replicas is None else positive_int("replicas", replicas)
         if replicas % devices:
@@ -108,7 +109,7 @@ class Layout:
     def inner_mesh(self) -> AbstractMesh:
         """The mesh as it is inside that `shard_map`."""
         manual = dict.fromkeys(self.manual_axes, AxisType.Manual)
-        return self.mesh.abstract_mesh.update_axis_types(manual)
+        return automatic(self.mesh.abstract_mesh).update_axis_types(manual)
 
     def for_argument(self, x: Any, *, is_batch: bool) -> NamedSharding:
         """Where a step's argument goes. If it is split over the other axes already, it stays so."""

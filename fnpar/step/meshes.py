@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh
 
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
@@ -63,3 +63,8 @@ def arranged(devices: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
             pass  # These chips are no whole torus, so there are no rings to follow.
     by_slice = sorted(devices, key=lambda device: (getattr(device, "slice_index", 0), device.id))
     return np.array(by_slice).reshape(shape)
+
+
+def automatic(mesh: Any) -> Any:
+    """The same mesh, concrete or abstract, with all its axes of type Auto."""
+    return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))

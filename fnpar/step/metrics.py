@@ -71,7 +71,12 @@ def exact(metrics: PyTree) -> PyTree:
         total = (rough << 16) + (wrapped - (rough << 16)) % 2**32
         return node.wrapped if np.array_equal(total, wrapped) else np.asarray(total)
 
-    return jax.tree.map(true_sum, metrics, is_leaf=lambda node: isinstance(node, _Wide))
+    def is_wide(node: Any) -> bool:
+        return isinstance(node, _Wide)
+
+    if not any(map(is_wide, jax.tree.leaves(metrics, is_leaf=is_wide))):
+        return metrics
+    return jax.tree.map(true_sum, metrics, is_leaf=is_wide)
 
 
 def reduce_steps(steps: Sequence[PerReplica[Unreduced]], layout: Layout) -> list[PyTree]:

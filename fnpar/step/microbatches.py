@@ -59,7 +59,8 @@ def gradients(
         microbatches: The number of parts. Only one part's activations are alive at a time.
         count: From a microbatch to its number of real examples, if they differ. Parts are weighted
             by it, one with none is ignored even if its loss is NaN, and `weight` is the total.
-        has_aux: `loss_fn` returns `(loss, aux)`; floats in `aux` are averaged, integers added.
+        has_aux: `loss_fn` returns `(loss, aux)`; floats in `aux` are averaged, and integers
+            added in 32 bits.
         has_model_state: `loss_fn` takes the model state as a fourth argument and returns the new
             one last. Each microbatch gets it from the one before.
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -21,6 +22,7 @@ from fnpar.cluster import agreement, watchdog
 from fnpar.step import inputs
 from fnpar.step.layout import Layout, nearest_multiples, place
 from fnpar.step.metrics import Unreduced, exact, reduce_metrics, unmarked
+from fnpar.step.programs import is_stream
 from fnpar.step.replicate import Mapped, map_replicas
 from fnpar.step.state import enter, is_state, leave, map_states, states_in
 
@@ -110,6 +112,7 @@ class ParallelStep:
         self._donate = donate
         self._static_argnames = static_argnames
         self._reduces_metrics = reduces_metrics
+        self._waits_for_sums = True
         self._static = _static_slots(step, static_argnames)
         self._programs: dict[Any, _Program] = {}
         self._in_flight: collections.deque[jax.Array] = collections.deque()
@@ -141,7 +144,7 @@ class ParallelStep:
             self._bound_queue(done)
         watchdog.beat(None if isinstance(done, jax.core.Tracer) else done)
         with watchdog.waiting():
-            return state, exact(metrics)
+            return state, exact(metrics) if self._waits_for_sums else metrics
 
     def _bound_queue(self, done: jax.Array) -> None:
         if isinstance(done, jax.core.Tracer):
@@ -216,8 +219,19 @@ class ParallelStep:
         def all_replicas(state: Any, batch: Any, others: Any, splits: _Splits) -> Any:
             of_batch, of_others = flatten((batch, others))[1].unflatten(splits.specs)
             specs = (jax.tree.map(lambda x: x.spec, shardings), of_others), of_batch
-            count = states_in(state)[0].step
-            mapped = Mapped(one_replica, layout, (state, others), batch, specs=specs, step=count)
+            # A key that is an argument is the user's to share, unless it is part of a stream.
+            fixed = (
+                jax.tree.map(lambda _: False, state),
+                jax.tree.map(
+                    lambda node: jax.tree.map(lambda _: not is_stream(node), node),
+                    others,
+                    is_leaf=is_stream,
+                ),
+            )
+            steps = jnp.stack([one.step for one in states_in(state)]).sum()
+            mapped = Mapped(
+                one_replica, layout, (state, others), batch, specs=specs, step=steps, fixed=fixed
+            )
             state, metrics = mapped()
             if self._reduces_metrics:
                 bounds = mapped.bounds()[1].value.metrics
@@ -243,6 +257,13 @@ def unreduced(step: ParallelStep) -> ParallelStep:
     return step._unreduced
 
 
+def without_waiting(step: ParallelStep) -> ParallelStep:
+    """The same step, but whoever reads its metrics must call `exact` on them."""
+    twin = copy.copy(step)
+    twin._waits_for_sums = False
+    return twin
+
+
 def donates(step: Any) -> bool | None:
     """Whether `step` deletes the state that it is given, or None if only a call can tell."""
     while isinstance(step, functools.partial):
@@ -266,7 +287,7 @@ def _common_layout(tree: Any) -> Layout:
         raise UsageError("A parallel step cannot call another. Call the plain function instead.")
     layouts = [state.layout for state in states]
     if len({(layout.mesh, layout.replicas) for layout in layouts}) > 1:
-        found = " and ".join(f"{x.replicas} replicas on {dict(x.mesh.shape)}" for x in layouts)
+        found = " and ".join(f"{x.replicas} replicas on {x.mesh}" for x in layouts)
         raise UsageError(f"One step's states need the same mesh and replicas, but have {found}.")
     return max(layouts, key=lambda layout: (bool(layout.batch_axis), bool(layout.params)))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -14,12 +13,14 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from fnpar._errors import UsageError
-from fnpar._trees import PerReplica, PyTree, flatten
+from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica
 from fnpar.collectives import DATA_AXIS, REPLICA_AXES, STEP_AXES
 from fnpar.step.layout import Layout
+from fnpar.step.meshes import automatic
 from fnpar.step.ownership import Shared, as_rows, joined, merge, over_data, require_shared, split
-from fnpar.step.programs import Program, bounds
+from fnpar.step.programs import Call, Program, bounds
 from fnpar.step.sharding import restricted
+from fnpar.strategies import state_specs
 
 _DEVICE_AXIS, _LOCAL_AXIS = STEP_AXES
 
@@ -35,6 +36,7 @@ class Mapped:
     Args:
         specs: How `(tree, batch)` are split, for a function that asks their types.
         step: If given, the streams stored in an NNX model differ by it and by replica.
+        fixed: With `step`, a tree like `tree` that is true at the keys to be used as they are.
         names: What the function's collectives may call the replicas.
     """
 
@@ -47,26 +49,29 @@ class Mapped:
         *,
         specs: tuple[PyTree, PyTree] | None = None,
         step: jax.Array | None = None,
+        fixed: PyTree = None,
         names: tuple[str, ...] = (DATA_AXIS, *REPLICA_AXES),
     ) -> None:
         def one(index: jax.Array, _: Any, batch: PyTree, shared: Shared, own: list[Any]) -> Any:
             return split(function(merge(shared, own), layout.split_batch(batch), index))
 
-        def shape(x: Any, cut: int | None = None, *, is_own: bool = True) -> jax.ShapeDtypeStruct:
+        def shape(x: Any, change: Callable[[Any], Any] = lambda x: x) -> jax.ShapeDtypeStruct:
             kind = jax.typeof(x)
-            lengths = list(kind.shape[is_own and cut is None :])
-            if cut is not None:
-                lengths[cut] //= layout.replicas
-            return jax.ShapeDtypeStruct(lengths, kind.dtype, weak_type=kind.weak_type)
+            return jax.ShapeDtypeStruct(change(kind.shape), kind.dtype, weak_type=kind.weak_type)
+
+        def part(x: Any, cut: int | None) -> jax.ShapeDtypeStruct:
+            if cut is None:
+                return shape(x, lambda n: n[1:])
+            return shape(x, lambda n: (*n[:cut], n[cut] // layout.replicas, *n[cut + 1 :]))
 
         layout.require_slices()
         shared, own = split(tree)
-        whole = functools.partial(jax.tree.map, functools.partial(shape, is_own=False))
+        whole = functools.partial(jax.tree.map, shape)
         inputs = (
             *whole((jnp.int32(0), step)),
-            jax.tree.map(lambda x: shape(x, 0), batch),
+            jax.tree.map(lambda x: part(x, 0), batch),
             whole(shared),
-            list(map(shape, own, shared.cuts)),
+            list(map(part, own, shared.cuts)),
         )
         first, rows = len(jax.tree.leaves(inputs[:2])), len(jax.tree.leaves(batch))
         parts = [PartitionSpec()] * len(jax.tree.leaves(inputs))
@@ -75,12 +80,15 @@ class Mapped:
             parts[first:] = jax.tree.leaves(specs[1]) + common.leaves
             others = set(layout.mesh.axis_names) - {DATA_AXIS}
             for spec, cut in zip(theirs, shared.cuts, strict=True):
-                parts.append(restricted(PartitionSpec(*spec[cut is None :]), others))
+                parts.append(restricted(PartitionSpec(*spec[1:]) if cut is None else spec, others))
         axes = {_DEVICE_AXIS: layout.devices, _LOCAL_AXIS: layout.per_device}
         axes |= dict.fromkeys(layout.manual_axes, 1) | dict.fromkeys(names, layout.replicas)
-        self._program = Program.trace(one, inputs, parts, layout, axes)
+        examples = range(first, first + rows)
+        alike = range(examples.stop, examples.stop + len(shared.leaves))
+        self._program = Program.trace(Call(one, inputs, parts, examples, alike, axes), layout)
         if step is not None:
-            self._program = self._program.with_own_streams((1, 0), range(first, first + rows))
+            given = [i for i, x in zip(alike, split(fixed)[0].leaves, strict=True) if x]
+            self._program = self._program.with_own_streams(range(first), {*examples, *given})
         self._layout, self._arguments = layout, (step, batch, shared, own)
 
     def bounds(self) -> PyTree:
@@ -95,16 +103,26 @@ class Mapped:
             shared, own = self._on_device(*arguments)
             return shared, list(map(joined, own, cuts))
 
-        # Unchecked, so that jax.grad gives this replica's gradient rather than the sum over all.
-        mapped = jax.shard_map(
-            on_device,
-            mesh=self._layout.mesh,
-            in_specs=(whole, over_data(0), whole, list(map(over_data, given))),
-            out_specs=(whole, list(map(over_data, cuts))),
-            axis_names=self._layout.manual_axes,
-            check_vma=False,
-        )
-        return merge(*mapped(*self._arguments))
+        def run(mesh: Any, arguments: Any) -> PyTree:
+            # Unchecked, so that jax.grad gives this replica's gradient and not the sum over all.
+            mapped = jax.shard_map(
+                on_device,
+                mesh=mesh,
+                in_specs=(whole, over_data(0), whole, list(map(over_data, given))),
+                out_specs=(whole, list(map(over_data, cuts))),
+                axis_names=self._layout.manual_axes,
+                check_vma=False,
+            )
+            return merge(*mapped(*arguments))
+
+        mesh = self._layout.mesh
+        if not (mesh.explicit_axes and self._layout.params):
+            return run(mesh, self._arguments)
+        untyped = automatic(mesh.abstract_mesh)
+        with jax.sharding.use_abstract_mesh(untyped):
+            results = run(untyped, jax.sharding.reshard(self._arguments, whole))
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return jax.sharding.reshard(results, _specs_of(results))
 
     def _on_device(self, step: Any, batch: PyTree, shared: Shared, own: list[Any]) -> Any:
         count = self._layout.per_device
@@ -146,6 +164,18 @@ class Mapped:
         return vmap(one, None)(*jax.tree.map(lambda x: x[0], rows))
 
 
+def _specs_of(results: PyTree) -> PyTree:
+    def has_layout(node: Any) -> bool:
+        return isinstance(getattr(node, "layout", None), Layout)
+
+    def specs(node: Any) -> PyTree:
+        if has_layout(node):
+            return jax.tree.map(lambda x: x.spec, node.layout.shardings(node))
+        return state_specs(node, DATA_AXIS)
+
+    return jax.tree.map(specs, results, is_leaf=lambda x: has_layout(x) or is_per_replica(x))
+
+
 def map_replicas(
     function: Callable[[PyTree, PyTree, jax.Array], PyTree],
     layout: Layout,
@@ -155,13 +185,12 @@ def map_replicas(
     return Mapped(function, layout, tree, batch)()
 
 
-def map_devices(function: Callable[[PyTree, PyTree], PyTree], state: Any, batch: PyTree) -> PyTree:
-    """`function(state, batch)` on each device's examples, with the results joined again.
+def map_examples(function: Callable[[PyTree, PyTree], PyTree], state: Any, batch: PyTree) -> PyTree:
+    """`function(state, batch)` on each replica's examples, with the results joined again.
 
-    Nothing in `state` has a replica axis.
+    Nothing in `state` has a replica axis, and `REPLICA_AXES` is not bound.
     """
-    layout = dataclasses.replace(state.layout, replicas=state.layout.devices)
-    leaves, structure = flatten(state)
+    layout, (leaves, structure) = state.layout, flatten(state)
 
     def one(leaves: list[Any], batch: PyTree, _: jax.Array) -> PyTree:
         return PerReplica(function(structure.unflatten(leaves), batch))

@@ -52,7 +52,8 @@ class Announcer:
 
 def _copied(shared: PyTree) -> PyTree:
     """A copy of replicated arrays that outlives their donation. It is queued on one device."""
-    return _copy(jax.tree.map(lambda x: x.addressable_data(0), shared))
+    with jax.set_mesh(None):
+        return _copy(jax.tree.map(lambda x: x.addressable_data(0), shared))
 
 
 @jax.jit

@@ -19,7 +19,7 @@ from fnpar.loop.logs.ownership import METRICS, keep_ended_log
 from fnpar.loop.logs.progress import open_display
 from fnpar.loop.logs.records import OWN_FIELDS, Record, check_names, jsonable, readable
 from fnpar.loop.logs.tensorboard import ScalarsFile
-from fnpar.step import TrainState
+from fnpar.step import TrainState, exact
 
 
 class Journal:
@@ -113,7 +113,8 @@ class Journal:
 
     def _pass_on(self, *, wait: bool) -> None:
         while self._waiting and (wait or all(x.is_ready() for x in _arrays(self._waiting[0]))):
-            record = jsonable(fields.unpacked(self._waiting.popleft()))
+            ready = {name: exact(value) for name, value in self._waiting.popleft().items()}
+            record = jsonable(fields.unpacked(ready))
             own = (value for name, value in record.items() if name not in OWN_FIELDS)
             self._finite |= {x is not None for x in own if isinstance(x, float | None)}
             for name, value in record.pop("fnpar", {}).items():

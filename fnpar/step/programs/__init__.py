@@ -6,8 +6,8 @@ what one replica's code cannot know, and `replicas` and `operations` run it. All
 
 from fnpar.step.programs.bounds import bounds
 from fnpar.step.programs.factors import weigh
-from fnpar.step.programs.forms import with_auto_axes
+from fnpar.step.programs.forms import Call, with_auto_axes
 from fnpar.step.programs.program import Program
-from fnpar.step.programs.streams import with_own_streams
+from fnpar.step.programs.streams import is_stream, with_own_streams
 
-__all__ = ["Program", "bounds", "weigh", "with_auto_axes", "with_own_streams"]
+__all__ = ["Call", "Program", "bounds", "is_stream", "weigh", "with_auto_axes", "with_own_streams"]

@@ -37,6 +37,7 @@ batching.fancy_primitive_batchers[_weigh_p] = lambda *_, weighted: ([], [])
 
 def weigh(grads: PyTree, weight: Any) -> PyTree:
     """Notes in the traced program that these gradients count by `weight`, or else all alike."""
+    weight = weight if isinstance(weight, jax.core.Tracer) else None  # A constant is alike on all.
     leaves = jax.tree.leaves((weight, grads))
     _weigh_p.bind(*map(jnp.asarray, leaves), weighted=weight is not None)
     return grads
@@ -47,28 +48,42 @@ def gives_weight(equation: Equation) -> bool:
 
 
 class Factors:
-    """Those of a program without jitted functions, whose results at `outputs` weigh `OUTER`."""
+    """Those of a program without jitted functions, whose results at `outputs` weigh `OUTER`.
 
-    def __init__(self, jaxpr: Any, scope: Scope, outputs: Collection[int]) -> None:
+    The inputs at `shared` are the same on all replicas, so what they scale keeps its weight.
+    """
+
+    def __init__(
+        self, jaxpr: Any, scope: Scope, outputs: Collection[int], shared: Collection[int] = ()
+    ) -> None:
         self.of: dict[Equation, Product | None] = {}
         """None where an equation leads to no gradient that has a weight."""
-        self._jaxpr, self._scope = jaxpr, scope
+        self.ahead: dict[Equation, Product | None] = {}
+        """For what a backward pass follows, the weight of that pass."""
+        self._jaxpr, self.scope = jaxpr, scope
         self._reached: dict[Var, Product | None] = {}
         self.makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
         if scope.is_differentiated:
-            self.of = dict.fromkeys(jaxpr.eqns, OUTER)
+            self.of = self.ahead = dict.fromkeys(jaxpr.eqns, OUTER)
             return
         self._from_gradients = self._find_derived()
+        self._differing = {var for i, var in enumerate(jaxpr.invars) if i not in shared}
+        for equation in jaxpr.eqns:
+            operands = jaxprs.variables(equation.invars)
+            if self._differing.intersection(operands) or equation.primitive.name == "axis_index":
+                self._differing.update(equation.outvars)
         self._reach([jaxpr.outvars[i] for i in outputs], OUTER)
-        backward = None
+        backward = None if _has_backward_pass(jaxpr, scope) else OUTER
         for equation in reversed(jaxpr.eqns):
             own = scope.of(equation)
-            if own.is_differentiated and not own.transpositions:
-                self.of[equation] = backward  # A forward pass comes just before its backward one.
-                continue
-            self._visit(equation, own)
-            if equation.primitive is _weigh_p or (own.transpositions and self.outputs(equation)):
+            if own.transpositions or not own.is_differentiated:
+                self._visit(equation, own)
+            inside = any(_has_backward_pass(body, own) for body in jaxprs.bodies(equation))
+            if equation.primitive is _weigh_p:
+                backward = None
+            elif (own.transpositions or inside) and self.outputs(equation):
                 backward = self.of[equation]
+            self.ahead[equation] = backward
 
     def outputs(self, equation: Equation) -> list[int]:
         """Which of its results lead to a gradient."""
@@ -92,11 +107,15 @@ class Factors:
         if not found:
             return
         if product is not None and not scope.is_differentiated:
-            if name in ("mul", "div"):
+            if name in ("mul", "div", "dot_general"):
                 # If both could be the factor, it is the second: `grads * count`.
-                for i in (1, 0) if name == "mul" else (1,):
-                    if factor := self._factor(operands[i]):
-                        product = _times(product, factor, 1 if name == "mul" else -1)
+                for i in (1,) if name == "div" else (1, 0):
+                    if self._is_alike(operands[i]):
+                        operands = [operands[1 - i]]
+                        break
+                    if factor := self._factor(operands[i], operands[1 - i]):
+                        power, is_number = -1 if name == "div" else 1, _size(factor) == 1
+                        product = _times(product, factor, power) if is_number else UNCLEAR
                         operands = [operands[1 - i]]
                         break
             elif name == "select_n":
@@ -125,21 +144,25 @@ class Factors:
         """The gradients and what is made from them. A loop's single numbers are its counts."""
         derived: set[Var] = set()
         for equation in self._jaxpr.eqns:
-            scope = self._scope.of(equation)
-            inside = (x for body in jaxprs.bodies(equation) for _, x, _ in scoped(body, scope))
+            scope = self.scope.of(equation)
             if scope.is_backward:
                 derived.update(equation.outvars)
-            elif any(x.is_backward for x in inside):
+            elif any(_has_backward_pass(body, scope) for body in jaxprs.bodies(equation)):
                 derived.update(var for var in equation.outvars if _size(var) > 1)
             elif derived.intersection(jaxprs.variables(equation.invars)):
                 derived.update(equation.outvars)
         return derived
 
-    def _factor(self, atom: Any) -> Var | None:
-        """The single number that `atom` repeats, unless it is a constant or a clipping factor."""
+    def _is_alike(self, atom: Any) -> bool:
+        return not isinstance(atom, Var) or atom not in self._differing
+
+    def _factor(self, atom: Any, other: Any) -> Var | None:
+        """What `atom` repeats, unless it is the gradient itself or a clipping factor."""
         root = self._root(atom)
-        is_factor = isinstance(root, Var) and _size(root) == 1 and root not in self._from_gradients
-        return root if is_factor else None
+        if not isinstance(root, Var) or root in self._from_gradients:
+            return None
+        scales = isinstance(other, Var) and other in self._from_gradients
+        return root if _size(root) == 1 or scales else None
 
     def _root(self, atom: Any) -> Any:
         """The number behind casts, broadcasts and the usual guards against a division by 0."""
@@ -147,11 +170,14 @@ class Factors:
         name = maker.primitive.name if maker else None
         if name in ("convert_element_type", "broadcast_in_dim", "stop_gradient"):
             return self._root(maker.invars[0])  # type: ignore[union-attr]
-        if maker and name in ("max", "select_n"):
+        if maker and name in ("max", "add", "select_n"):
             roots = [self._root(x) for x in maker.invars[name == "select_n" :]]
             others = jaxprs.variables(roots)
-            is_guard = len(others) == 1 and all(x is others[0] or 0 <= x.val <= 1 for x in roots)
-            if is_guard and (name == "max" or self._compares_with_zero(maker.invars[0], others[0])):
+            most = 1e-5 if name == "add" else 1
+            is_guard = len(others) == 1 and all(x is others[0] or 0 <= x.val <= most for x in roots)
+            if is_guard and (
+                name != "select_n" or self._compares_with_zero(maker.invars[0], others[0])
+            ):
                 return others[0]
         return atom
 
@@ -162,6 +188,10 @@ class Factors:
             return False
         left, right = map(self._root, maker.invars)
         return left is var and isinstance(right, Literal) and right.val == 0
+
+
+def _has_backward_pass(jaxpr: Any, outer: Scope) -> bool:
+    return any(scope.is_backward for _, scope, _ in scoped(jaxpr, outer))
 
 
 def _size(var: Var) -> int:

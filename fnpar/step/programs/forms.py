@@ -7,6 +7,7 @@ and `shard_map(mesh=mesh)` needs the user's very mesh.
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,44 +19,63 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
 from fnpar.collectives import DATA_AXIS
 from fnpar.step.layout import Layout
-from fnpar.step.programs.jaxprs import Jaxpr, under_mesh
+from fnpar.step.programs.inner_maps import splits_data
+from fnpar.step.programs.jaxprs import Jaxpr, everywhere, under_mesh
 from fnpar.step.sharding import restricted, ways
 
 _ABOUT_SHARDING = re.compile("mesh|shard|PartitionSpec|manual", re.IGNORECASE)
 
 
-def trace(
-    function: Callable[..., PyTree],
-    shapes: Sequence[PyTree],
-    specs: Sequence[PartitionSpec],
-    layout: Layout,
-    axes: Mapping[str, int],
-) -> tuple[Jaxpr, Any, AbstractMesh]:
-    """The program, the structure of its results, and the mesh that it was traced under.
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A function, and what it is to be traced with."""
 
-    `specs` has one entry for each leaf of `shapes`, and `axes` are bound for collectives.
-    """
-    leaves, structure = flatten(tuple(shapes))
+    function: Callable[..., PyTree]
+    shapes: tuple[PyTree, ...]
+    specs: Sequence[PartitionSpec]
+    """One for each leaf of `shapes`, whose places the next two give."""
+    batch: range
+    shared: range
+    axes: Mapping[str, int]
+    """The sizes of the axes that its collectives may name."""
+
+    def trace(self, mesh: AbstractMesh, times: int = 1) -> tuple[Jaxpr, Any]:
+        """The program and the structure of its results, for a batch so many `times` as large."""
+        leaves, structure = flatten(self.shapes)
+        for i in self.batch:
+            leaves[i] = leaves[i].update(shape=(leaves[i].shape[0] * times, *leaves[i].shape[1:]))
+        typed = (_typed(x, spec, mesh) for x, spec in zip(leaves, self.specs, strict=True))
+        with under_mesh(mesh):
+            axes = list(self.axes.items())
+            make = jax.make_jaxpr(self.function, axis_env=axes, return_shape=True)
+            jaxpr, results = make(*structure.unflatten(typed))
+        return jaxpr, jax.tree.structure(results)
+
+
+def trace(call: Call, layout: Layout) -> tuple[Jaxpr, Any, AbstractMesh]:
+    """As `call.trace`, with the first mesh that suits it."""
     errors = {}
     for mesh in dict.fromkeys(_meshes(layout)):
-        typed = (_typed(x, spec, mesh) for x, spec in zip(leaves, specs, strict=True))
         try:
-            with under_mesh(mesh):
-                make = jax.make_jaxpr(function, axis_env=list(axes.items()), return_shape=True)
-                jaxpr, results = make(*structure.unflatten(typed))
+            jaxpr, structure = call.trace(mesh)
         except Exception as error:  # JAX's errors about sharding have no common class.
-            said = f"{type(error).__name__}: {error}"
-            if isinstance(error, UsageError) or not _ABOUT_SHARDING.search(said):
+            is_users = isinstance(error, UsageError | LookupError | AttributeError | NameError)
+            if is_users or not _ABOUT_SHARDING.search(f"{type(error).__name__}: {error}"):
                 raise
             errors[mesh] = error
         else:
-            return jaxpr, jax.tree.structure(results), mesh
+            # JAX 0.10 lets a `shard_map` split over an axis that is manual already.
+            if mesh != layout.inner_mesh or not any(map(splits_data, everywhere(jaxpr))):
+                return jaxpr, structure, mesh
     given = errors[_view(layout, layout.devices, layout.axis_types)]
+    if len(set(map(str, errors.values()))) == 1:
+        raise given
     raise UsageError(
         f"JAX cannot trace this function on the mesh {dict(layout.mesh.shape)}: {given}\n"
         "It gets one replica's arrays, which the mesh's own \"data\" axis would split once more. "
-        "If that is the cause, do not name the mesh: write jax.shard_map(f, in_specs=..., "
-        "out_specs=...) without mesh=, and PartitionSpec(...) for NamedSharding(mesh, ...)."
+        "If that is the cause, do not tie it to the mesh: write jax.shard_map(f, in_specs=..., "
+        "out_specs=...) without mesh=, and PartitionSpec(...) for NamedSharding(mesh, ...); and "
+        "keep arrays that were made on the mesh in the state, not in the function's closure."
     ) from given
 
 

@@ -24,8 +24,18 @@ Dimensions = tuple[int | None, int | None, int | None]
 
 
 def is_at_risk(equation: Equation, mesh: AbstractMesh) -> bool:
-    devices = math.prod(mesh.shape[name] for name in mesh.auto_axes)
-    return equation.primitive.name.startswith(("gather", "scatter")) and devices > 3
+    return equation.primitive.name.startswith(("gather", "scatter")) and _has_room(mesh)
+
+
+def would_be_at_risk(equation: Equation, mesh: AbstractMesh) -> bool:
+    """Under `vmap`, which makes a gather or a scatter of a slice at a replica's own index."""
+    first = {"dynamic_slice": 1, "dynamic_update_slice": 2}.get(equation.primitive.name)
+    return bool(first and jaxprs.variables(equation.invars[first:])) and _has_room(mesh)
+
+
+def _has_room(mesh: AbstractMesh) -> bool:
+    """To be split in two ways."""
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes) > 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +104,8 @@ def _options(equation: Equation, shapes: list[Any], *, is_batch: bool) -> list[D
 
 def _own(params: dict[str, Any], operand: Any, indices: Any, rows: Any) -> tuple[Any, Any]:
     """The indices into this device's rows, and which of them were in the whole operand's range."""
-    length = operand.shape[params["dimension_numbers"][2][0]]
+    _, _, (indexed,), _, _ = params["dimension_numbers"]
+    length = operand.shape[indexed]
     indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
     clipped = jnp.clip(indices, 0, length * lax.axis_size(rows) - 1)
     if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:

@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
 from fnpar import _compat
+from fnpar.step.meshes import automatic
 
 Jaxpr = Any
 """Open or closed."""
@@ -32,7 +33,9 @@ _CALLS = (
     "custom_jvp_call",
     "custom_vjp_call",
     "custom_vmap_call",
+    "composite",
 )
+_BODY = ("jaxpr", "call_jaxpr", "call")
 _CONTROL = ("scan", "while", "cond", "shard_map", "custom_linear_solve")
 
 
@@ -61,6 +64,30 @@ def everywhere(jaxpr: Jaxpr) -> Iterator[Equation]:
             new = [body for body in bodies(equation) if body not in seen]
             seen.update(new)
             pending += new
+
+
+def constants(jaxpr: Jaxpr) -> Callable[[Any], Any]:
+    """From an atom at any depth to its value, or to None unless that is always one constant."""
+    known: dict[Any, Any] = {}
+
+    def read(atom: Any) -> Any:
+        return known.get(atom) if isinstance(atom, core.Var) else atom.val
+
+    def walk(jaxpr: Jaxpr, operands: Values) -> None:
+        program = opened(jaxpr)
+        values = *getattr(jaxpr, "consts", ()), *operands
+        for var, value in zip((*program.constvars, *program.invars), values, strict=True):
+            known[var] = value if known.get(var, value) is value else None
+        for equation in filter(bodies, program.eqns):
+            params, given = equation.params, list(map(read, equation.invars))
+            if equation.primitive.name == "scan":
+                fixed = _compat.scan_operands(params)[0]
+                given[fixed:] = [None] * len(given[fixed:])
+            for inner in (*params.get("branches", ()), *filter(None, map(params.get, _BODY))):
+                walk(inner, given[len(given) - len(opened(inner).invars) :])
+
+    walk(jaxpr, [None] * len(opened(jaxpr).invars))
+    return read
 
 
 def axis_names(equation: Equation) -> tuple[Any, ...]:
@@ -108,11 +135,11 @@ def evaluate(
 ) -> Values:
     """Calls `apply(equation, read)` for each equation, in the scopes and lines where it arose."""
     program, mesh = opened(jaxpr), jax.sharding.get_abstract_mesh()
-    inputs = *map(_constant, getattr(jaxpr, "consts", ())), *args
+    inputs = *map(constant, getattr(jaxpr, "consts", ())), *args
     known = dict(zip((*program.constvars, *program.invars), inputs, strict=True))
 
     def read(atom: Any) -> Any:
-        return known[atom] if isinstance(atom, core.Var) else _constant(atom.val)
+        return known[atom] if isinstance(atom, core.Var) else constant(atom.val)
 
     scope = source_info_util.current_name_stack()
     for equation in program.eqns if order is None else order:
@@ -128,18 +155,18 @@ def evaluate(
     return list(map(read, program.outvars))
 
 
-def _constant(x: Any) -> Any:
+def constant(x: Any) -> Any:
     """Without the type that it had on another mesh. `shard_map` cannot close over Explicit axes."""
     if isinstance(x, np.ndarray):
         mesh = jax.typeof(x).sharding.mesh
         return x if mesh.empty or mesh == jax.sharding.get_abstract_mesh() else np.asarray(x)
     if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
         return x
-    if not (isinstance(x.sharding, NamedSharding) and (mesh := x.sharding.mesh).explicit_axes):
+    mesh = x.sharding.mesh if isinstance(x.sharding, NamedSharding) else None
+    if not (mesh and mesh.explicit_axes) or jax.sharding.get_abstract_mesh().explicit_axes:
         return x
-    automatic = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
     with under_mesh(AbstractMesh((), ())), jax.ensure_compile_time_eval():
-        return jax.device_put(x, x.sharding.update(mesh=automatic))
+        return jax.device_put(x, NamedSharding(automatic(mesh), jax.typeof(x).sharding.spec))
 
 
 def bind(equation: Equation, values: Sequence[Any], _: Run | None = None) -> Values:
@@ -197,7 +224,7 @@ def descend(equation: Equation, values: Values, run: Run) -> Values:
             return run(params["jaxprs"].solve, [*own, *values[sum(counts) :]])
         case "remat2" if params["differentiated"] and params["prevent_cse"]:
             values = lax.optimization_barrier(values)  # Or XLA would keep the first results.
-    (body,) = (params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in params)
+    (body,) = (params[name] for name in _BODY if name in params)
     return run(body, values)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,6 +30,8 @@ def handler(equation: Equation, layout: Layout) -> Handler | None:
         found = in_float32
     elif indexing.is_at_risk(equation, mesh):
         found = indexing.Split(layout.batch_axis)
+    elif layout.per_device > 1 and indexing.would_be_at_risk(equation, mesh):
+        return in_turns(jaxprs.bind)
     elif name in ("cond", "while") and _calls_the_host(equation):
         return in_turns(jaxprs.descend)  # `vmap` would make the calls of both branches.
     return in_turns(found or jaxprs.bind) if vmap_refuses(equation) else found
@@ -85,11 +88,15 @@ def _on_whole_arrays(equation: Equation, values: Values, _: Run) -> Values:
         )
         return collectives.broadcast(results, names)
 
-    if not names:
-        return call(*values)
-    whole = PartitionSpec()
-    options: Any = {"axis_names": set(names), "check_vma": False}
-    return jax.shard_map(call, in_specs=whole, out_specs=whole, **options)(*values)
+    return on_whole(call, values)
+
+
+def on_whole(function: Callable[..., Values], values: Values) -> Values:
+    """Runs it on each device of a replica, where XLA has nothing to split."""
+    if names := set(jax.sharding.get_abstract_mesh().auto_axes):
+        specs: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
+        function = jax.shard_map(function, **specs, axis_names=names, check_vma=False)
+    return function(*values)
 
 
 def in_float32(equation: Equation, values: Values, _: Run) -> Values:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import PartitionSpec
 
+from fnpar._errors import UsageError
 from fnpar._trees import PyTree
+from fnpar.collectives import DATA_AXIS
 from fnpar.step.layout import Layout
 from fnpar.step.programs import forms, jaxprs, operations, streams, translation, weights
+from fnpar.step.programs.inner_maps import InnerMaps
 from fnpar.step.programs.jaxprs import Equation, Handler, Jaxpr, Run
 from fnpar.step.programs.replicas import Replicas
 
@@ -23,27 +25,26 @@ class Program:
     structure: Any
     """That of its results."""
     layout: Layout
-    axes: Mapping[str, int]
-    """The sizes of the axes that its collectives may name."""
+    call: forms.Call
 
     @classmethod
-    def trace(
-        cls,
-        function: Callable[..., PyTree],
-        shapes: Sequence[PyTree],
-        specs: Sequence[PartitionSpec],
-        layout: Layout,
-        axes: Mapping[str, int],
-    ) -> Program:
-        jaxpr, structure, mesh = forms.trace(function, shapes, specs, layout, axes)
-        program = cls(jaxpr, structure, layout, axes)
+    def trace(cls, call: forms.Call, layout: Layout) -> Program:
+        jaxpr, structure, mesh = forms.trace(call, layout)
+        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in jaxprs.opened(jaxpr).constvars):
+            raise UsageError(
+                "A step cannot close over a jax.Ref, which all replicas would write to. Keep its "
+                "value in the state's extras, and make a ref of that inside the step."
+            )
+        program = cls(jaxpr, structure, layout, call)
         if mesh != layout.inner_mesh or any(map(translation.is_foreign, jaxprs.everywhere(jaxpr))):
-            program = program.rewritten(jaxprs.rewriter(translation.Translation()))
+            maps = InnerMaps(jaxpr, lambda: call.trace(mesh, mesh.shape[DATA_AXIS])[0])
+            program = program.rewritten(jaxprs.rewriter(translation.Translation(maps)))
         if weights.matter(program.jaxpr):
-            program = program.rewritten(jaxprs.rewriter(_inline)).rewritten(weights.run)
+            corrected = functools.partial(weights.run, shared=call.shared)
+            program = program.rewritten(jaxprs.rewriter(_inline)).rewritten(corrected)
         return program
 
-    def with_own_streams(self, salts: Sequence[int], fixed: Sequence[int]) -> Program:
+    def with_own_streams(self, salts: Sequence[int], fixed: Collection[int]) -> Program:
         """Stored streams get the inputs at `salts` folded in. Those at `fixed` are no streams."""
         if not streams.are_drawn(self.jaxpr):
             return self
@@ -60,7 +61,7 @@ class Program:
         ]
         with jaxprs.under_mesh(self.layout.inner_mesh):
             function = functools.partial(run, self.jaxpr)
-            jaxpr = jax.make_jaxpr(function, axis_env=list(self.axes.items()))(shapes)
+            jaxpr = jax.make_jaxpr(function, axis_env=list(self.call.axes.items()))(shapes)
         return dataclasses.replace(self, jaxpr=jaxpr)
 
     def __call__(self, args: PyTree, *, is_batched: bool) -> PyTree:

@@ -19,7 +19,7 @@ from fnpar._errors import UsageError
 from fnpar.collectives import DATA_AXIS, REPLICA_AXES, STEP_AXES
 from fnpar.step.programs import jaxprs
 from fnpar.step.programs.jaxprs import Equation, Handler, Run, Values
-from fnpar.step.programs.operations import in_float32, in_turns
+from fnpar.step.programs.operations import in_float32, in_turns, on_whole
 
 DEVICE_AXIS, LOCAL_AXIS = STEP_AXES
 _NAMES = DATA_AXIS, *REPLICA_AXES
@@ -78,7 +78,10 @@ class Replicas:
                 f"{self.per_device} replicas on a device. Use one call for the replicas and one "
                 'for the other axes, or give each replica a device along "data".'
             )
-        return self._from_all(equation, collectives.all_gather(values, _BOUND), groups)
+        return on_whole(
+            lambda *x: self._from_all(equation, collectives.all_gather(list(x), _BOUND), groups),
+            values,
+        )
 
     def _from_all(self, equation: Equation, rows: Values, groups: Any) -> Values:
         """This replica's result, from the operands of all."""

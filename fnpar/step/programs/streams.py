@@ -34,18 +34,18 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], salts: Sequence[Any], fixed: Collecti
     stored = {*program.constvars, *program.invars} - {program.invars[i] for i in fixed}
     uses = _trace_back(program, [])[1]
 
-    def salted(key: jax.Array) -> jax.Array:
-        with jax.named_scope(_SCOPE):
-            for salt in salts:
-                key = jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), salt).reshape(key.shape)
-        return key
-
     def apply(equation: Equation, read: Callable[[Any], Any]) -> Values:
-        values = list(map(read, equation.invars))
-        for i in uses.get(equation, ()):
-            if equation.invars[i] in stored:
-                values[i] = salted(values[i])
-        return jaxprs.bind(equation, values)
+        given = list(map(read, equation.invars))
+        drawn = {i for i in uses[equation] if equation.invars[i] in stored}
+        results = jaxprs.bind(
+            equation, [_salted(x, salts) if i in drawn else x for i, x in enumerate(given)]
+        )
+        for i, var in enumerate(equation.outvars):
+            # A key that a scanned model hands back is the stored one again.
+            if drawn and (source := _handed_on(equation, i)) in drawn:
+                results[i] = given[source]
+                stored.add(var)
+        return results
 
     return jaxprs.evaluate(jaxpr, args, apply)
 
@@ -65,6 +65,42 @@ def with_own_streams(function: Callable[..., Any], *shapes: Any) -> Callable[...
     return salted
 
 
+def is_stream(node: Any) -> bool:
+    return "flax.nnx" in sys.modules and isinstance(node, sys.modules["flax.nnx"].RngKey)
+
+
+def _salted(key: jax.Array, salts: Sequence[Any]) -> jax.Array:
+    """`key` may be an array of keys, or of their bits."""
+    with jax.named_scope(_SCOPE):
+        if key.dtype == jnp.uint32:
+            return key ^ jax.random.bits(
+                _salted(jax.random.key(0), salts), key.shape[-1:], key.dtype
+            )
+        for salt in salts:
+            key = jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), salt).reshape(key.shape)
+    return key
+
+
+def _handed_on(equation: Equation, result: int) -> int | None:
+    """Which operand of a call or a loop that result is, if it is simply one of them."""
+    found = set()
+    for body in jaxprs.bodies(equation):
+        if len(body.outvars) != len(equation.outvars):
+            continue
+        var = body.outvars[result]
+        for inner in reversed(body.eqns):
+            if (
+                var in inner.outvars
+                and (i := _handed_on(inner, inner.outvars.index(var))) is not None
+            ):
+                var = inner.invars[i]
+        skipped = len(equation.invars) - len(body.invars)
+        found.add(skipped + body.invars.index(var) if var in body.invars else None)
+    source = found.pop() if len(found) == 1 else None
+    shape = equation.outvars[result].aval.shape
+    return source if source is not None and equation.invars[source].aval.shape == shape else None
+
+
 def _is_draw(equation: Equation) -> bool:
     traceback = equation.source_info.traceback
     if equation.primitive.name != "random_fold_in" or traceback is None:
@@ -73,7 +109,9 @@ def _is_draw(equation: Equation) -> bool:
 
 
 def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(getattr(x, "dtype", bool), jax.dtypes.prng_key)
+    """Or a key's bits."""
+    dtype = getattr(x, "dtype", bool)
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == jnp.uint32 and x.ndim > 0)
 
 
 def _lift_keys(equation: Equation) -> Handler | None:
@@ -98,10 +136,14 @@ def _operands(equation: Equation, wanted: set[int]) -> set[int]:
         return {0}
     if name == "optimization_barrier":
         return wanted
-    if name in ("random_fold_in", "random_split"):  # A key that the user derives is theirs.
+    if name in (
+        "random_fold_in",
+        "random_split",
+        "random_seed",
+    ):  # A key that the user derives is theirs.
         return {0} if wanted and _SCOPE in str(equation.source_info.name_stack) else set()
     if not (bodies := jaxprs.bodies(equation)):
-        return set(range(count)) if wanted else set()
+        return set(range(count)) if wanted and name != "random_bits" else set()
     if name == "while":
         bodies = [jaxprs.opened(equation.params["body_jaxpr"])]
     if name == "scan":  # A key that is carried comes out of one turn and into the next.

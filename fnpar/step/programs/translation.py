@@ -6,24 +6,18 @@ Types with Explicit axes become constraints on automatic ones, and "data" leaves
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fnpar._errors import UsageError
-from fnpar.collectives import DATA_AXIS, axes_of
+from fnpar.collectives import DATA_AXIS, REPLICA_AXES
 from fnpar.step.programs import jaxprs
+from fnpar.step.programs.inner_maps import InnerMaps, needs_no_mesh, takes_data
 from fnpar.step.programs.jaxprs import Equation, Handler, Run, Values
-from fnpar.step.programs.operations import in_turns, vmap_refuses
 from fnpar.step.sharding import restricted
-
-_PART_AXIS = "fnpar_part"
 
 # Every `shard_map` becomes an unchecked one, in which values have no types to cast between.
 _CASTS = ("pvary", "fnpar_as_invariant")
@@ -40,122 +34,76 @@ def is_foreign(equation: Equation) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Translation:
-    """A rule for `jaxprs.rewriter`.
+    """A rule for `jaxprs.rewriter`."""
 
-    An inner `shard_map` that splits over "data" cuts one replica's arrays into `parts`, and there
-    the name means those. So it computes what it would under plain `jit` from the same arrays.
-    """
-
-    parts: int | None = None
-    is_mapped: bool = False
-    """Whether the parts differ, and a `vmap` runs over them."""
+    maps: InnerMaps
+    devices: int | None = None
+    """Inside a `shard_map` that has taken "data": the size that it was traced with."""
 
     def __call__(self, equation: Equation) -> Handler:
         if equation.primitive.name == "shard_map":
             return self._shard_map
         if jaxprs.bodies(equation):
             return _inlined if equation.primitive.name == "jit" else jaxprs.descend
-        return in_turns(self._plain) if self.is_mapped and vmap_refuses(equation) else self._plain
+        return self._plain
 
     def _plain(self, equation: Equation, values: Values, _: Run) -> Values:
         name, old = equation.primitive.name, equation.params
-        if name in _CASTS:
-            return values
+        if name == "optimization_barrier":
+            return lax.optimization_barrier(values)
         if name == "sharding_constraint":
             return [_constrained(values[0], old["sharding"].spec)]
-        if name != "reshard":
-            params = jaxprs.meshless(old)
-            if name in _UNCHECKED:
-                params = {"axis_index_groups": None, **params}
-            primitive = _UNCHECKED.get(name, equation.primitive)
-            values = self._bind(equation.replace(primitive=primitive, params=params), values)
+        pairs = zip(values, equation.invars, strict=True)
+        if any(getattr(x, "shape", ()) != getattr(var.aval, "shape", ()) for x, var in pairs):
+            raise needs_no_mesh(equation)
+        if name not in (*_CASTS, "reshard"):
+            values = self._bind(equation, values)
+        if equation in self.maps.means:
+            values = [lax.pmean(x, REPLICA_AXES) * self.devices for x in values]
+        if equation in self.maps.shares:
+            values = [x * self.maps.shares[equation] for x in values]
         if not any(isinstance(x, NamedSharding) and x.mesh.explicit_axes for x in old.values()):
             return values
-        pairs = zip(values, equation.outvars, strict=True)
-        return [_constrained(x, _typed_spec(var.aval.sharding)) for x, var in pairs]
+        results = zip(values, equation.outvars, strict=True)
+        return [_constrained(x, _typed_spec(var.aval.sharding)) for x, var in results]
 
     def _bind(self, equation: Equation, values: Values) -> Values:
-        names = jaxprs.axis_names(equation)
-        if self.parts is None or DATA_AXIS not in names:
-            return jaxprs.bind(equation, values)
-        part = () if self.parts == 1 and len(names) > 1 else (_PART_AXIS,)
-        equation = jaxprs.over(equation, lambda name: part if name == DATA_AXIS else (name,))
-        if self.is_mapped or not part:
-            return jaxprs.bind(equation, values)
-        alike = jax.vmap(
-            lambda: jaxprs.bind(equation, values), axis_name=_PART_AXIS, axis_size=self.parts
+        name, params = equation.primitive.name, jaxprs.meshless(equation.params)
+        if name in _UNCHECKED:
+            params = {"axis_index_groups": None, **params}
+        equation = equation.replace(
+            primitive=_UNCHECKED.get(name, equation.primitive), params=params
         )
-        return [x[0] for x in alike()]
+        if self.devices and DATA_AXIS in jaxprs.axis_names(equation):
+            other = REPLICA_AXES if name == "axis_index" else ()
+            equation = jaxprs.over(equation, lambda axis: other if axis == DATA_AXIS else (axis,))
+        return jaxprs.bind(equation, values)
 
     def _shard_map(self, equation: Equation, values: Values, _: Run) -> Values:
-        params, sizes = equation.params, equation.params["mesh"].shape
-        inputs, outputs, manual = (
-            params["in_specs"],
-            params["out_specs"],
-            params["newly_manual_axes"],
-        )
+        params, inner, body = equation.params, self, equation.params["jaxpr"]
+        inputs, outputs = params["in_specs"], params["out_specs"]
         if any(spec.reduced or spec.unreduced for spec in (*inputs, *outputs)):
             raise UsageError(
                 f"A shard_map in a step cannot have reduced or unreduced specs, but has {inputs} "
                 f"and {outputs}. Use plain ones, and return jax.lax.psum(x, axis) for a sum."
             )
-        inner = self
-        if DATA_AXIS in manual:
-            splits = any(DATA_AXIS in axes_of(spec) for spec in (*inputs, *outputs))
-            inner = Translation(sizes[DATA_AXIS], splits and sizes[DATA_AXIS] > 1)
-        names = set(manual) & set(jax.sharding.get_abstract_mesh().auto_axes)
+        if takes_data(equation):
+            inner = Translation(self.maps, params["mesh"].shape[DATA_AXIS])
+            body, values = self.maps.call(equation, values)
 
-        def body(*args: Any) -> Values:
-            return jaxprs.rewriter(inner)(params["jaxpr"], args)
+        def function(*args: Any) -> Values:
+            return jaxprs.rewriter(inner)(body, args)
 
-        function: Callable[..., Values] = body
-        if names:
-            function = jax.shard_map(
-                body,
-                in_specs=tuple(restricted(spec, names) for spec in inputs),
-                out_specs=[restricted(spec, names) for spec in outputs],
-                axis_names=names,
-                check_vma=False,
-            )
-        if inner is self or not inner.is_mapped:
+        names = set(params["newly_manual_axes"]) & set(jax.sharding.get_abstract_mesh().auto_axes)
+        if not names:
             return function(*values)
-        cut = [_Cut.of(spec, sizes) for spec in inputs]
-        results = jax.vmap(
+        return jax.shard_map(
             function,
-            tuple(0 if how else None for how in cut),
-            axis_name=_PART_AXIS,
-            axis_size=inner.parts,
-        )(*(how.split(x) if how else x for how, x in zip(cut, values, strict=True)))
-        joins = map(functools.partial(_Cut.of, sizes=sizes), outputs)
-        return [how.join(x) if how else x[0] for how, x in zip(joins, results, strict=True)]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Cut:
-    """How a spec deals one dimension out over "data"."""
-
-    dimension: int
-    before: int
-    """The devices along the axes that it lists before that one."""
-    parts: int
-
-    @classmethod
-    def of(cls, spec: PartitionSpec, sizes: Any) -> _Cut | None:
-        for dimension, entry in enumerate(spec):
-            if DATA_AXIS in (names := axes_of(PartitionSpec(entry))):
-                before = math.prod(sizes[name] for name in names[: names.index(DATA_AXIS)])
-                return cls(dimension, before, sizes[DATA_AXIS])
-        return None
-
-    def split(self, x: jax.Array) -> jax.Array:
-        at, shape = self.dimension, jnp.shape(x)
-        blocks = jnp.reshape(x, (*shape[:at], self.before, self.parts, -1, *shape[at + 1 :]))
-        return lax.collapse(jnp.moveaxis(blocks, at + 1, 0), at + 1, at + 3)
-
-    def join(self, x: jax.Array) -> jax.Array:
-        at = self.dimension
-        blocks = x.reshape(*x.shape[: at + 1], self.before, -1, *x.shape[at + 2 :])
-        return lax.collapse(jnp.moveaxis(blocks, 0, at + 1), at, at + 3)
+            in_specs=tuple(restricted(spec, names) for spec in inputs),
+            out_specs=[restricted(spec, names) for spec in outputs],
+            axis_names=names,
+            check_vma=False,
+        )(*values)
 
 
 def _inlined(equation: Equation, values: Values, run: Run) -> Values:

@@ -41,7 +41,8 @@ class TrainState(Fields):
         insight: None, or the running figures that `insight=True` asks for.
         strategy: The strategy that the state was created with.
         precision: The precision that it was created with, or None.
-        mesh: The mesh. If it has axes beside "data", this is its form with Auto axes.
+        mesh: The mesh. If it has axes beside "data", this is its form with Auto axes, unless
+            the state was created under `jax.set_mesh(mesh)`.
         replicas: The number of replicas.
     """
 

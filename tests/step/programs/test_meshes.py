@@ -54,6 +54,12 @@ def out_of_range(w, x, mesh):
     return (wide[:, :2] * picked).mean()
 
 
+def own_row(w, x, mesh):
+    """Under `vmap` this slice becomes a gather. The composite hides another."""
+    look_up = lax.composite(lambda w, i: w[i], name="test.look_up")
+    return jnp.tanh(x @ w * w[ids(x)[0, 0]] * look_up(lax.stop_gradient(w), ids(x)[:, 0])).mean()
+
+
 def within_an_axis(w, x, mesh):
     """One axis of four devices splits two dimensions."""
     hidden = lax.with_sharding_constraint(x @ w, P(None, "t")).reshape(-1, 2, 4)
@@ -102,6 +108,32 @@ def inner_over_the_other_axis(w, x, mesh):
 
 def inner_without_mesh(w, x, mesh):
     return inner(w, x, None)
+
+
+def balance(w, x, mesh):
+    """Not linear in a device's rows, so they must be those that plain `jit` gives it."""
+
+    def loss(w, x):
+        shares = jax.nn.softmax(x @ w)
+        chosen = jax.nn.one_hot(shares.argmax(-1), 8).mean(0)
+        return lax.pmean(shares.mean(0) @ chosen, "data")
+
+    return jax.shard_map(loss, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())(w, x)
+
+
+def unchecked_norm(w, x, mesh):
+    """A mean over all replicas that goes on into the rows, beside one that is returned."""
+
+    def layer(w, x):
+        hidden = np.tri(len(x), dtype=np.float32) @ jnp.tanh(x @ w) / np.float32([len(x)])
+        return hidden - lax.pmean(hidden.mean(0), "data"), lax.pmean(hidden.std(), "data")
+
+    def block(x, _):
+        options = {"in_specs": (P(), P("data")), "out_specs": (P("data"), P()), "check_vma": False}
+        return jax.shard_map(layer, mesh=mesh, **options)(w, x)
+
+    rows, spreads = lax.scan(block, x, length=2)
+    return (rows * x).mean() + spreads.sum()
 
 
 def ragged(w, x, mesh):
@@ -222,6 +254,7 @@ def step_of(loss, mesh):
         *((*case, *WAYS[i % 2]) for i, case in enumerate(CASES)),
         *slow(*((*case, *WAYS[1 - i % 2]) for i, case in enumerate(CASES))),
         *slow(*((*case, *way) for case in CASES for way in WAYS[2:])),
+        *slow((own_row, AUTO, CUBE, P("t", "f"), "adasum", 2)),
         *slow(*((*case, *way) for case in MORE for way in WAYS[:2])),
     ],
     ids=name,
@@ -242,6 +275,75 @@ def test_a_loss_has_the_gradient_that_it_has_under_jit(loss, kind, sizes, spec, 
     expected = reference.adasum(np.array(grads, np.float64).reshape(len(parts), -1))
     np.testing.assert_allclose(value, np.mean(np.array(values)), rtol=1e-5, atol=1e-7)
     np.testing.assert_allclose((W - np.asarray(state.params)).ravel(), expected, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("loss", "names_mesh", "devices"),
+    [
+        (balance, True, 4),
+        (unchecked_norm, True, 2),
+        (balance, False, 2),
+        *slow((unchecked_norm, False, 4), (unchecked_norm, True, 4), (balance, True, 2)),
+    ],
+    ids=lambda x: getattr(x, "__name__", None),
+)
+def test_an_inner_shard_map_gets_the_rows_that_it_gets_under_jit(loss, names_mesh, devices):
+    mesh, strategy = make_mesh(data=devices), fnpar.strategies.mean(optax.sgd(1.0))
+    state = fnpar.TrainState.create(W, strategy, mesh=mesh, replicas=4)
+    state, value = step_of(loss, mesh if names_mesh else None)(state, X)
+    plain = functools.partial(loss, mesh=make_mesh(data=4))
+    expected, grads = jax.jit(jax.value_and_grad(plain))(W, X)
+    assert value == pytest.approx(float(expected), rel=1e-5)
+    np.testing.assert_allclose(W - np.asarray(state.params), grads, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs", "message"),
+    [
+        (lambda x: lax.psum(x, "data"), P(), "write fnpar.REPLICA_AXES in its place"),
+        (lambda x: x * lax.all_gather(x, "data").sum(0), P("data"), "jax.lax.all_gather at"),
+        (lambda x: x.mean()[None], P("data"), "without mesh="),
+    ],
+)
+def test_an_inner_shard_map_that_would_differ_from_jit_is_refused(body, outputs, message):
+    def loss(w, x, mesh):
+        return jax.shard_map(body, mesh=mesh, in_specs=P("data"), out_specs=outputs)(x @ w).mean()
+
+    mesh = make_mesh(data=2)
+    state = fnpar.TrainState.abstract(W, fnpar.strategies.mean(optax.sgd(1.0)), mesh=mesh)
+    with pytest.raises(fnpar.UsageError, match=message):
+        step_of(loss, mesh).trace(state, X)
+
+
+def test_a_whole_program_runs_under_set_mesh_with_explicit_axes(tmp_path):
+    def run(mesh, loss, **options):
+        def measure(state, x):
+            return {"loss": jnp.zeros_like(x[:, 0]) + loss(state.params, x, mesh)}
+
+        @fnpar.parallelize
+        def step(state, x):
+            value, grads = jax.value_and_grad(loss)(state.params, x, mesh)
+            return state.apply_gradients(grads), {"loss": value}
+
+        strategy = fnpar.strategies.local_sgd(optax.adam(0.01), period=2)
+        state = fnpar.TrainState.create(W, strategy, mesh=mesh, replicas=4, **options)
+        state, metrics = jax.jit(functools.partial(lax.scan, step))(state, np.stack([X, X]))
+        folder = tmp_path / str(mesh.size)
+        for steps in (3, 5):
+            state = fnpar.fit(
+                step, state, X, steps=steps, batch_size_per_replica=4, directory=folder
+            )
+        state = state.resized(2).replace(params=state.params * 2)
+        found = fnpar.evaluate(measure, state, X, batch_size_per_replica=16)["loss"]
+        return (
+            found,
+            float((metrics["loss"] * 2).sum() + state.step % 10),
+            float(state.params.std()),
+        )
+
+    expected = run(make_mesh(data=1), lambda w, x, _: jnp.square(jnp.tanh(x @ w) @ w.T).mean())
+    with jax.set_mesh(mesh := make_mesh(EXPLICIT, **SQUARE)):
+        assert run(mesh, out_sharding, param_specs=COLUMNS) == pytest.approx(expected, rel=1e-4)
 
 
 def test_explicit_axes_reach_microbatches_local_steps_and_evaluation():
@@ -288,6 +390,11 @@ def test_a_mistake_that_is_not_about_the_mesh_is_raised_as_it_is_and_at_once():
     state = fnpar.TrainState.abstract(
         W, fnpar.strategies.mean(optax.sgd(1.0)), mesh=make_mesh(data=2)
     )
+    ref = jax.new_ref(jnp.ones(8))
+    with pytest.raises(fnpar.UsageError, match=r"close over a jax\.Ref"):
+        step_of(lambda w, *_: (w * ref[...]).sum(), None).lower(state, X)
+    with pytest.raises(KeyError, match="shard_id"):
+        step_of(lambda *_: {}["shard_id"], None).lower(state, X)
     with pytest.raises(TypeError, match="contracting dimensions"):
         step_of(lambda w, x, _: calls.append(1) or (x[:, :3] @ w).sum(), None).lower(state, X)
     assert len(calls) == 1

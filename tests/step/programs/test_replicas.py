@@ -107,3 +107,11 @@ def test_an_inner_shard_map_can_reach_the_replicas():
     state = fnpar.TrainState.create(1.0, MEAN, mesh=make_mesh(data=2, t=2), replicas=4)
     totals, indices = step(state, X)[1]
     assert (totals.tolist(), indices.tolist()) == ([X.sum()] * 4, [0, 1, 2, 3])
+
+
+def test_evaluation_sees_the_replicas_too():
+    def measure(_, x):
+        return {"size": jnp.full(len(x), lax.axis_size("data"))}
+
+    state = fnpar.TrainState.create(1.0, MEAN, mesh=make_mesh(data=2), replicas=4)
+    assert fnpar.evaluate(measure, state, X)["size"] == 4

@@ -108,3 +108,33 @@ def test_a_model_that_is_reseeded_draws_from_the_key_that_it_was_given():
     model = nnx.merge(*split_model())
     reseed(model, state)
     np.testing.assert_allclose(masks_of("closure", prepare=reseed)[0][0], model(ONES[0]), rtol=1e-6)
+
+
+def test_streams_as_bits_beside_a_state_that_stands_still_keep_their_stored_keys():
+    graph, params, rest = split_model(scanned)
+    bits = jax.tree.map(lambda x: x if x.dtype == jnp.uint32 else jax.random.key_data(x), rest)
+
+    def outputs(params, rest, x):
+        model = nnx.merge(graph, params, rest, copy=True)
+        return scanned(model, x), nnx.split(model, nnx.Param, ...)[2]
+
+    @fnpar.parallelize
+    def step(states, x, key):
+        teacher, student = states
+        wrapped = jax.tree.map(lambda x: jax.random.wrap_key_data(x) if x.ndim > 1 else x, bits)
+        from_bits, _ = outputs(student.params, wrapped, x[0])
+        _, written_back = outputs(student.params, student.extras, x[0])
+        student = student.apply_gradients(student.params).replace(extras=written_back)
+        return (teacher, student), fnpar.PerReplica((from_bits, nnx.Rngs(key).normal(())))
+
+    options = {"mesh": make_mesh(data=2), "replicas": 4, "extras": rest}
+    strategy = fnpar.strategies.mean(optax.sgd(0.0))
+    states = tuple(fnpar.TrainState.create(params, strategy, **options) for _ in range(2))
+    seen = []
+    for _ in range(3):
+        states, (masks, shared) = step(states, ONES, FIXED)
+        seen += masks.tolist()
+        np.testing.assert_allclose(shared, nnx.Rngs(FIXED).normal(()), rtol=1e-6)
+    assert len(np.unique(seen, axis=0)) == 12
+    keys = [nnx.filter_state(x, nnx.RngKey) for x in (states[1].extras, rest)]
+    assert all((a == b).all() for a, b in zip(*map(jax.tree.leaves, keys), strict=True))

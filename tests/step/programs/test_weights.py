@@ -25,10 +25,14 @@ def masked_mean(x, mask):
     return (x * mask[:, None]).sum(0) / jnp.maximum(mask.sum(), 1)
 
 
-def linen_norm(h, mask, axis):
-    norm = linen.BatchNorm(False, axis_name=axis, use_bias=False, use_scale=False)
+def linen_norm(h, mask, axis, **options):
+    norm = linen.BatchNorm(False, axis_name=axis, use_bias=False, use_scale=False, **options)
     stats = {"batch_stats": {"mean": jnp.zeros(4), "var": jnp.ones(4)}}
     return norm.apply(stats, h, mask=jnp.broadcast_to(mask[:, None], h.shape), mutable=True)[0]
+
+
+def grouped_norm(h, mask, axis):
+    return linen_norm(h, mask, axis, axis_index_groups=[[0, 1, 2, 3]] if axis else None)
 
 
 def nnx_norm(h, mask, axis):
@@ -102,6 +106,24 @@ def with_gradients(loss, state, batch, microbatches=1):
     return result.grads, result.weight
 
 
+def gated(loss, state, batch):
+    """By numbers that all replicas share."""
+    grads, count = plainly(loss, state, batch)
+    return grads * (state.step < 100) / 2 + grads * jnp.full(4, 0.5 + state.step), count
+
+
+def with_another_weight(loss, state, batch):
+    """The statistics count rows, and the weight something else."""
+    count = jnp.square(batch[2].sum())
+    return jax.grad(lambda w: loss(w, batch) / count)(state.params), count
+
+
+def stacked(loss, state, batch):
+    parts = jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), batch)
+    grads, counts = lax.map(lambda part: plainly(loss, state, part), parts)
+    return jnp.tensordot(counts / counts.sum(), jnp.nan_to_num(grads), 1), counts.sum()
+
+
 def in_microbatches(loss, state, batch):
     return with_gradients(loss, state, batch, 2)
 
@@ -131,7 +153,7 @@ def new_state(devices=2, create=fnpar.TrainState.create):
 
 
 LAYERS = linen_norm, nnx_norm, own_norm, mean_of_means, sums, means_of_sums, contrastive, scanned
-LOOPS = in_microbatches, in_a_loop_of_ones_own
+LOOPS = in_microbatches, in_a_loop_of_ones_own, stacked
 
 
 @pytest.mark.parametrize(
@@ -139,11 +161,12 @@ LOOPS = in_microbatches, in_a_loop_of_ones_own
     [
         (linen_norm, plainly, 2),
         (scanned, in_microbatches, 4),
+        (own_norm, stacked, 2),
         (contrastive, divided_afterwards, 2),
         (means_of_sums, in_a_loop_of_ones_own, 1),
-        *slow(*((layer, plainly, 4) for layer in (*LAYERS, other_mask))),
+        *slow(*((layer, plainly, 4) for layer in (*LAYERS, other_mask, grouped_norm))),
         *slow(*((layer, in_microbatches, 2) for layer in LAYERS)),
-        *slow(*((linen_norm, x, 2) for x in (divided_afterwards, with_gradients, *LOOPS[1:]))),
+        *slow(*((linen_norm, x, 2) for x in (divided_afterwards, with_gradients, LOOPS[1], gated))),
         *slow((sums, counted_in_the_loss, 2), (linen_norm, counted_in_the_loss, 2)),
     ],
     ids=name,
@@ -158,9 +181,38 @@ def test_the_gradient_is_that_of_the_whole_batch(layer, method, devices):
     np.testing.assert_allclose(W - np.asarray(state.params), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("layer", [own_norm, *slow(linen_norm)], ids=name)
+def test_the_weight_need_not_be_the_count_behind_the_statistics(layer):
+    total = np.square(MASK.reshape(4, 8).sum(1)).sum()
+    expected = jax.jit(jax.grad(functools.partial(total_loss, layer, None)))(W, BATCH) / total
+    state, _ = step_of(layer, with_another_weight)(new_state(), BATCH)
+    np.testing.assert_allclose(W - np.asarray(state.params), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_teacher_outside_the_derivative_has_the_whole_batchs_statistics():
+    def gradient(w, batch, axis):
+        x, _, mask = batch
+        targets = linen_norm(x @ w.T, mask, axis)
+        return jax.grad(lambda w: total_loss(sums, axis, w, (x, targets, mask)) / mask.sum())(w)
+
+    step = fnpar.parallelize(
+        lambda s, batch: (
+            s.apply_gradients(gradient(s.params, batch, "data"), weight=batch[2].sum()),
+            {},
+        )
+    )
+    expected = jax.jit(gradient, static_argnums=2)(W, BATCH, None)
+    np.testing.assert_allclose(W - step(new_state(), BATCH)[0].params, expected, 1e-4, 1e-5)
+
+
 def test_a_mean_of_what_is_no_mean_stays_as_it_is_written():
     def shares(h, mask, axis):
-        return h * lax.pmean(jax.nn.softmax(h[0]) / (1.0 + mask.sum()), axis)
+        relative = jnp.square(h).sum(0) / jnp.square(lax.stop_gradient(h)).sum()
+        return (
+            h
+            * lax.pmean(jax.nn.softmax(h[0]) / (1.0 + mask.sum()), axis)
+            * lax.pmean(relative, axis)
+        )
 
     def whole(w):
         each = functools.partial(total_loss, shares, "i", w)
@@ -216,6 +268,7 @@ def with_the_wrong_total(loss, state, batch):
     [
         (own_derivative, plainly, "is in a custom_vjp"),
         (sums, scaled_in_a_branch, "scaled in different ways"),
+        (sums, stacked, "before the weight can be known|scaled in different"),
         (sums, with_a_running_mean, "scaled in different ways"),
         (sums, with_the_wrong_total, "before the weight can be known"),
     ],
@@ -223,5 +276,5 @@ def with_the_wrong_total(loss, state, batch):
 )
 def test_a_weight_that_cannot_be_known_is_refused(layer, method, problem):
     state = new_state(create=fnpar.TrainState.abstract)
-    with pytest.raises(fnpar.UsageError, match=rf"test_weights\.py.*{problem}"):
+    with pytest.raises(fnpar.UsageError, match=rf"test_weights\.py.*({problem})"):
         step_of(layer, method).trace(state, BATCH)
