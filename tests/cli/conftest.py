@@ -12,7 +12,7 @@ def cli(tmp_path, monkeypatch, capsys):
     """Runs the command in this process, in an empty folder; gives its code, output and errors."""
     devices = jax.devices()
 
-    def init(cpu_devices):
+    def init(cpu_devices, deterministic):
         monkeypatch.setattr(jax, "devices", lambda: devices[:cpu_devices])
         monkeypatch.setattr(jax, "device_count", lambda: cpu_devices)
 

@@ -34,7 +34,7 @@ def test_help_and_config_mistakes_need_no_jax(tmp_path):
 def test_init_comes_before_jax_is_imported(command):
     program = (
         "import sys, fnpar; from fnpar.cli.main import main\n"
-        "fnpar.init = lambda cpu_devices: sys.exit(f'JAX is loaded: {\"jax\" in sys.modules}')\n"
+        "fnpar.init = lambda **options: sys.exit(f'JAX is loaded: {\"jax\" in sys.modules}')\n"
         f"main(['{command}', 'digits'])"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

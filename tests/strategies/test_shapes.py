@@ -102,7 +102,7 @@ def test_without_any_examples_nothing_happens(strategy):
     start = create(strategy(optax.adamw(0.1)))
     state, metrics = train_step(start, batch_at(0) | {"weight": np.zeros(4, np.float32)})
     assert_same_bits((state.params, state.strategy_state), (start.params, start.strategy_state))
-    assert (state.step, state.health.skipped, metrics["loss"]) == (1, 0, 0)
+    assert (state.step, state.health.skipped, np.isnan(metrics["loss"])) == (1, 0, True)
 
 
 @pytest.mark.parametrize("strategy", [strategies.mean, strategies.adasum])

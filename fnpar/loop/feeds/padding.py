@@ -18,19 +18,20 @@ from fnpar.loop.feeds.batches import count_examples, global_batch, local_blocks,
 from fnpar.loop.feeds.cursor import close_if_ours
 from fnpar.loop.feeds.parts import check_parts, describe_part, read_part
 from fnpar.loop.feeds.sources import as_rows, is_stream
+from fnpar.step import Layout
 
 Masked = Generator[tuple[PyTree, np.ndarray], None, None]
 
 
-def masked_batches(data: Any, most: int, mesh: Mesh) -> Masked:
-    return (_streamed if is_stream(data) else _indexed)(data, most, mesh)
+def masked_batches(data: Any, most: int, layout: Layout) -> Masked:
+    return (_streamed if is_stream(data) else _indexed)(data, most, layout.mesh, layout.per_device)
 
 
-def _indexed(data: Any, most: int, mesh: Mesh) -> Masked:
+def _indexed(data: Any, most: int, mesh: Mesh, replicas_a_device: int) -> Masked:
     """Batches of up to `most` rows of random-access data, the last padded with its last example."""
     rows = as_rows(data)
-    examples, devices = count_examples(rows), mesh.shape["data"]
-    size = min(most, -(-examples // devices) * devices)
+    examples, replicas = count_examples(rows), mesh.shape["data"] * replicas_a_device
+    size = min(most, -(-examples // replicas) * replicas)
     starts = range(0, examples, size)
     indices = (np.minimum(np.arange(start, start + size), examples - 1) for start in starts)
     with contextlib.closing(read_batches(rows, indices, mesh)) as batches:
@@ -38,7 +39,7 @@ def _indexed(data: Any, most: int, mesh: Mesh) -> Masked:
             yield batch, np.arange(start, start + size) < examples
 
 
-def _streamed(data: Iterable[Any], most: int, mesh: Mesh) -> Masked:
+def _streamed(data: Iterable[Any], most: int, mesh: Mesh, replicas_a_device: int) -> Masked:
     """Batches of up to `most` rows from each process's own iterable, until all have ended.
 
     A process that has ended goes on with padding, since every batch takes all of them.
@@ -60,7 +61,9 @@ def _streamed(data: Iterable[Any], most: int, mesh: Mesh) -> Masked:
 
         per_device, first = 0, True
         while any(counts := together(advance, list)):
-            per_device = max(per_device, -(-max(counts) // blocks))
+            per_device = max(
+                per_device, -(-max(counts) // (blocks * replicas_a_device)) * replicas_a_device
+            )
             own = _padded(piece, per_device * blocks)
             parts = together(functools.partial(describe_part, own, mesh, first=first), list)
             check_parts(parts, first=first)

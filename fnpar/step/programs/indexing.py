@@ -19,6 +19,9 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from fnpar.step.programs import jaxprs
 from fnpar.step.programs.jaxprs import Equation, Run, Values
 
+SMALLEST_SPLIT = 1024
+"""Below so many values, splitting saves less than it costs."""
+
 Dimensions = tuple[int | None, int | None, int | None]
 """One dimension in the operand, the indices, and the gather's result or the scatter's updates."""
 
@@ -50,7 +53,8 @@ class Split:
             return jaxprs.bind(equation, values)
         shapes = [var.aval.shape for var in (*equation.invars, *equation.outvars)[:3]]
         chosen: dict[Dimensions, tuple[str, ...]] = {}
-        for name in sorted(mesh.auto_axes, key=lambda name: name != self.batch_axis):
+        axes = mesh.auto_axes if max(map(math.prod, shapes)) >= SMALLEST_SPLIT else ()
+        for name in sorted(axes, key=lambda name: name != self.batch_axis):
             for option in _options(equation, shapes, is_batch=name == self.batch_axis):
                 names = (*chosen.get(option, ()), name)
                 length = next(x[i] for x, i in zip(shapes, option, strict=True) if i is not None)

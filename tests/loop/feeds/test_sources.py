@@ -88,4 +88,4 @@ def test_what_could_be_taken_for_another_kind():
 )
 def test_unusable_sources_are_explained(data, message):
     with pytest.raises(UsageError, match=message):
-        toy.fit(data=data, steps=1)
+        toy.fit(step=fnpar.parallelize(lambda state, _: (state, {})), data=data, steps=1)

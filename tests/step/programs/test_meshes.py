@@ -15,6 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fnpar
+from fnpar.step.programs import indexing
 from tests import reference
 from tests.sweeps import slow
 
@@ -22,6 +23,11 @@ AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 RANDOM = np.random.default_rng(0)
 W = RANDOM.normal(size=(8, 8)).astype(np.float32) / 2
 X = RANDOM.normal(size=(32, 8)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def _split_small_lookups_too(monkeypatch):
+    monkeypatch.setattr(indexing, "SMALLEST_SPLIT", 0)
 
 
 def make_mesh(kind=AUTO, **sizes):
