@@ -50,6 +50,23 @@ def weighted_adasum(rows, weights, group_size=1):
     return np.asarray(level[0][0])
 
 
+def safeguarded(start, moves, weights, trust=0.04):
+    """Where a layer ends under Adasum with its safeguard. `moves` are by sync, then by replica."""
+    norm, active = np.linalg.norm, np.asarray(weights) > 0
+    layer, recent = np.asarray(start, np.float64), np.zeros(np.shape(start))
+    for rows in np.asarray(moves, np.float64):
+        step = combined = weighted_adasum(rows, weights)
+        squares = [norm(row) ** 2 for row in rows[active]]
+        single = np.sqrt(np.average(squares, weights=np.asarray(weights)[active]))
+        if norm(combined) > single and np.vdot(combined, recent) > 0:
+            cosine = np.vdot(combined, recent) / norm(combined) / norm(recent)
+            step = combined + 4 * cosine * (1 - single / norm(combined)) * (combined - recent)
+        limit = max(trust * norm(layer), single)
+        layer = layer + (step if norm(step) <= limit else step * limit / norm(step))
+        recent = (recent + combined) / 2
+    return layer
+
+
 def relative_error(ours, expected, inputs=None):
     """`max|ours - expected| / max|expected|`, or over `max|inputs|` if `expected` is all zero."""
     ours, expected = (np.asarray(x).astype(np.float64) for x in (ours, expected))

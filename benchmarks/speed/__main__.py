@@ -34,7 +34,9 @@ CASES = {
     "2-devices": Case("exchange", 2, EXCHANGE, TREES, horovod_transport="vader"),
     "2-processes": Case("exchange", 1, EXCHANGE, TREES, processes=2, horovod_transport="tcp"),
     "8-devices": Case("exchange", 8, EXCHANGE, TREES),
-    "step": Case("step", 2, ("by hand", "mean", "adasum"), ("transformer",), dtypes=("float32",)),
+    "step": Case(
+        "step", 2, ("by hand", "mean", "adasum", "plain"), ("transformer",), dtypes=("float32",)
+    ),
     "growth-stacked": Case("stacked", 1, ("fnpar",), GROWTH),
     "growth-2-devices": Case("exchange", 2, ("fnpar",), GROWTH),
     "growth-8-devices": Case("exchange", 8, ("fnpar",), GROWTH),

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 import fnpar
 from benchmarks.speed import inputs, peers, transformer
 from benchmarks.speed.protocol import serve
+from tests import reference
 
 
 def compile_timed(lower):
@@ -106,10 +107,14 @@ def whole_step(_shapes, _dtype, names):
 
     specs = {"in_specs": (P(), P("data")), "out_specs": P(), "check_vma": False}
     hand_step = jax.jit(jax.shard_map(by_hand, mesh=mesh, **specs), donate_argnums=0)
+    strategies = {
+        "mean": fnpar.strategies.mean(optimizer),
+        "adasum": fnpar.strategies.adasum(optimizer),
+        "plain": fnpar.strategies.adasum(optimizer, trust=None),
+    }
     states = {
         "by hand": jax.device_put((start, optimizer.init(start)), NamedSharding(mesh, P())),
-        "mean": fnpar.TrainState.create(start, fnpar.strategies.mean(optimizer), mesh=mesh),
-        "adasum": fnpar.TrainState.create(start, fnpar.strategies.adasum(optimizer), mesh=mesh),
+        **{name: fnpar.TrainState.create(start, x, mesh=mesh) for name, x in strategies.items()},
     }
     expected = first_updates(start, tokens, optimizer, mesh.size)
     runs, facts = {}, {}
@@ -125,13 +130,13 @@ def whole_step(_shapes, _dtype, names):
         run()
         params = states[name][0] if name == "by hand" else states[name].params
         moved = jax.tree.map(np.subtract, jax.device_get(params), start)
-        pairs = zip(jax.tree.leaves(moved), expected[name == "adasum"], strict=True)
+        pairs = zip(jax.tree.leaves(moved), expected[name], strict=True)
         facts[name]["error"] = max(float(np.abs(a - b).max() / np.abs(b).max()) for a, b in pairs)
     return runs, facts
 
 
 def first_updates(params, tokens, optimizer, replicas):
-    """What the first step must add under `mean` and under `adasum`, computed on one device."""
+    """What the first step must add under each contender, computed on one device."""
 
     @jax.jit
     def update(tokens):
@@ -139,7 +144,11 @@ def first_updates(params, tokens, optimizer, replicas):
         return jax.tree.leaves(optimizer.update(grads, optimizer.init(params))[0])
 
     each = [update(part) for part in np.split(tokens, replicas)]
-    return update(tokens), [inputs.adasum(rows) for rows in zip(*each, strict=True)]
+    by_leaf, mean = list(zip(*each, strict=True)), update(tokens)
+    pairs = zip(jax.tree.leaves(params), by_leaf, strict=True)
+    capped = [reference.safeguarded(x, [rows], np.ones(replicas)) - x for x, rows in pairs]
+    plain = list(map(inputs.adasum, by_leaf))
+    return {"by hand": mean, "mean": mean, "adasum": capped, "plain": plain}
 
 
 def main(kind, devices, input_name, dtype, names):

@@ -26,6 +26,7 @@ from fnpar.collectives._shards import (
     any_shard,
     axes_of,
     holding,
+    sum_over_layers,
     sum_over_shards,
     typed_like,
 )

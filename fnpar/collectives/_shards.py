@@ -49,8 +49,15 @@ def sum_over_shards(values: Sequence[jax.Array]) -> Leaves:
     """From a value for each leaf at hand to its sum over all parts of that leaf."""
     if not _HELD.value:
         return list(values)
-    pairs = zip(values, _HELD.value, strict=True)
-    return [lax.psum(_varying(x, own.split), own.split) if own.split else x for x, own in pairs]
+    return [_summed(x, own.split) for x, own in zip(values, _HELD.value, strict=True)]
+
+
+def sum_over_layers(values: Sequence[jax.Array], stacked: Sequence[bool]) -> Leaves:
+    """Likewise for a value for each layer. Other devices may hold other layers of a stack."""
+    if not _HELD.value:
+        return list(values)
+    pairs = zip(_HELD.value, stacked, strict=True)
+    return list(map(_summed, values, (x.within_layers if mark else x.split for x, mark in pairs)))
 
 
 def typed_like(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -132,6 +139,10 @@ def _by_split(
         for i, result in zip(alike, combined, strict=True):
             results[i] = result
     return results
+
+
+def _summed(x: jax.Array, names: Names) -> jax.Array:
+    return lax.psum(_varying(x, names), names) if names else x
 
 
 def _split_axes() -> Names:

@@ -208,12 +208,26 @@ def is_faulty(is_finite: jax.Array, weight: jax.Array | None) -> jax.Array:
     return (weight != 0) & ~(is_finite & jnp.isfinite(weight) & (weight > 0))
 
 
-def poll(faulty: jax.Array, weight: jax.Array | None, axes: Axes) -> tuple[jax.Array, jax.Array]:
-    """The first faulty replica or -1, and whether any replica has examples, in one exchange."""
+class Poll(NamedTuple):
+    culprit: jax.Array
+    """The first faulty replica, or -1."""
+    active: jax.Array
+    """Whether any replica has examples."""
+    reports: jax.Array
+    """What each replica reported, in a row each."""
+
+
+def poll(
+    faulty: jax.Array, weight: jax.Array | None, axes: Axes, report: jax.Array | None = None
+) -> Poll:
+    """One small round, which also carries any vector that each replica has to `report`."""
     active = jnp.bool_(True) if weight is None else weight > 0
-    votes = axes.all_rows(jnp.stack([any_shard(faulty), active]).astype(jnp.int32))
-    culprit = jnp.where(votes[:, 0].any(), votes[:, 0].argmax(), -1)
-    return culprit.astype(jnp.int32), votes[:, 1].any()
+    own = jnp.stack([any_shard(faulty), active]).astype(jnp.float32)
+    with jax.named_scope(collectives.WHOLE_LEAVES):  # A report may differ by shard; no vote does.
+        rows = axes.all_rows(own if report is None else jnp.concatenate([own, report]))
+        votes = typed_like(rows[:, :2], own) > 0
+        culprit = jnp.where(votes[:, 0].any(), votes[:, 0].argmax(), -1)
+    return Poll(culprit.astype(jnp.int32), votes[:, 1].any(), rows[:, 2:])
 
 
 def judge(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,8 +31,11 @@ from fnpar.strategies._probes import (
     without_arguments,
 )
 from fnpar.strategies._resizing import common_move, pooled_optimizers
+from fnpar.strategies._safeguard import Guarded, Safeguard
 from fnpar.strategies._schedules import but_for_schedules
 from fnpar.strategies._upkeep import Upkeep
+
+_log = logging.getLogger("fnpar.strategies")
 
 
 class Pending(NamedTuple):
@@ -79,11 +83,12 @@ def build(
     outer: Callable[[int], optax.GradientTransformation | None] = lambda _: None,
     *,
     reset_optimizer: bool = False,
+    safeguard: Safeguard | None = None,
     name: str = "local",
 ) -> Strategy:
     """`local` with all that the named methods need; `outer` is given the number of replicas."""
     require_rule(rule)
-    shape = _Local(base.as_optimizer(optimizer), rule, period, outer, reset_optimizer)
+    shape = _Local(base.as_optimizer(optimizer), rule, period, outer, reset_optimizer, safeguard)
     name = f"{name}({rule.name}, period={'adaptive' if period.adaptive else period.length})"
     strategy = Strategy(
         name=name,
@@ -106,6 +111,13 @@ def build(
     )
 
 
+def unguarded(state: PyTree) -> PyTree:
+    """Any strategy's state as it would be without Adasum's safeguard, which then stays off."""
+    if isinstance(state, LocalState) and isinstance(state.rule, Guarded):
+        return state._replace(rule=state.rule.rule)
+    return state
+
+
 @dataclasses.dataclass(frozen=True)
 class _Local:
     optimizer: optax.GradientTransformationExtraArgs
@@ -113,12 +125,15 @@ class _Local:
     period: Period
     outer: Callable[[int], optax.GradientTransformation | None]
     reset_optimizer: bool
+    safeguard: Safeguard | None
 
     def init(self, params: PyTree) -> LocalState:
-        outer = self.outer(1)
+        outer, rule = self.outer(1), self.rule.init(params)
+        if self.safeguard:
+            rule = self.safeguard.init(rule, params, has_period=self.period.longest > 1)
         state = LocalState(
             PerReplica(self.optimizer.init(params)),
-            self.rule.init(params),
+            rule,
             outer.init(params) if outer else (),
         )
         if self.period.longest == 1:
@@ -149,10 +164,10 @@ class _Local:
         moved, optimizer, faulty, upkeep = self._step(
             grads, state, params, weight, extra_args, axes
         )
-        culprit, active = base.poll(faulty, weight, axes)
         stepped = state._replace(optimizer=optimizer)
-        combined, updates, new, is_finite = self._sync(moved, stepped, params, weight, axes, upkeep)
-        outcome = base.judge(culprit, active, is_finite, weight)
+        combined, (updates, new, outcome) = self._sync(
+            moved, stepped, params, faulty, weight, axes, upkeep
+        )
         outcome = outcome._replace(exchange=Exchange(moved, combined))
         state = base.select(outcome.applied, new, state)
         return base.zero_unless(outcome.applied, updates), state, outcome
@@ -211,8 +226,8 @@ class _Local:
 
         is_over = self.period.is_over(clock)
         combined, (updates, state, outcome) = lax.cond(is_over, at_sync, between_syncs)
-        # Without an outer optimizer the two are equal, and the branches then make only one.
-        result = combined if self.outer(axes.size) else updates
+        # Where the two are equal, the branches make only one.
+        result = combined if self.outer(axes.size) or self.safeguard else updates
         return updates, state, outcome._replace(exchange=Exchange(pending.displacement, result))
 
     def synchronize(self, state: LocalState, params: PyTree, *, axis_name: AxisName) -> Update:
@@ -240,9 +255,13 @@ class _Local:
         resized = resized._replace(rule=self.rule.resize(state.rule, replicas))
         if old is None:
             return resized
+        common = common_move(old.displacement, old.weight, self.rule, replicas)
+        if self.safeguard and isinstance(resized.rule, Guarded):
+            rule = self.safeguard.resize(resized.rule, old.displacement, old.weight, common)
+            resized = resized._replace(rule=rule)
         displacement = jax.tree.map(
             lambda x, like: jnp.broadcast_to(x, (replicas, *x.shape)).astype(like.dtype),
-            common_move(old.displacement, old.weight, self.rule, replicas),
+            common,
             old.displacement,
         )
         none = jnp.zeros(replicas, jnp.int32)
@@ -311,24 +330,49 @@ class _Local:
         moved: PyTree,
         state: LocalState,
         params: PyTree,
+        faulty: jax.Array,
         weight: jax.Array | None,
         axes: Axes,
         upkeep: Upkeep,
-    ) -> tuple[PyTree, PyTree, LocalState, jax.Array]:
-        """The rule's result, the updates that come of it, the state, and whether all are finite."""
+    ) -> tuple[PyTree, Update]:
+        """The rule's result, and the update that comes of it if its outcome is `applied`."""
+        guard = self._guard(state, params, axes.size)
+        poll = base.poll(faulty, weight, axes, guard.report(moved, weight) if guard else None)
         with jax.named_scope("fnpar/combine"):
             combined, rule = self.rule.combine(
-                axes.varying(moved), state.rule, axis_name=axes.name, weight=weight
+                axes.varying(moved), unguarded(state).rule, axis_name=axes.name, weight=weight
             )
-        updates, state, is_finite = combined, state._replace(rule=rule), base.all_finite(combined)
+        if isinstance(state.rule, Guarded):
+            rule = state.rule._replace(rule=rule)
+        if guard:
+            with jax.named_scope("fnpar/safeguard"):
+                updates, rule, is_finite = guard(combined, rule, params, poll.reports)
+        else:
+            updates, is_finite = combined, base.all_finite(combined)
+        state = state._replace(rule=rule)
         if outer := self.outer(axes.size):
             with jax.named_scope("fnpar/outer_optimizer"):
-                gradient = jax.tree.map(jnp.negative, combined)
+                gradient = jax.tree.map(jnp.negative, updates)
                 updates, outer_state = outer.update(gradient, state.outer, params)
                 is_finite = stays_finite(gradient, updates, state.outer, outer_state)
             state = state._replace(outer=outer_state)
         updates, optimizer = upkeep(updates, state.optimizer.value, params, moved, weight, axes)
-        return combined, updates, state._replace(optimizer=PerReplica(optimizer)), is_finite
+        outcome = base.judge(poll.culprit, poll.active, is_finite, weight)
+        return combined, (updates, state._replace(optimizer=PerReplica(optimizer)), outcome)
+
+    def _guard(self, state: LocalState, params: PyTree, replicas: int) -> Safeguard | None:
+        """The safeguard, unless the run began without it or it could change nothing."""
+        if not isinstance(state.rule, Guarded):
+            return None
+        if self.period.longest == 1 and not self._adds_up(replicas):  # Else it may be resized.
+            return None
+        if params is None:
+            _log.warning(
+                "Adasum's safeguard is off, because update was given no parameters to measure the "
+                "step against. Call update(grads, state, params), or pass trust=None."
+            )
+            return None
+        return self.safeguard
 
     def _end_period(
         self,
@@ -346,11 +390,9 @@ class _Local:
         assert stepped.pending is not None
         assert before.pending is not None
         pending = stepped.pending.value
-        culprit, active = base.poll(faulty, pending.weight, axes)
-        combined, updates, new, is_finite = self._sync(
-            pending.displacement, stepped, params, pending.weight, axes, upkeep
+        combined, (updates, new, outcome) = self._sync(
+            pending.displacement, stepped, params, faulty, pending.weight, axes, upkeep
         )
-        outcome = base.judge(culprit, active, is_finite, pending.weight)
         fresh = _nothing_pending(params)
         combined, updates = (
             base.select(outcome.applied, x, fresh.value.displacement) for x in (combined, updates)
@@ -362,7 +404,7 @@ class _Local:
         outcome = outcome._replace(
             skipped=outcome.skipped + counts[:, 0].sum(),
             streak=outcome.streak * (1 + counts[:, 1].max()),
-            culprit=jnp.where(outcome.skipped > 0, culprit, earlier),
+            culprit=jnp.where(outcome.skipped > 0, outcome.culprit, earlier),
         )
         reported = before.pending.value._replace(
             skipped=fresh.value.skipped, streak=fresh.value.streak

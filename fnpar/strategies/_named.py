@@ -19,8 +19,9 @@ from fnpar.collectives import Axes, AxisName, Mask
 from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule
 from fnpar.strategies._base import Strategy, Update, as_optimizer
-from fnpar.strategies._local import build, local
+from fnpar.strategies._local import build
 from fnpar.strategies._period import Period
+from fnpar.strategies._safeguard import Safeguard
 from fnpar.strategies._synchronous import synchronous
 
 
@@ -34,22 +35,43 @@ def adasum(
     period: int = 1,
     outer: optax.GradientTransformation | None = None,
     *,
+    trust: float | Literal[False] | None = 0.04,
     kernel: KernelChoice = "auto",
     group_size: int = 1,
     bucket_bytes: int | None = None,
     stacked: Mask = None,
 ) -> Strategy:
-    """Horovod's Adasum: each replica steps its own optimizer, and the steps are combined.
+    """Adasum: each replica steps its own optimizer, and the steps are combined.
 
-    Keep the learning rate and the weight decay that suit one replica.
+    Keep the learning rate, the warm-up and the weight decay that suit one replica.
+
+    A safeguard keeps the long steps stable, layer by layer. Let `a` be Adasum's result, `m` a
+    moving average of the earlier ones, and `s` the root mean square of the lengths of the replicas'
+    own steps, by their weights. The step leads, which makes up for the lag of a momentum:
+
+        step = a + 4 max(cos(a, m), 0) max(1 - s / |a|, 0) (a - m)        m <- (m + a) / 2
+
+    It is then shortened to at most `max(trust |parameters|, s)`. So replicas that agree still take
+    one replica's step. `m` takes as much memory as the parameters, and is split like them.
 
     `period` and `outer` are those of `local`; the other options, of `fnpar.collectives.adasum`.
     For a model that scans over its layers, mark their leaves with `stacked`.
+
+    Args:
+        trust: The share of a layer's norm that one sync may move it by. None, or in a config
+            `false`, turns the whole safeguard off, which gives Horovod's method exactly. A
+            checkpoint that was saved without the safeguard goes on without it.
     """
     rule = rules.adasum(
         kernel=kernel, group_size=group_size, bucket_bytes=bucket_bytes, stacked=stacked
     )
-    return local(optimizer, rule, period, outer)
+    safeguard = None
+    if trust is not None and trust is not False:
+        _require_positive("trust", trust)
+        safeguard = Safeguard(float(trust), stacked)
+    fixed = None if outer is None else as_optimizer(outer, "outer")
+    schedule = Period(step_count("period", period, least=1))
+    return build(optimizer, rule, schedule, lambda _: fixed, safeguard=safeguard)
 
 
 def one_bit_sgd(

@@ -28,7 +28,8 @@ def distributed_optimizer(
     """An optimizer that takes each replica's own gradients and gives all the same updates.
 
     Call `update` under the `pmap`, `shard_map` or `vmap` that binds `axis_name`, and do not average
-    the gradients first. It also takes `weight=`, the replica's count of real examples.
+    the gradients first. It also takes `weight=`, the replica's count of real examples. Give it the
+    parameters too, or Adasum runs without its safeguard.
 
     The state differs between replicas, so keep all of it: `unreplicate` would keep only replica
     0's. The leaves that differ have a leading axis of length 1 on each replica, which lets a
@@ -36,7 +37,8 @@ def distributed_optimizer(
 
     >>> import jax, jax.numpy as jnp, optax, fnpar
     >>> tx = fnpar.distributed_optimizer(fnpar.strategies.adasum(optax.sgd(1.0)), "i")
-    >>> step = lambda grads: tx.update(grads, tx.init(grads))[0]
+    >>> params = jnp.full(2, 50.0)
+    >>> step = lambda grads: tx.update(grads, tx.init(params), params)[0]
     >>> jax.vmap(step, axis_name="i")(jnp.eye(2)).tolist()
     [[-1.0, -1.0], [-1.0, -1.0]]
 

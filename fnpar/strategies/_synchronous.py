@@ -69,7 +69,7 @@ def build(optimizer: optax.GradientTransformation, rule: Rule, adjust: Adjust) -
         weight = base.check_inputs(grads, params, weight, axes)
         # The exchange does not wait for the verdict, which needs the whole backward pass.
         faulty = base.is_faulty(base.all_finite((grads, extra_args)), weight)
-        culprit, active = base.poll(faulty, weight, axes)
+        culprit, active, _ = base.poll(faulty, weight, axes)
         if weight is not None:
             grads = base.zero_unless(weight > 0, grads)
         with jax.named_scope("fnpar/combine"):

@@ -16,10 +16,11 @@ def test_plan_counts_bytes_without_writing(cli):
     sizes = sizes_in(output)
     model = 4 * (65 * 4096 + 4097 * 10)
     assert sizes["parameters"] == model
-    # The parameters once, and one momentum for each replica.
-    assert sizes["State per device"] == pytest.approx(5 * model, rel=1e-3)
-    assert sizes["Checkpoint"] == pytest.approx(1025 * model, rel=1e-3)
-    assert 1.99 * model < sizes["Sent per step and device"] < 2.3 * model
+    # The parameters, the safeguard's average, and one momentum for each replica.
+    assert sizes["State per device"] == pytest.approx(6 * model, rel=1e-3)
+    assert sizes["Checkpoint"] == pytest.approx(1026 * model, rel=1e-3)
+    lengths = 1024 * 4 * (1 + 4)  # Each replica's weight, and its move's length in each leaf.
+    assert 1.99 * model < sizes["Sent per step and device"] - lengths < 2.3 * model
     assert re.search(r"Rounds per step +[1-9]", output)
     assert os.listdir() == []
     code, _, errors = cli("plan", "digits", "--devices", 3)
@@ -32,7 +33,7 @@ def test_plan_divides_memory_over_the_mesh(cli):
     sizes = sizes_in(output)
     shard = 4 * (12 * 4096**2 + (256 + 2048) * 4096) / 32
     assert "data 8 x fsdp 8 x model 4" in output
-    assert sizes["State per device"] == pytest.approx(3 * shard, rel=0.01)
+    assert sizes["State per device"] == pytest.approx(4 * shard, rel=0.01)
     assert sizes["Gradients per device"] == pytest.approx(shard, rel=0.01)
     assert sizes["bfloat16 copy per device"] == pytest.approx(shard / 2, rel=0.01)
     assert sizes["Sent per step and device"] == pytest.approx(2 * 7 / 8 * shard, rel=0.02)
@@ -78,5 +79,5 @@ def test_plan_of_the_7b_llama_with_adapters(cli):
     frozen = 32 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096) + 2 * 256 * 4096 + 4096
     assert re.search(f"Parameters +{adapters:,}\nFrozen parameters +{frozen:,}", output)
     sizes = sizes_in(output)
-    assert sizes["State per device"] == pytest.approx(2 * frozen / 32 + 12 * adapters / 8, rel=0.01)
+    assert sizes["State per device"] == pytest.approx(2 * frozen / 32 + 16 * adapters / 8, rel=0.01)
     assert sizes["Sent per step and device"] < 4 * adapters

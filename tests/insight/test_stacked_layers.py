@@ -42,7 +42,7 @@ def assert_by_layer(state, grads, group_size=1, tolerance=1e-5):
 @pytest.mark.parametrize("kernel", ["native", *slow("xla")])
 def test_with_a_period_weights_and_groups(kernel):
     shapes = {"embed": (3, 7), "w": (3, 5, 4)}
-    strategy = strategies.adasum(SGD, 2, group_size=2, kernel=kernel, stacked=mask_of)
+    strategy = strategies.adasum(SGD, 2, group_size=2, kernel=kernel, stacked=mask_of, trust=None)
     state, steps = create(strategy, 1, shapes=shapes), [layered(seed, shapes) for seed in (0, 1)]
     for grads in steps:
         state, _ = given_step(state, (grads, WEIGHTS))
@@ -59,7 +59,9 @@ def test_on_split_leaves(kernel, group_size):
     specs = {"embed": P("fsdp"), "both": P("fsdp", "model"), "layers": P(("fsdp", "model"))}
     specs["within"] = P(None, "model")
     shapes = dict.fromkeys(specs, (4, 6, 5))
-    strategy = strategies.adasum(SGD, kernel=kernel, group_size=group_size, stacked=mask_of)
+    strategy = strategies.adasum(
+        SGD, kernel=kernel, group_size=group_size, stacked=mask_of, trust=None
+    )
     state, grads = create(strategy, shapes=shapes, mesh=mesh, param_specs=specs), layered(0, shapes)
     assert_by_layer(given_step(state, (grads, WEIGHTS))[0], grads, group_size)
 
@@ -68,7 +70,7 @@ def test_on_split_leaves(kernel, group_size):
 def test_a_large_split_stack_is_not_gathered():
     mesh = jax.make_mesh((4, 2), ("data", "model"), devices=jax.devices()[:8])
     shapes, specs = {"embed": (2, 3), "w": (6, 100, 101)}, {"embed": None, "w": P("model")}
-    strategy = strategies.adasum(SGD, stacked=mask_of)
+    strategy = strategies.adasum(SGD, stacked=mask_of, trust=None)
     state, grads = create(strategy, shapes=shapes, mesh=mesh, param_specs=specs), layered(0, shapes)
     text = given_step.lower(state, (grads, WEIGHTS)).compile().as_text()
     assert max(size for _, size, devices in hlo.collectives(text) if devices == 2) < 16_384

@@ -23,7 +23,7 @@ def _small_host(monkeypatch):
 @pytest.mark.usefixtures("_small_host")
 def test_a_state_is_counted_with_every_device_and_replica_before_it_is_made(tmp_path):
     def create(make=fnpar.TrainState.create, params=lambda key: jnp.ones(2**15)):
-        return make(params, toy.ADASUM, mesh=toy.mesh_of(2), replicas=14)
+        return make(params, toy.ADASUM, mesh=toy.mesh_of(2), replicas=12)
 
     with pytest.raises(UsageError, match=r"needs 2\.0 MiB .* this machine allows 1\.0 MiB"):
         create()

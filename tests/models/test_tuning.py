@@ -91,7 +91,9 @@ def test_frozen_weights_get_no_gradient_optimizer_state_or_exchange():
     assert (kernel.dtype, kernel.sharding.shard_shape(kernel.shape)) == ("bfloat16", (3, 256, 192))
     adapters = sum(x.size for x in jax.tree.leaves(state.params))
     assert adapters == 3 * (4 * 512 + 3 * 640)
-    assert sum(x.size for x in jax.tree.leaves(state.strategy_state)) < 2 * 2 * adapters + 1000
+    assert (
+        sum(x.size for x in jax.tree.leaves(state.strategy_state)) < (2 * 2 + 1) * adapters + 1000
+    )
     assert exchange_cost(state).bytes < 1.1 * 4 * adapters
     text = fnpar.parallelize(task.train_step).lower(state, TEXT).as_text()
     products = [x.rpartition("->")[2] for x in text.splitlines() if "dot_general" in x]

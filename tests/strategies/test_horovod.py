@@ -52,7 +52,7 @@ def test_recorded_run(world, devices, run, kernel):
         recorded = dict(file)
     hyper = json.loads(str(recorded[f"{run}/hyper"]))
     passes = hyper.get("backward_passes_per_step", 1)
-    strategy = fnpar.strategies.adasum(optimizer_for(hyper), kernel=kernel)
+    strategy = fnpar.strategies.adasum(optimizer_for(hyper), trust=None, kernel=kernel)
     state = create(strategy, devices, world, {name: recorded[f"init/{name}"] for name in NAMES})
 
     for step, expected in enumerate(recorded[f"{run}/params_by_step"]):

@@ -21,7 +21,7 @@ def step(state, batch):
 def test_a_resize_in_mid_period_keeps_the_model_state_of_those_with_examples():
     model_state = {"mean": np.float32(0), "last": np.int32(0)}
     options = {"params": np.zeros(4, np.float32), "model_state": model_state}
-    state = problem.create(strategies.adasum(SGD, 4), **options)
+    state = problem.create(strategies.adasum(SGD, 4, trust=None), **options)
     batch = np.eye(4, dtype="f4"), np.float32([0, 1, 0, 3]), np.float32([np.nan, 10, 7, 2])
     state, _ = step(state, batch)
     assert state.resized(2).synchronized().model_state == {"mean": 4, "last": 10}

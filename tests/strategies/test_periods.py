@@ -68,7 +68,7 @@ SGD = optax.sgd(rate, 0.9)
     ("strategy", "devices", "expected"),
     [
         (strategies.local_sgd(SGD, 3), 4, (mean,)),
-        (strategies.adasum(SGD, 3), 2, (reference.adasum,)),
+        (strategies.adasum(SGD, 3, trust=None), 2, (reference.adasum,)),
         (strategies.diloco(SGD, 3), 1, (mean, 0.7, 0.9)),
         (strategies.diloco(SGD, 3, rule=fnpar.rules.adasum()), 4, (reference.adasum, 0.7, 0.9)),
         (strategies.bmuf(SGD, 3), 2, (mean, 1.0, 0.75, True)),

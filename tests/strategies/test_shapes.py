@@ -179,7 +179,7 @@ def test_weight_decay_under_adasum_keeps_pace_with_one_replica():
         return float(state.params.mean())
 
     alone = (1 - 0.01 * 0.1) ** 1600
-    assert left(strategies.adasum, 16) == pytest.approx(alone, abs=0.05)
+    assert left(lambda x: strategies.adasum(x, trust=None), 16) == pytest.approx(alone, abs=0.05)
     assert left(strategies.mean, 16) == pytest.approx(alone ** (1 / 16), abs=0.05)
 
 

@@ -68,7 +68,7 @@ def test_adasum_is_that_of_whole_leaves_and_all_parts_skip(
 ):
     grads = gradients(replicas, SHAPES | {"split": (3, width)})
     grads["split"][1, 1, 0, 0] = np.nan
-    strategy = strategies.adasum(SGD, kernel=kernel)
+    strategy = strategies.adasum(SGD, trust=None, kernel=kernel)
     params, state = run(strategy, grads, checked=checked, stated=stated)
     weights = 1.0 + np.arange(replicas)
     for name, x in grads.items():

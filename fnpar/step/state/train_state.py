@@ -17,7 +17,7 @@ from fnpar.step.layout import Layout
 from fnpar.step.precision import Precision
 from fnpar.step.state import editing, updating, views
 from fnpar.step.state.fields import Fields
-from fnpar.strategies import Strategy
+from fnpar.strategies import Strategy, unguarded
 
 # Keeps the steps' keys apart from those that a function of `params` splits off the same root.
 _STEP_STREAM = 0x666E70
@@ -274,7 +274,11 @@ class TrainState(Fields):
 
     def as_stored(self, was_stored: Callable[[str], bool]) -> TrainState:
         """A template for a checkpoint, which may have an optional field or lack it."""
-        return editing.observed_every(self, 1 if was_stored("insight") else None)
+        state = editing.observed_every(self, 1 if was_stored("insight") else None)
+        if was_stored("strategy_state.rule"):
+            return state
+        # A run of Adasum that began without the safeguard goes on without it.
+        return dataclasses.replace(state, strategy_state=unguarded(state.strategy_state))
 
     def as_wanted(self, like: TrainState) -> TrainState:
         """After a restore: has the optional fields that `like` has, new if need be."""

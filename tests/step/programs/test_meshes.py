@@ -267,7 +267,8 @@ def step_of(loss, mesh):
 )
 def test_a_loss_has_the_gradient_that_it_has_under_jit(loss, kind, sizes, spec, rule, per_device):
     mesh, replicas = make_mesh(kind, **sizes), sizes["data"] * per_device
-    strategy = getattr(fnpar.strategies, rule)(optax.sgd(1.0))
+    options = {"trust": None} if rule == "adasum" else {}
+    strategy = getattr(fnpar.strategies, rule)(optax.sgd(1.0), **options)
     state = fnpar.TrainState.create(W, strategy, mesh=mesh, replicas=replicas, param_specs=spec)
     placed = on_mesh(W, mesh, state.params.sharding.spec)
     state, value = step_of(loss, mesh)(state, X)

@@ -20,7 +20,7 @@ EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "mixture_o
 def test_a_step_combines_the_gradients_of_plain_jit_layer_by_layer(rule, replicas):
     tokens = np.random.default_rng(0).integers(0, 256, (8, 7), np.int32)
     batch = {"inputs": tokens[:, :-1], "labels": tokens[:, 1:]}
-    options = {"stacked": EXAMPLE["STACKED"]} if rule == "adasum" else {}
+    options = {"stacked": EXAMPLE["STACKED"], "trust": None} if rule == "adasum" else {}
     params = jax.device_get(jax.jit(EXAMPLE["init_params"])(jax.random.key(0)))
     state = fnpar.TrainState.create(
         params,

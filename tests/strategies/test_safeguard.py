@@ -1,0 +1,218 @@
+"""Adasum's safeguard, against the same method in float64 NumPy."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.extend.core import jaxprs_in_params
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import fnpar
+from fnpar import strategies
+from tests import reference
+from tests.sweeps import slow
+
+SGD, SYNCS = optax.sgd(1.0), 4
+STACKED = {"wide": False, "zero": False, "stack": True, "scalar": False, "empty": True}
+SPECS = {"wide": P(None, "model"), "zero": P(), "stack": P("model"), "scalar": P(), "empty": P()}
+# The cap is far off for "wide" and the last layer, and below one replica's step for "zero".
+SIZES = {"wide": 1e3, "zero": 0, "stack": np.array([0, 30, 45, 1e3])[:, None], "scalar": 9}
+SHAPES = {"wide": (3, 8), "zero": (12,), "stack": (4, 16), "scalar": (), "empty": (2, 0)}
+
+
+def problem(replicas, steps):
+    """Parameters, and gradients that differ between replicas and change slowly."""
+    rng = np.random.default_rng(0)
+    params = {k: np.float32(SIZES.get(k, 1) * rng.normal(size=s)) for k, s in SHAPES.items()}
+    grads = {
+        k: np.float32(
+            rng.normal(0.3, 1, (replicas, *s)) + rng.normal(0, 0.5, (steps, replicas, *s))
+        )
+        for k, s in SHAPES.items()
+    }
+    return params, grads
+
+
+def expected_move(start, moves, weights, is_stack, trust=0.04):
+    if is_stack:
+        layers = zip(start, np.moveaxis(moves, 2, 0), strict=True)
+        return np.stack([expected_move(*layer, weights, False, trust) for layer in layers])
+    return reference.safeguarded(start, moves, weights, trust) - start
+
+
+def assert_moved_as_expected(found, params, grads, weights, period=1, trust=0.04):
+    for name, start in params.items():
+        moves = (
+            -grads[name].reshape(len(grads[name]) // period, period, *grads[name].shape[1:]).sum(1)
+        )
+        move = expected_move(start, moves, weights, STACKED[name], trust)
+        np.testing.assert_allclose(found[name], start + move, rtol=2e-6, atol=2e-4, err_msg=name)
+
+
+@fnpar.parallelize
+def step(state, batch):
+    grads, weight = jax.tree.map(lambda x: x[0], batch)
+    return state.apply_gradients(grads, weight=weight), {}
+
+
+def mesh_of(devices, ways=1):
+    grid = np.array(jax.devices()[: devices * ways])
+    return Mesh(grid.reshape(devices, ways), ("data", "model")) if ways > 1 else Mesh(grid, "data")
+
+
+@pytest.mark.parametrize(
+    ("devices", "ways", "period", "kernel", "trust"),
+    [
+        (2, 2, 2, "auto", 0.04),
+        *slow((1, 1, 1, "xla", 0.04), (3, 1, 3, "xla", 0.03), (6, 1, 1, "auto", 0.04)),
+        *slow((2, 2, 1, "xla", 0.04), (1, 2, 1, "auto", 0.05)),
+    ],
+)
+def test_a_parallel_step(devices, ways, period, kernel, trust):
+    """The replica of weight 0 is ignored, whatever it holds."""
+    weights = np.float32([3, 1, 0, 3, 2, 3])
+    params, grads = problem(6, SYNCS * period)
+    grads["stack"][:, 2] = np.nan
+    strategy = strategies.adasum(SGD, period, trust=trust, kernel=kernel, stacked=STACKED)
+    specs = {"param_specs": SPECS} if ways > 1 else {}
+    state = fnpar.TrainState.create(
+        params, strategy, mesh=mesh_of(devices, ways), replicas=6, **specs
+    )
+    for i in range(SYNCS * period):
+        state, _ = step(state, ({name: x[i] for name, x in grads.items()}, weights))
+    assert_moved_as_expected(state.params, params, grads, weights, period, trust)
+
+
+def scanned(tx, params, grads):
+    def one(carry, grads):
+        updates, state = tx.update(grads, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(one, (params, tx.init(params)), grads)[0]
+
+
+def mapped(strategy, params, grads):
+    tx = fnpar.distributed_optimizer(strategy, "i")
+    run = jax.vmap(lambda grads: scanned(tx, params, grads), 1, axis_name="i")
+    return jax.tree.map(lambda x: x[0], jax.jit(run)(grads))
+
+
+def test_a_skipped_step_leaves_no_trace():
+    params, grads = problem(5, SYNCS)
+    spoiled = {name: np.insert(x, 2, np.inf, 0) for name, x in grads.items()}
+    found, state = mapped(strategies.adasum(SGD, kernel="xla", stacked=STACKED), params, spoiled)
+    assert_moved_as_expected(found, params, grads, np.ones(5))
+    assert state.skipped == 1
+
+
+@pytest.mark.parametrize("checked", [True, *slow(False)])
+def test_a_distributed_optimizer_on_split_leaves(checked):
+    params, grads = problem(4, SYNCS)
+    strategy = strategies.adasum(SGD, stacked=STACKED)
+    tx = fnpar.distributed_optimizer(strategy, "data", param_specs=SPECS)
+
+    @jax.jit
+    @jax.shard_map(
+        mesh=mesh_of(4, 2),
+        in_specs=(SPECS, {name: P(None, "data", *spec) for name, spec in SPECS.items()}),
+        out_specs=SPECS,
+        check_vma=checked,
+    )
+    def run(params, grads):
+        return scanned(tx, params, jax.tree.map(lambda x: x[:, 0], grads))[0]
+
+    assert_moved_as_expected(run(params, grads), params, grads, np.ones(4))
+
+
+def test_the_outer_optimizer_gets_the_capped_step():
+    found, _ = mapped(strategies.adasum(SGD, outer=optax.sgd(0.5)), jnp.zeros(4), jnp.eye(4)[None])
+    np.testing.assert_allclose(found, np.full(4, -0.25))
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_replicas_that_agree_take_the_step_of_one(replicas):
+    grads = np.linspace(1, 2, 15, dtype="f").reshape(5, 1, 3).repeat(replicas, 1)
+    found, _ = mapped(strategies.adasum(optax.adam(0.1)), jnp.zeros(3), grads)
+    alone, _ = jax.jit(lambda: scanned(optax.adam(0.1), jnp.zeros(3), grads[:, 0]))()
+    np.testing.assert_allclose(found, alone, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 400.0), *slow(("bfloat16", 1.0))])
+def test_narrow_parameters_keep_their_type_and_do_not_overflow(dtype, size):
+    grads = jnp.tile(size * jnp.eye(4, dtype=dtype), (2, 1, 1))
+    found, state = mapped(strategies.adasum(SGD), jnp.zeros(4, dtype), grads)
+    assert (found.dtype, state.skipped, found.tolist()) == (dtype, 0, [-size] * 4)
+
+
+def test_a_step_whose_square_overflows_is_skipped():
+    found, state = mapped(strategies.adasum(SGD), jnp.zeros(4), 1e30 * jnp.eye(4)[None])
+    assert (found.tolist(), state.skipped) == ([0] * 4, 1)
+
+
+@pytest.mark.parametrize("replicas", [2, *slow(1, 12)])
+def test_a_resize_in_mid_period_changes_no_step(replicas):
+    params, grads = problem(6, 1)
+    strategy = strategies.adasum(SGD, 2, stacked=STACKED)
+    state = fnpar.TrainState.create(params, strategy, mesh=mesh_of(1), replicas=6)
+    state, _ = step(state, ({name: x[0] for name, x in grads.items()}, np.ones(6, "f")))
+    assert_moved_as_expected(state.resized(replicas).synchronized().params, params, grads, [1] * 6)
+
+
+@pytest.mark.parametrize("trust", [None, False])
+def test_without_trust_it_is_the_plain_method(trust):
+    def program(strategy):
+        return str(jax.make_jaxpr(lambda *args: mapped(strategy, *args))(*problem(2, 1)))
+
+    plain = strategies.local(SGD, fnpar.rules.adasum())
+    assert program(strategies.adasum(SGD, trust=trust)).count("\n") == program(plain).count("\n")
+    found, _ = mapped(strategies.adasum(SGD, trust=trust), jnp.zeros(4), jnp.eye(4)[None])
+    assert found.tolist() == [-1] * 4
+
+
+def operations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        for inner in jaxprs_in_params(equation.params):
+            yield from operations(inner)
+
+
+@pytest.mark.parametrize("period", [1, 2])
+def test_it_adds_no_round(period):
+    def rounds(trust):
+        params, grads = problem(4, 1)
+        strategy = strategies.adasum(SGD, period, trust=trust, stacked=STACKED)
+        state = fnpar.TrainState.abstract(params, strategy, mesh=mesh_of(4))
+        batch = {name: x[0] for name, x in grads.items()}, np.ones(4, "f")
+        names = operations(jax.make_jaxpr(step)(state, batch).jaxpr)
+        kinds = "all_", "psum", "pmax", "pmin", "ppermute", "reduce_scatter"
+        return collections.Counter(name for name in names if name.startswith(kinds))
+
+    assert rounds(0.04) == rounds(None) != {}
+
+
+def test_a_run_goes_on_with_the_method_that_it_began_with(tmp_path):
+    def fresh(**options):
+        strategy = strategies.adasum(SGD, **options)
+        return fnpar.TrainState.create(jnp.zeros(4), strategy, mesh=mesh_of(1), replicas=4)
+
+    with fnpar.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(fresh(trust=None))
+        state, _ = step(checkpoints.restore(fresh()), (jnp.eye(4), jnp.ones(4)))
+    assert state.params.tolist() == [-1] * 4
+
+
+def test_an_update_without_parameters_is_plain_and_says_so(caplog):
+    tx = fnpar.distributed_optimizer(strategies.adasum(SGD), "i")
+    update = jax.vmap(lambda grads: tx.update(grads, tx.init(grads))[0], axis_name="i")
+    assert update(jnp.eye(2)).tolist() == [[-1, -1]] * 2
+    assert "update(grads, state, params)" in caplog.text
+
+
+@pytest.mark.parametrize("trust", [0, -1.0, np.nan, np.inf, True, "0.04"])
+def test_other_values_of_trust_are_refused(trust):
+    with pytest.raises(fnpar.UsageError, match=r"trust=.* must be a finite number above 0"):
+        strategies.adasum(SGD, trust=trust)
