@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec
 
 from fnpar import _compat, collectives
 from fnpar._errors import UsageError
+from fnpar.collectives import axes_of
 from fnpar.step.layout import Layout
 from fnpar.step.programs import indexing, jaxprs
 from fnpar.step.programs.jaxprs import Equation, Handler, Run, Values
@@ -32,6 +34,8 @@ def handler(equation: Equation, layout: Layout) -> Handler | None:
         found = indexing.Split(layout.batch_axis)
     elif layout.per_device > 1 and indexing.would_be_at_risk(equation, mesh):
         return in_turns(jaxprs.bind)
+    elif name == "sharding_constraint" and len(mesh.auto_axes) > 2:
+        found = functools.partial(_weights_axes_first, layout)
     elif name in ("cond", "while") and _calls_the_host(equation):
         return in_turns(jaxprs.descend)  # `vmap` would make the calls of both branches.
     return in_turns(found or jaxprs.bind) if vmap_refuses(equation) else found
@@ -57,6 +61,19 @@ def in_turns(inner: Handler) -> Handler:
         return jax.custom_batching.sequential_vmap(one)(*values)
 
     return handle
+
+
+def _weights_axes_first(layout: Layout, equation: Equation, values: Values, _: Run) -> Values:
+    """On three axes, XLA gets a product's derivative wrong if its rows are split over two, and only
+    the second splits the weights too. Their order changes no value."""
+    used = {name for leaf in (*layout.params, *layout.extras) for name in axes_of(leaf.spec)}
+
+    def ordered(part: Any) -> Any:
+        return tuple(sorted(part, key=lambda x: x not in used)) if isinstance(part, tuple) else part
+
+    sharding = equation.params["sharding"]
+    sharding = sharding.update(spec=PartitionSpec(*map(ordered, sharding.spec)))
+    return jaxprs.bind(equation.replace(params=equation.params | {"sharding": sharding}), values)
 
 
 def _calls_the_host(equation: Equation) -> bool:

@@ -419,6 +419,21 @@ def test_indexing_on_three_axes_never_makes_the_table_or_the_logits_whole():
     assert max(sizes) == 8 * 12 * 1000 / 4
 
 
+def test_rows_split_over_two_of_three_axes_have_the_gradient_of_one_device():
+    def loss(w, x, mesh):
+        def layer(x, w):
+            x = jnp.tanh(x @ w)
+            return lax.with_sharding_constraint(x, P(("g", "f"), "t")) if mesh else x, None
+
+        return lax.scan(jax.checkpoint(layer), x, w)[0].mean()
+
+    mesh, layers = make_mesh(data=1, g=2, f=2, t=2), np.stack([W, W.T])
+    strategy = fnpar.strategies.mean(optax.sgd(1.0))
+    state = fnpar.TrainState.create(layers, strategy, mesh=mesh, param_specs=P(None, "f", "t"))
+    moved = layers - np.asarray(step_of(loss, mesh)(state, X[:16])[0].params)
+    np.testing.assert_allclose(moved, jax.jit(jax.grad(loss))(layers, X[:16], None), atol=2e-6)
+
+
 def test_a_sum_of_short_floats_beside_automatic_axes_does_not_abort():
     def total(w):
         return lax.psum(w[jnp.arange(8)[::-1]].astype(jnp.bfloat16), "t")
