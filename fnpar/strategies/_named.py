@@ -51,26 +51,26 @@ def adasum(
 
         step = a + 4 max(cos(a, m), 0) max(1 - s / |a|, 0) (a - m)        m <- (m + a) / 2
 
-    It is then shortened to at most `max(trust |parameters|, s)`. So replicas that agree still take
-    one replica's step. `m` takes as much memory as the parameters, and is split like them.
+    It is then shortened to at most `max(trust sqrt(period) |parameters|, s)`, before any `outer`
+    optimizer sees it. So replicas that agree still take one replica's step. `m` takes as much
+    memory as the parameters, and is split like them.
 
     `period` and `outer` are those of `local`; the other options, of `fnpar.collectives.adasum`.
     For a model that scans over its layers, mark their leaves with `stacked`.
 
     Args:
-        trust: The share of a layer's norm that one sync may move it by. None, or in a config
+        trust: The share of a layer's norm that one step may move it by. None, or in a config
             `false`, turns the whole safeguard off, which gives Horovod's method exactly. A
             checkpoint that was saved without the safeguard goes on without it.
     """
     rule = rules.adasum(
         kernel=kernel, group_size=group_size, bucket_bytes=bucket_bytes, stacked=stacked
     )
-    safeguard = None
+    schedule, safeguard = Period(step_count("period", period, least=1)), None
     if trust is not None and trust is not False:
         _require_positive("trust", trust)
-        safeguard = Safeguard(float(trust), stacked)
+        safeguard = Safeguard(float(trust) * math.sqrt(period), stacked)
     fixed = None if outer is None else as_optimizer(outer, "outer")
-    schedule = Period(step_count("period", period, least=1))
     return build(optimizer, rule, schedule, lambda _: fixed, safeguard=safeguard)
 
 

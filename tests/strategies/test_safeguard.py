@@ -49,7 +49,7 @@ def assert_moved_as_expected(found, params, grads, weights, period=1, trust=0.04
         moves = (
             -grads[name].reshape(len(grads[name]) // period, period, *grads[name].shape[1:]).sum(1)
         )
-        move = expected_move(start, moves, weights, STACKED[name], trust)
+        move = expected_move(start, moves, weights, STACKED[name], trust * period**0.5)
         np.testing.assert_allclose(found[name], start + move, rtol=2e-6, atol=2e-4, err_msg=name)
 
 
@@ -159,7 +159,8 @@ def test_a_resize_in_mid_period_changes_no_step(replicas):
     strategy = strategies.adasum(SGD, 2, stacked=STACKED)
     state = fnpar.TrainState.create(params, strategy, mesh=mesh_of(1), replicas=6)
     state, _ = step(state, ({name: x[0] for name, x in grads.items()}, np.ones(6, "f")))
-    assert_moved_as_expected(state.resized(replicas).synchronized().params, params, grads, [1] * 6)
+    found = state.resized(replicas).synchronized().params
+    assert_moved_as_expected(found, params, grads, [1] * 6, trust=0.04 * 2**0.5)
 
 
 @pytest.mark.parametrize("trust", [None, False])
