@@ -36,7 +36,7 @@ _log = logging.getLogger("fnpar.data")
 Advance = Callable[[int], None]
 Build = Callable[[Sequence[Path], BinaryIO, Advance], Any]
 
-_VERSION = 1  # Raise it when the same files and settings come to give another entry.
+_VERSION = 2  # Raise it when the same files and settings come to give another entry.
 _GROUP_BYTES = 1 << 26
 _QUICK_BYTES = 1 << 24
 _ABANDONED_SECONDS = 86_400

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -51,7 +53,16 @@ def encode_example(record: Mapping[str, Any], tokenizer: Tokenizer, length: int)
         raise UsageError(
             "there is no answer to learn from; add a message with the role 'assistant'."
         )
-    return _Conversation(messages, record.get("tools"), tokenizer).encoded(answers, length)
+    return _Conversation(messages, _tools(record.get("tools")), tokenizer).encoded(answers, length)
+
+
+def _tools(given: Any) -> list[Any] | None:
+    if isinstance(given, str):  # As data sets store them, whose columns need one type.
+        with contextlib.suppress(ValueError, RecursionError):
+            given = json.loads(given.strip() or "null")
+    if given is not None and not isinstance(given, list):
+        raise UsageError(f"'tools' is {kind_of(given)}, but must be a list.")
+    return given or None
 
 
 def _messages(given: Any, key: str) -> list[Message]:
@@ -75,7 +86,14 @@ def _messages(given: Any, key: str) -> list[Message]:
         if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             what = kind_of(content) if "content" in message else "missing"
             raise UsageError(f"the 'content' of message {number} is {what}, but must be text.")
-        messages.append({**message, "role": role, "content": content or ""})
+        if message.get("weight") not in (None, 0, 1):
+            raise UsageError(
+                f"the 'weight' of message {number} is {str(message['weight'])[:60]!r}, but must be "
+                "the number 0 or 1."
+            )
+        # Tables fill the keys that only other messages have, and templates ask which are there.
+        present = {key: x for key, x in message.items() if x not in (None, [])}
+        messages.append({**present, "role": role, "content": content or ""})
     return messages
 
 
@@ -106,27 +124,35 @@ class _Conversation:
         self._stop = re.compile("|".join(map(re.escape, tokenizer.stops)))
 
     def encoded(self, answers: list[int], length: int) -> Encoded:
-        tokens = self._tokenizer.encode(self._text, "the messages")
-        spans = []
+        encode = functools.partial(self._tokenizer.encode, source="the messages")
+        # `tokens` are those of the text from `offset` on, behind the `done` ones before that.
+        tokens, done, offset, spans = encode(self._text), np.zeros(0, np.int32), 0, []
         for start, end, closed in self._spans(answers):
-            before = self._tokenizer.encode_each(
-                [self._text[:start], self._text[:end]], "the messages"
-            )
-            spans.append((*(_shared(x, tokens) for x in before), closed))
+            before, through = encode(self._text[offset:start]), encode(self._text[offset:end])
+            if closed:
+                spans.append([len(done) + _shared(x, tokens) for x in (before, through)])
+            else:  # The text is parted, or the answer's last mark might join a line break.
+                first = len(done) + _shared(before, through)
+                done = np.concatenate([done, through, [self._tokenizer.end or 0]])
+                tokens, offset = encode(self._text[end:]), end
+                spans.append([first, len(done)])
             if spans[-1][1] > length:
                 break
+        tokens = np.concatenate([done, tokens])
         counts = np.zeros(len(tokens), bool)
-        for start, end, _ in spans:
+        for start, end in spans:
             counts[start:end] = True
-        unclosed = [end for _, end, closed in spans if not closed]
-        tokens = np.insert(tokens, unclosed, self._tokenizer.end or 0)
-        counts = np.insert(counts, unclosed, True)
         return Encoded(tokens[:length], counts[:length], bool(counts[length:].any()))
 
     def _spans(self, answers: list[int]) -> Iterator[tuple[int, int, bool]]:
         """Each answer's characters, and whether they end with a token that stops the model."""
         for index in answers:
             message = self._messages[index]
+            if message.get("tool_calls") and not self._shows_calls(index):
+                raise UsageError(
+                    f"the chat template leaves out the 'tool_calls' of message {index + 1}; give "
+                    "the data a template that has them, or write them into the 'content'."
+                )
             end = self._place(index, message["content"] + _MARK)
             if end is None and not message.get("tool_calls"):
                 raise UsageError(f"the chat template leaves out the text of message {index + 1}.")
@@ -138,6 +164,11 @@ class _Conversation:
                     f"the chat template shows no end to the calls in message {index + 1}."
                 )
             yield start, stop.end() if stop else end or start, bool(stop)
+
+    def _shows_calls(self, index: int) -> bool:
+        messages = self._messages.copy()
+        messages[index] = {key: x for key, x in messages[index].items() if key != "tool_calls"}
+        return self._tokenizer.render(messages, tools=self._tools) != self._text
 
     def _start(self, index: int) -> int | None:
         """After the text that prompts for an answer, if that is there; or else at the content."""

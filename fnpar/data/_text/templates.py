@@ -1,83 +1,73 @@
-"""Chat templates, which come from strangers and so run in Jinja's sandbox."""
+"""Chat templates, which come from strangers.
+
+Jinja's sandbox keeps a template from Python's objects, but not from looping for ever or filling the
+memory. So each also runs in a process of its own, `sandbox.py`, whose time and memory are limited.
+"""
 
 from __future__ import annotations
 
-import datetime
+import contextlib
 import json
+import signal
+import subprocess
+import sys
+import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
+from pathlib import Path
+from typing import Any
 
 from fnpar._errors import UsageError
 
-_MAX_CHARACTERS = 1 << 26
-# Some templates print the date. A run must read the same text on the day that it resumes.
-_TODAY = datetime.datetime(2025, 1, 1)
-_FAILURES = (
-    jinja2.TemplateError,
-    ArithmeticError,
-    LookupError,
-    RecursionError,
-    TypeError,
-    ValueError,
-)
+_SECONDS, _BYTES = 10, 1 << 31
 
 
 class Template:
     """Renders messages as `transformers` does."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        sandbox = _Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-        )
-        sandbox.filters["tojson"] = _to_json
-        names = {"raise_exception": _refuse, "strftime_now": lambda x: _TODAY.strftime(x)}
-        try:
-            self._template = sandbox.from_string(source, {**special_tokens, **names})
-        except _FAILURES as error:
-            raise UsageError(
-                f"The chat template is not valid Jinja ({error}); correct it."
-            ) from None
+        self._setup = [source, special_tokens, _SECONDS, _BYTES]
+        self._idle: list[_Process] = []
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        pieces, length = [], 0
+        requests: list[Any] = [{"messages": messages, "documents": None, **variables}]
         try:
-            for piece in self._template.generate(messages=messages, documents=None, **variables):
-                pieces.append(piece)
-                if (length := length + len(piece)) > _MAX_CHARACTERS:
-                    _refuse(f"its text is longer than {_MAX_CHARACTERS:,} characters")
-        except _FAILURES as error:
-            raise UsageError(f"the chat template fails: {str(error)[:300].rstrip('.')}.") from None
-        return "".join(pieces)
+            process = self._idle.pop()
+        except IndexError:
+            process, requests = _Process(), [self._setup, *requests]
+        text = process.ask(requests)
+        self._idle.append(process)  # Not after a failure or an interruption.
+        return text
 
 
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+class _Process:
+    def __init__(self) -> None:
+        command = [sys.executable, "-P", str(Path(__file__).with_name("sandbox.py"))]
+        # In a group of its own, it gets none of the signals that ask a run to stop.
+        self._child = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
+        )
+        self._close = weakref.finalize(self, _close, self._child)
 
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [len(x) if isinstance(x, Sequence) else abs(x) for x in (left, right)]
-        if sizes[0] * sizes[1] > (_MAX_CHARACTERS if operator == "*" else 1000):
-            _refuse(f"the result of {operator} is too large")
-        return super().call_binop(context, operator, left, right)
+    def ask(self, requests: list[Any]) -> str:
+        child = self._child
+        assert child.stdin
+        assert child.stdout
+        with contextlib.suppress(BrokenPipeError):  # Its answer, or its status, says why.
+            child.stdin.writelines(f"{json.dumps(request)}\n".encode() for request in requests)
+            child.stdin.flush()
+        line = child.stdout.readline()
+        if line.endswith(b"\n"):
+            if "text" in (answer := json.loads(line)):
+                return answer["text"]
+            problem = answer["error"]
+        elif child.wait() == -signal.SIGPROF:
+            problem = f"takes more than {_SECONDS} seconds, the limit; use another"
+        else:
+            problem = f"ended its process with status {child.returncode}; use another"
+        self._close()
+        raise UsageError(f"the chat template {problem}.")
 
 
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}`, with which some templates mark the answers, changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape the text for HTML, and sort the keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _close(child: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), child:
+        child.kill()

@@ -14,6 +14,7 @@ from fnpar._extras import require
 from fnpar.data._files import PathLike, decode, opened
 
 _MAX_BYTES = 1 << 26
+_SETTINGS = "tokenizer_config.json"
 
 
 def find_tokenizer(name: PathLike) -> tuple[str, dict[str, Any]]:
@@ -54,7 +55,17 @@ def _download(name: str, file: str) -> Path:
     try:
         return Path(hub.hf_hub_download(name, file))
     except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
-        raise FileNotFoundError(" ".join(str(error).split())) from None
+        cause = " ".join(str(error).split())
+        absent = isinstance(error, hub.errors.EntryNotFoundError)
+        if isinstance(error, hub.errors.LocalEntryNotFoundError):  # The Hub has not answered.
+            known = hub.try_to_load_from_cache(name, file) is not None
+            absent = known or hub.constants.HF_HUB_OFFLINE
+        if absent or file != _SETTINGS:
+            raise FileNotFoundError(cause) from None
+        raise UsageError(
+            f"{file} of {name}, which names its end token, cannot be fetched from Hugging Face; "
+            f"check the connection, or give the tokenizer's folder. The client says: {cause}"
+        ) from None
 
 
 def _settings(folder: Path, download: Callable[[str], Path] | None) -> dict[str, Any]:
@@ -66,7 +77,7 @@ def _settings(folder: Path, download: Callable[[str], Path] | None) -> dict[str,
         except FileNotFoundError:
             return None
 
-    settings = _read_object(find("tokenizer_config.json"))
+    settings = _read_object(find(_SETTINGS))
     if template := find("chat_template.jinja", needed="chat_template" not in settings):
         settings["chat_template"] = read_small(template)
     if not settings.get("eos_token"):

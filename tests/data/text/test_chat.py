@@ -97,6 +97,48 @@ def test_the_other_forms_of_an_example(letters):
     assert spelt(split["inputs"][-1][:4]) == "2[u]"
 
 
+def test_an_answer_that_its_template_does_not_end_keeps_its_last_mark(letters):
+    """Llama 3's and Qwen's tokenizers have one token for a full stop with a line break."""
+    lines = "{% for m in messages %}{{ m.role[0] }}:{{ m.content + '\\n' }}{% endfor %}"
+    path = letters(chat_template=lines) / "tokenizer.json"
+    definition = json.loads(path.read_text())
+    definition["model"]["vocab"][".\n"] = len(definition["model"]["vocab"])
+    definition["model"]["merges"] = [[".", "\n"]]
+    path.write_text(json.dumps(definition))
+    assert len(load_tokenizer("tok").encode(".\n", "")) == 1
+    labels = read(talk("a", "b.", "c", "d.")).train["labels"]
+    assert spelt(labels[0]).rstrip("_") == "_____b.</s>_______d.</s>"
+
+
+def test_a_conversation_that_a_table_has_stored_is_read_as_the_clean_one(letters):
+    calls = "{{ '!' if 'tool_calls' in m }}{{ eos_token }}"
+    tools = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+    letters(chat_template=tools + TURNS.replace("{{ eos_token }}", calls))
+    clean = talk("a", "b") | {"tools": [{"f": 1}]}
+    question, answer = clean["messages"]
+    filled = [question | {"tool_calls": []}, answer | {"tool_calls": None, "weight": None}]
+    for rows in read(clean, {"messages": filled, "tools": '[{"f": 1}]'}).train.values():
+        assert spelt(rows[0]) == spelt(rows[1])
+
+
+def test_settings_that_cannot_be_fetched_are_not_taken_for_none(letters, monkeypatch):
+    import huggingface_hub as hub
+
+    def download(name, file):
+        if file != "tokenizer.json":
+            raise failure("no answer")
+        return f"tok/{file}"
+
+    (letters() / "tokenizer_config.json").unlink()
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
+    failure = hub.errors.EntryNotFoundError
+    assert load_tokenizer("some/model").end == 1
+    failure = hub.errors.LocalEntryNotFoundError
+    with pytest.raises(UsageError, match="names its end token, cannot be fetched"):
+        load_tokenizer("some/model")
+
+
 def test_a_begin_token_a_template_and_an_end_token_of_ones_own(letters):
     letters(bos_token="<s>", add_bos_token=True, tokenizer_class="GPT2Tokenizer")
     Path("own.jinja").write_text(TURNS)
@@ -158,6 +200,12 @@ def test_shards_are_split_at_random_and_read_lazily(letters, monkeypatch):
         ({"messages": [{"from": "gpt"}]}, "message 1 has the key 'from'"),
         ({"messages": [{"role": "gpt", "content": ""}]}, "the role 'gpt'"),
         (talk("a", None), "'content' of message 2 is null"),
+        (talk("a", "b") | {"tools": "search"}, "'tools' is a string, but must be a list"),
+        ({"messages": [{"role": "user", "content": "", "weight": "0"}]}, "the number 0 or 1"),
+        (
+            {"messages": [*talk("a")["messages"], {"role": "assistant", "tool_calls": [{}]}]},
+            "leaves out the 'tool_calls' of message 2",
+        ),
         (talk("a"), "no answer to learn from"),
         (talk("a", "b", "c", "d"), "the chat template fails: Too long"),
     ],
@@ -178,9 +226,15 @@ def test_a_bad_example_is_named_by_its_line(letters, record, message):
         ("{{ messages.__class__.__name__ }}", "is unsafe"),
         ("{{ messages.pop() }}", "is unsafe"),
         ("{{ 'a' * 10**10 }}", "too large"),
+        ("{{ 'a' | center(10**10) }}", "too large"),
+        ("{% macro f(x) %}{{ f(x ~ x) }}{% endmacro %}{{ f('a') }}", "too large"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "takes"),
+        ("{{ messages | dictsort }}", "fails: 'list' object"),
     ],
 )
-def test_a_bad_template_is_named(letters, template, message):
+def test_a_bad_template_is_named(letters, monkeypatch, template, message):
+    monkeypatch.setattr("fnpar.data._text.templates._BYTES", 1 << 27)
+    monkeypatch.setattr("fnpar.data._text.templates._SECONDS", 0.2 if message == "takes" else 10)
     letters(chat_template=template)
     with pytest.raises(UsageError, match=message):
         read(talk("a", "b"))
