@@ -74,7 +74,8 @@ class LanguageModel:
                 file=sys.stderr,
             )
         if self.tokenizer is None:
-            return codecs.iterdecode((bytes([x]) for x in following), "utf-8", "replace")
+            known = (bytes([x]) for x in following if x < 256)  # A vocabulary may be padded.
+            return codecs.iterdecode(known, "utf-8", "replace")
         return _pieces(self.tokenizer, tokens.tolist(), following)
 
     def _encoded(self, prompt: str, chat: bool) -> np.ndarray:
@@ -164,7 +165,7 @@ def _with_tokens(source: models.Source | None, tokenizer: data.Tokenizer | None)
 
 def _pieces(tokenizer: data.Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
     """A token's text depends on its neighbours, and a character may take several tokens."""
-    row = prompt[-8:]
+    row = prompt.copy()  # Part of it might start within a character.
     shown = len(tokenizer.decode(row))
     for token in itertools.chain(tokens, [None]):
         row += [] if token is None else [token]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
+from fnpar import models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, is_per_replica
 from fnpar.data import describe
@@ -26,6 +27,10 @@ from fnpar.step import TrainState, exchange_cost, make_mesh, memory, parallelize
 _MOST_DEVICES, _MOST_PARAMETERS = 2**20, 10**14
 # Of a GPU's memory: what JAX takes unless told otherwise, and what leaves the driver its own.
 _SHARE_BY_DEFAULT, _LARGEST_SHARE = 0.75, 0.95
+_OTHER_ATTENTION = (
+    "It was compiled with XLA's attention, which stores the scores, since cuDNN's needs a GPU. A "
+    "run uses cuDNN's, and should take less memory, above all with a long context."
+)
 
 
 def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str, str], list[str]]:
@@ -69,6 +74,8 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
     if kind:
         rows |= _compiled_memory(kind, task, state, config.batch_size)
         remarks = ["The compiled step has not run, and leaves out the driver's and NCCL's memory."]
+        if models.fuses_attention(task.model(*task.shapes), jnp.dtype(config.precision.compute)):
+            remarks.append(_OTHER_ATTENTION)
     if state.layout.params:
         remarks.append("Traffic is between replicas, and leaves out what XLA sends within one.")
     if warning := meshes.warning(config):

@@ -10,7 +10,7 @@ from fnpar.models._generation import Uncached, generate
 from fnpar.models._gpt2 import gpt2
 from fnpar.models._lenet import lenet
 from fnpar.models._linen import FromLinen
-from fnpar.models._llama import llama
+from fnpar.models._llama import fuses_attention, llama
 from fnpar.models._mlp import mlp
 from fnpar.models._pretrained import Source
 from fnpar.models._resnet import resnet18, resnet50

@@ -27,15 +27,20 @@ def attend(
     implementation: Implementation,
 ) -> jax.Array:
     """Each is `[rows, length, heads, size]`. A token sees the last `window`, itself included."""
-    if implementation == "auto":
-        implementation = "cudnn" if _fuses(queries) else "xla"
     span = (window - 1, 0) if window and window < keys.shape[1] else None
-    mix = functools.partial(
-        _attention, is_causal=True, local_window_size=span, implementation=implementation
-    )
-    if implementation == "cudnn":
-        return _on_each_device(mix, queries, keys, values)
-    return mix(queries, keys, values)
+    mix = functools.partial(_attention, is_causal=True, local_window_size=span)
+    if implementation != "xla" and _is_for_cuda(queries):
+        fused = functools.partial(_fused, functools.partial(mix, implementation="cudnn"))
+        if not (obstacle := _obstacle(fused, queries, keys, values)):
+            return fused(queries, keys, values)
+        if implementation == "cudnn":
+            raise UsageError(f'attention is "cudnn", but {obstacle}; change that, or use "auto".')
+    return mix(queries, keys, values, implementation="xla")
+
+
+def is_fusable(dtype: Any, head_size: int) -> bool:
+    """Whether cuDNN's attention, and its gradient, take these on all GPUs that have them."""
+    return dtype in (jnp.bfloat16, jnp.float16) and head_size % 8 == 0 and head_size <= 128
 
 
 class Cache(NamedTuple):
@@ -96,6 +101,13 @@ def _attention(queries: jax.Array, *others: jax.Array, **options: Any) -> jax.Ar
     return jax.nn.dot_product_attention(queries, *others, **options).astype(dtype)
 
 
+def _fused(mix: Callable[..., jax.Array], *parts: jax.Array) -> jax.Array:
+    """JAX has no gradient of cuDNN's call at an odd length. No token sees one that is added."""
+    length = parts[0].shape[1]
+    even = (jnp.pad(x, ((0, 0), (0, length % 2), (0, 0), (0, 0))) for x in parts)
+    return _on_each_device(mix, *(even if length % 2 else parts))[:, :length]
+
+
 def _on_each_device(mix: Callable[..., jax.Array], *parts: jax.Array) -> jax.Array:
     """Splits rows and heads by hand, since JAX cannot partition cuDNN's call inside a step."""
     mesh = jax.sharding.get_abstract_mesh()
@@ -112,13 +124,28 @@ def _on_each_device(mix: Callable[..., jax.Array], *parts: jax.Array) -> jax.Arr
     )
 
 
-def _fuses(queries: jax.Array) -> bool:
-    """Whether cuDNN's flash attention takes these. JAX never chooses it unasked."""
-    size = queries.shape[-1]
-    if queries.dtype not in (jnp.bfloat16, jnp.float16) or size % 8 or size > 128:
-        return False
+def _is_for_cuda(queries: jax.Array) -> bool:
     if not isinstance(queries.shape[0], int):  # An export, which must run on every platform.
         return False
+    target = jax.sharding.get_abstract_mesh().abstract_device
+    if target and target.device_kind == "cpu":
+        return False
     device = jax.local_devices()[0]
-    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version
-    return is_cuda and float(device.compute_capability) >= 8
+    return device.platform == "gpu" and "cuda" in device.client.platform_version
+
+
+def _obstacle(fused: Callable[..., jax.Array], *parts: jax.Array) -> str | None:
+    """Why cuDNN cannot take these, if it cannot. JAX has no fall-back of its own."""
+    size, dtype = parts[0].shape[-1], parts[0].dtype
+    if float(jax.local_devices()[0].compute_capability) < 8:
+        return "the GPU is older than Ampere"
+    if not is_fusable(dtype, size):
+        return (
+            "that needs bfloat16 or float16 and a head size that is a multiple of 8 up to 128, "
+            f"and gets {dtype} and {size}"
+        )
+    try:  # JAX knows which version of cuDNN each GPU needs, and checks more for a gradient.
+        jax.eval_shape(lambda *x: jax.vjp(fused, *x)[0], *parts)
+    except RuntimeError as error:
+        return f"JAX says: {str(error).rstrip('.')}"
+    return None

@@ -79,6 +79,18 @@ jax.jit(jax.grad(pool)).lower(jax.ShapeDtypeStruct((8, 8), "float32", sharding=p
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 
 
+@pytest.mark.parametrize(
+    ("attention", "compute", "differs"),
+    [("cudnn", "bfloat16", True), ("xla", "bfloat16", False), ("auto", "float32", False)],
+)
+def test_a_plan_says_when_a_run_has_another_attention(monkeypatch, attention, compute, differs):
+    monkeypatch.setattr(compiling.Gpu, "devices", lambda _, count: jax.devices()[:count])
+    monkeypatch.setattr(planning, "_compiled_memory", lambda *_: {})
+    settings = [*SMALL, f"model.attention={attention}", f"precision.compute={compute}"]
+    _, remarks = planning.plan(load_config("llama_pretrain", settings), 1, "h100")
+    assert any("with XLA's attention" in remark for remark in remarks) == differs
+
+
 def test_a_gpu_that_is_not_described_is_refused():
     with pytest.raises(fnpar.UsageError, match=r"GPU '\.\./x'; use \['h100'\]"):
         compiling.Gpu.named("../x")

@@ -143,6 +143,8 @@ def test_a_config_gives_muon_each_layers_matrices():
 def test_a_split_llama_learns_what_a_whole_one_does(sections, axes, remat, monkeypatch):
     """With `remat`, attention is also split by hand as it is for cuDNN, with XLA's in its place."""
     attention = jax.nn.dot_product_attention
+    monkeypatch.setattr("fnpar.models._attention._is_for_cuda", lambda _: True)
+    monkeypatch.setattr("fnpar.models._attention._obstacle", lambda *_: None)
     monkeypatch.setattr(
         jax.nn,
         "dot_product_attention",
@@ -156,7 +158,7 @@ def test_a_split_llama_learns_what_a_whole_one_does(sections, axes, remat, monke
             sections,
             weights=QWEN2,
             remat=remat,
-            attention="cudnn" if remat else "auto",
+            attention="cudnn" if remat else "xla",
         )
         state, step = start(task, mesh), fnpar.parallelize(task.train_step)
         for _ in range(3):

@@ -6,6 +6,6 @@ config.json that `files` reads and writes.
 
 from fnpar.models._llama.factory import llama
 from fnpar.models._llama.files import link, to_config
-from fnpar.models._llama.network import Llama
+from fnpar.models._llama.network import Llama, fuses_attention
 
-__all__ = ["Llama", "link", "llama", "to_config"]
+__all__ = ["Llama", "fuses_attention", "link", "llama", "to_config"]

@@ -65,8 +65,9 @@ def llama(
         tied: Whether the token embedding is also the output layer, as it is by default.
         rope_theta: The base of the rotary positions; 10,000 by default.
         remat: Keep only each block's input for the backward pass, and compute the rest again.
-        attention: "cudnn" is NVIDIA's fused attention, which stores no scores. "auto" takes it in
-            bfloat16 and float16 on Ampere and later GPUs, and "xla" elsewhere.
+        attention: "auto" takes NVIDIA's fused attention, which stores no scores, where cuDNN has
+            it: in bfloat16 and float16 on Ampere and later GPUs, for heads of up to 128 values.
+            "xla" never does. "cudnn" is "auto", but an error where an NVIDIA GPU would fall back.
         load_weights: If false, only config.json is read, and the weights are random.
         defer_weights: Leave the weights in their files until `TrainState.create`, which reads each
             device's shards alone. The model cannot be called before that.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from flax import nnx
 from jax import lax
 
 from fnpar._errors import UsageError
-from fnpar.models._attention import Cache, Implementation, attend
+from fnpar.models._attention import Cache, Implementation, attend, is_fusable
 from fnpar.models._dense import AXIS, BATCH, DEVIATION, Dense, normal, param, split_as
 from fnpar.models._llama.architecture import Architecture
 
@@ -154,3 +155,13 @@ def _rotated(x: jax.Array, turns: Turns) -> jax.Array:
     (cos, sin), (first, second) = turns, jnp.split(x, 2, axis=-1)
     turned = first * cos - second * sin, second * cos + first * sin
     return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+
+def fuses_attention(model: nnx.Module, dtype: Any) -> bool:
+    """Whether any of `model` would use cuDNN's attention on a recent GPU, computing in `dtype`."""
+    return any(
+        isinstance(x, Llama)
+        and x.attention != "xla"
+        and is_fusable(dtype, x.architecture.head_size)
+        for _, x in nnx.iter_modules(model)
+    )

@@ -154,6 +154,19 @@ def test_text_comes_whole_however_its_characters_are_cut(tmp_path_factory, promp
     assert "".join(language._pieces(tokenizer, list(prompt.encode()), text.encode())) == text
 
 
+def test_bytes_that_follow_bytes_are_decoded_as_llama_2_spells_them(tmp_path):
+    vocabulary = {f"<0x{x:02X}>": x for x in range(256)}
+    definition = {
+        "version": "1.0",
+        "added_tokens": [],
+        "decoder": {"type": "ByteFallback"},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    pieces = language._pieces(data.load_tokenizer(tmp_path), list("€€€".encode()), "₹₩".encode())
+    assert "".join(pieces) == "₹₩"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
