@@ -22,6 +22,18 @@ import jinja2.sandbox
 _MAX_CHARACTERS = 1 << 26
 # Some templates print the date. A run must read the same text on the day that it resumes.
 _TODAY = datetime.datetime(2025, 1, 1)
+_FAILURES = (
+    jinja2.TemplateError,
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
 
 
 def _serve(source: str, special_tokens: Mapping[str, str], seconds: float, memory: int) -> None:
@@ -41,13 +53,12 @@ def _serve(source: str, special_tokens: Mapping[str, str], seconds: float, memor
         print(json.dumps({"text": text}), flush=True)
 
 
-def _report(kind: type[BaseException], error: BaseException, _: object) -> None:
-    problem = f"fails: {str(error)[:300].rstrip('.')}"
+def _problem(error: Exception) -> str:
     if isinstance(error, jinja2.TemplateSyntaxError):
-        problem = f"is not valid Jinja (line {error.lineno}: {error.message}); correct it"
-    elif kind is MemoryError:
-        problem = "makes a value that is too large; use another"
-    print(json.dumps({"error": problem}), flush=True)
+        return f"is not valid Jinja (line {error.lineno}: {error.message}); correct it"
+    if isinstance(error, MemoryError):
+        return "makes a value that is too large; use another"
+    return f"fails: {str(error)[:300].rstrip('.')}"
 
 
 class _Generation(jinja2.ext.Extension):
@@ -70,5 +81,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 if __name__ == "__main__":
-    sys.excepthook = _report
-    _serve(*json.loads(sys.stdin.readline()))
+    try:
+        _serve(*json.loads(sys.stdin.readline()))
+    except _FAILURES as failure:
+        print(json.dumps({"error": _problem(failure)}))

@@ -83,6 +83,7 @@ class Tokenizer:
         self.begin: int | None = around[0] if leads else None
         if settings.get("add_bos_token") is True and first is not None:
             self.begin = first
+        self._adds_begin = self.begin is not None and around[:1] != [self.begin]
         self.stored = {
             "tokenizer": definition,
             "tokenizer_config": {**settings, **({"eos_token": end} if end else {})},
@@ -96,10 +97,18 @@ class Tokenizer:
             "model_input_names": ["input_ids", "attention_mask"],
         }
         settings.pop("auto_map", None)  # It names code, which is not carried along.
+        definition = str(self.stored["tokenizer"])
+        if self._adds_begin:  # That class pays no heed to add_bos_token.
+            definition = _beginning_with(definition, settings["bos_token"], self.begin)
         return {
-            "tokenizer.json": str(self.stored["tokenizer"]).encode(),
+            "tokenizer.json": definition.encode(),
             "tokenizer_config.json": (json.dumps(settings, indent=2) + "\n").encode(),
         }
+
+    def is_like(self, other: Tokenizer) -> bool:
+        """Whether most tokens have the same numbers in both, as when some have only been added."""
+        ours, theirs = self._tokenizer.get_vocab(), other._tokenizer.get_vocab()
+        return 2 * len(ours.items() & theirs.items()) > len(theirs)
 
     def encode(self, text: str, source: object) -> np.ndarray:
         return np.concatenate([np.zeros(0, np.int32), *self.encode_each(pieces([text]), source)])
@@ -171,6 +180,22 @@ class Tokenizer:
             for x in named
             if isinstance(x, dict) and isinstance(x.get("template"), str)
         }
+
+
+def _beginning_with(definition: str, token: str, number: int | None) -> str:
+    """A tokenizer.json whose last step puts that token before each text."""
+    begin = {"SpecialToken": {"id": token, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    step = {
+        "type": "TemplateProcessing",
+        "single": [begin, first],
+        "pair": [begin, first, begin, second],
+        "special_tokens": {token: {"id": token, "ids": [number], "tokens": [token]}},
+    }
+    content = json.loads(definition)
+    if earlier := content.get("post_processor"):
+        step = {"type": "Sequence", "processors": [earlier, step]}
+    return json.dumps(content | {"post_processor": step})
 
 
 def pieces(parts: Iterable[str]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 
 import jax
@@ -9,7 +10,7 @@ import jax
 from fnpar._errors import UsageError
 from fnpar._extras import require
 from fnpar.cluster import agreement, watchdog
-from fnpar.data import check_limits, describe, is_language
+from fnpar.data import check_limits, describe, is_language, load_tokenizer, stored_tokenizer
 from fnpar.experiments.building import meshes
 from fnpar.experiments.building.task import Task, load_dataset
 from fnpar.experiments.config import Config, Table
@@ -55,6 +56,23 @@ def _require_room_for_layers(config: Config, description: Table) -> None:
     memory.require_room(f"A model of {layers:,} layers", each, jax.sharding.Mesh([device], "data"))
 
 
+def _require_own_tokenizer(config: Config, description: Table) -> None:
+    """Many vocabularies have one size, such as Llama 2's and Mistral's."""
+    weights, named = getattr(config.model, "weights", None), getattr(config.data, "tokenizer", None)
+    if config.model.name not in ("llama", "gpt2") or not weights or weights == named:
+        return
+    own = None
+    if ours := stored_tokenizer(description):
+        with contextlib.suppress(UsageError):  # The weights may have come without one.
+            own = load_tokenizer(weights)
+    if ours and own and not ours.is_like(own):
+        raise UsageError(
+            f"The data's tokenizer numbers most tokens otherwise than that of {weights}; set "
+            f"data.tokenizer = {show(weights)}. To teach the model a new one, put the weights in a "
+            "folder with that."
+        )
+
+
 class Workload:
     """The data and the model."""
 
@@ -80,6 +98,7 @@ class Workload:
                 raise UsageError(f'{key} is "accuracy", but the data has no classes; use "loss".')
         _require_room_for_layers(config, self.description)
         self.task = Task(config, self.description)
+        _require_own_tokenizer(config, self.description)
         limits = self.description["input_limits"] = self.task.input_limits()
         for name in ("train", "validation"):
             check_limits(getattr(self.dataset, name)["inputs"], limits, f"the {name} split")

@@ -51,7 +51,12 @@ def validate(section: type[_S], table: Any, *path: str) -> _S:
     key = ".".join(filter(None, (*path, name)))
     # Of a union's alternatives, the last has the widest type.
     error = [e for e in errors if e["loc"][:2] == errors[0]["loc"][:2]][-1]
-    raise _explain(error, owner, key, name)
+    problem = _explain(error, owner, key, name)
+    others = [e["loc"] for e in errors if e["type"] == "missing" and e is not error]
+    if error["type"] == "missing" and others and section is Config:
+        names = (".".join(map(str, x)) if len(x) > 1 else f"[{x[0]}]" for x in others)
+        raise UsageError(f"{problem} It also lacks {', '.join(names)}.")
+    raise problem
 
 
 def misplaced(key: str) -> UsageError | None:

@@ -153,6 +153,9 @@ def test_a_begin_token_a_template_and_an_end_token_of_ones_own(letters):
     assert "GPT2" not in Path("out/tokenizer_config.json").read_text()
     exported = load_tokenizer("out")
     assert (exported.begin, exported.end) == (0, 2)
+    # `AutoTokenizer` reads the begin token from tokenizer.json alone.
+    Path("out/tokenizer_config.json").unlink()
+    assert load_tokenizer("out").begin == 0
     assert exported.render(talk("a")["messages"]) == "[u]a<turn>"
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from fnpar import UsageError
 from fnpar.experiments.building import load_dataset
-from fnpar.experiments.config import load_config, sources
+from fnpar.experiments.config import load_config, parse_config, sources
 
 DIGITS = sources.find_config("digits")
 
@@ -108,3 +108,11 @@ def test_a_reader_is_named_in_a_config():
     ]:
         with pytest.raises(UsageError, match=message):
             load_dataset(load(*table, setting).data)
+
+
+def test_all_that_a_fragment_lacks_is_named_at_once():
+    fragment = {"data": {"name": "chat"}, "model": {"name": "llama"}, "lora": {"rank": 8}}
+    with pytest.raises(
+        UsageError, match=r"per_replica\. .* \[optimizer\], \[strategy\], \[run\]\."
+    ):
+        parse_config(fragment)

@@ -17,6 +17,8 @@ from safetensors.numpy import load_file
 
 from fnpar import UsageError, data, exporting, models
 from fnpar.experiments import language
+from fnpar.experiments.building import Workload
+from fnpar.experiments.config import load_config
 from fnpar.experiments.exports import Saved
 from fnpar.exporting import hugging_face
 from tests.experiments.exports.test_runs import train
@@ -182,6 +184,24 @@ def test_mistakes_in_generating(cli, tmp_path, arguments, message):
         "generate", with_byte_tokenizer(edited("qwen2", tmp_path)), *arguments
     )
     assert (code, output, message in errors) == (2, "", True)
+
+
+def test_another_models_tokenizer_of_the_same_size_is_refused(tmp_path):
+    folder = with_byte_tokenizer(edited("mistral", tmp_path / "model"))
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    Path(tmp_path, "copy.json").write_text(json.dumps(definition))
+    vocabulary = definition["model"]["vocab"]
+    definition["model"]["vocab"] = {name: 255 - number for name, number in vocabulary.items()}
+    Path(tmp_path, "other.json").write_text(json.dumps(definition))
+
+    def load(tokenizer):
+        config = load_config("llama_finetune", [f"model.weights={json.dumps(str(folder))}"])
+        config.data = type(config.data)(**TEXT, path=__file__, tokenizer=str(tmp_path / tokenizer))
+        return Workload(config)
+
+    assert load("copy.json").dataset.classes == 256
+    with pytest.raises(UsageError, match="numbers most tokens otherwise"):
+        load("other.json")
 
 
 def test_other_data_and_models_are_refused(cli, run):
