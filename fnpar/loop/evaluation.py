@@ -76,7 +76,7 @@ def evaluate(
     with state.layout.context():
         shared = _shared(state)
     size = batch_size_per_replica * state.replicas
-    with contextlib.closing(masked_batches(data, size, state.layout)) as batches:
+    with contextlib.closing(masked_batches(data, size, state)) as batches:
         for batch, real in batches:  # The user's iterator runs outside the mesh's context.
             examples += int(real.sum())
             with state.layout.context():

@@ -18,13 +18,14 @@ from fnpar.loop.feeds.batches import count_examples, global_batch, local_blocks,
 from fnpar.loop.feeds.cursor import close_if_ours
 from fnpar.loop.feeds.parts import check_parts, describe_part, read_part
 from fnpar.loop.feeds.sources import as_rows, is_stream
-from fnpar.step import Layout
+from fnpar.step import TrainState
 
 Masked = Generator[tuple[PyTree, np.ndarray], None, None]
 
 
-def masked_batches(data: Any, most: int, layout: Layout) -> Masked:
-    return (_streamed if is_stream(data) else _indexed)(data, most, layout.mesh, layout.per_device)
+def masked_batches(data: Any, most: int, state: TrainState) -> Masked:
+    batches = _streamed if is_stream(data) else _indexed
+    return batches(data, most, state.mesh, state.layout.per_device)
 
 
 def _indexed(data: Any, most: int, mesh: Mesh, replicas_a_device: int) -> Masked:
