@@ -126,7 +126,7 @@ def test_only_distinct_shards_are_read_and_a_few_at_a_time(folder, monkeypatch):
         restored = restore(folder, like)
     assert_same_bits(restored, expected)
     read = collections.Counter(shape for shape, _ in {(s, id(x)) for s, x in shapes})
-    assert read[3, 40] == 1  # The kernel, which four devices hold.
+    assert read[3, 40] == 2  # The kernel and its average step, which four devices hold.
     assert read[1, 3, 40] == 8  # Each replica's two moments.
     assert (4, 3, 40) not in read
 
