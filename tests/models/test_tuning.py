@@ -122,9 +122,8 @@ def test_a_config_gives_muon_each_layers_matrices():
     optimizer = {"optimizer": {"name": "muon", "learning_rate": 0.1}, "schedule": {"steps": 1}}
     task = task_of("llama", TEXT, optimizer, weights=QWEN2)
     state = task.abstract_state(build_strategy(task._config), mesh_of(1), 1)
-    paths = [
-        jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state.strategy_state)
-    ]
+    moments = state.strategy_state.optimizer
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(moments)]
     assert {"'muon'" in x for x in paths if "kernel" in x} == {True}
     assert {"'muon'" in x for x in paths if "bias" in x or ("scale" in x and "blocks" in x)} == {
         False

@@ -145,6 +145,10 @@ def _handler(sizes: Mapping[str, int], park: bool) -> Any:
 
     def in_batches(kind: Any) -> Any:
         class InBatches(kind):
+            async def metadata(self, infos: Any) -> Any:
+                async with turn:
+                    return await to_the_end(super().metadata(infos))
+
             async def deserialize(self, infos: Any, args: Any = None) -> Any:
                 batches = collections.defaultdict(list)
                 values: list[Any] = []
