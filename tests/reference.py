@@ -61,6 +61,11 @@ def safeguarded(start, moves, weights, trust=0.04):
         if norm(combined) > single and np.vdot(combined, recent) > 0:
             cosine = np.vdot(combined, recent) / norm(combined) / norm(recent)
             step = combined + 4 * cosine * (1 - single / norm(combined)) * (combined - recent)
+            along = np.vdot(step, combined) / norm(combined)
+            if along < single:
+                step = combined + (step - combined) * (norm(combined) - single) / (
+                    norm(combined) - along
+                )
         limit = max(trust * norm(layer), single)
         layer = layer + (step if norm(step) <= limit else step * limit / norm(step))
         recent = (recent + combined) / 2

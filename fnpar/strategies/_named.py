@@ -51,9 +51,10 @@ def adasum(
 
         step = a + 4 max(cos(a, m), 0) max(1 - s / |a|, 0) (a - m)        m <- (m + a) / 2
 
-    It is then shortened to at most `max(trust sqrt(period) |parameters|, s)`, before any `outer`
+    The lead is cut back where it would leave less than `s` in the direction of `a`. The step is
+    then shortened to at most `max(trust sqrt(period) |parameters|, s)`, before any `outer`
     optimizer sees it. So replicas that agree still take one replica's step. `m` takes as much
-    memory as the parameters, and is split like them.
+    memory as the parameters, and is split like them. Like a momentum, it outlasts a `replace`.
 
     `period` and `outer` are those of `local`; the other options, of `fnpar.collectives.adasum`.
     For a model that scans over its layers, mark their leaves with `stacked`.

@@ -103,7 +103,10 @@ def _factors(dots: jax.Array, typical: jax.Array, trust: float) -> jax.Array:
     """How much each layer's step takes of the result and of the recent ones, in two rows."""
     length, before, size = jnp.sqrt(dots[:3])
     single, cosine = jnp.sqrt(typical), jnp.clip(ratio(dots[3], length * before), 0, 1)
-    lead = _LEAD * cosine * ratio(jnp.maximum(length - single, 0), length)
+    surplus, fall = jnp.maximum(length - single, 0), cosine * before - length
+    # After a sharp fall, such as of the rate, a full lead would turn the step round.
+    lead = jnp.minimum(_LEAD * cosine, jnp.where(fall > 0, length / fall, jnp.inf))
+    lead *= ratio(surplus, length)
     ahead, behind = (1 + lead) * length, lead * before
     reach = jnp.sqrt((ahead - behind) ** 2 + 2 * (1 - cosine) * ahead * behind)
     limit = jnp.maximum(trust * size, single)

@@ -217,3 +217,20 @@ def test_an_update_without_parameters_is_plain_and_says_so(caplog):
 def test_other_values_of_trust_are_refused(trust):
     with pytest.raises(fnpar.UsageError, match=r"trust=.* must be a finite number above 0"):
         strategies.adasum(SGD, trust=trust)
+
+
+def test_a_sharp_fall_of_the_gradients_never_turns_the_step_round():
+    scales, start = np.float32([1, 1, 1, 1, 0.5, 0.1, 0.1, 0.001]), np.full(4, 100, np.float32)
+    grads = scales[:, None, None] * np.eye(4, dtype=np.float32)
+    optimizer = fnpar.distributed_optimizer(strategies.adasum(SGD), "i")
+
+    def replica(grads):
+        def step(state, grad):
+            return optimizer.update(grad, state, start)[::-1]
+
+        return jax.lax.scan(step, optimizer.init(start), grads)[1]
+
+    steps = jax.vmap(replica, 1, axis_name="i")(grads)[0]
+    assert (steps <= -0.499 * scales[:, None]).all()  # One replica's step is half of Adasum's.
+    expected = reference.safeguarded(start, -grads, np.ones(4)) - start
+    np.testing.assert_allclose(steps.sum(0), expected, rtol=1e-4)
