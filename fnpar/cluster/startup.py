@@ -1,11 +1,8 @@
 """`fnpar.init`: joining the job that this process was started in."""
 
 import importlib.metadata
-import math
 import os
 import platform
-import socket
-import time
 
 import fnpar
 from fnpar._errors import UsageError
@@ -15,12 +12,11 @@ from fnpar.cluster import (
     exits,
     memory,
     notes,
-    placement,
     preemption,
+    rendezvous,
     timeouts,
     watchdog,
 )
-from fnpar.cluster.addresses import Address, is_loopback
 from fnpar.cluster.job import Job, say
 from fnpar.cluster.session import session
 
@@ -39,7 +35,7 @@ def init(
 
     It recognizes `fnpar launch`, Open MPI's `mpirun`, Slurm's `srun`, a Kubernetes indexed Job and
     Cloud TPU by their environment variables. In a lone process nothing distributed happens, and
-    no socket is opened. Later calls do nothing.
+    it opens no socket. Later calls do nothing.
 
     With several processes it also checks that all have the same software, starts a watchdog, and
     lets a rank exit promptly, with its own exit code, where JAX would wait for the others. Once
@@ -82,8 +78,11 @@ def init(
 
     if cpu_devices is not None:
         _set_cpu_devices(cpu_devices)
-    if not jax.distributed.is_initialized() and (place := placement.detect(os.environ)):
-        _join(place, stall_timeout)
+    if not jax.distributed.is_initialized():
+        if place := rendezvous.detect(os.environ):
+            _join(place, stall_timeout)
+        else:
+            rendezvous.keep_nccl_on_loopback(os.environ, one_host=True)
     if tune and not early and jax.default_backend() == "cpu":
         allocator.tune_allocator()
     if jax.distributed.is_initialized():
@@ -132,81 +131,17 @@ def _set_cpu_devices(count: int) -> None:
             return  # JAX has started.
 
 
-def _join(place: placement.Placement, stall_timeout: float) -> None:
-    import jax
-
+def _join(place: rendezvous.Placement, stall_timeout: float) -> None:
     from fnpar import _compat
 
     exits.leave_at_exit()
-    join_timeout = timeouts.join()
-    # JAX's service would swallow SIGTERM in a program that never asks whether to stop.
-    jax.config.update("jax_enable_preemption_service", False)
-    if place.rank == 0:
-        _require_free(place.coordinator)
-    else:
-        _wait_for(place.coordinator, join_timeout)
-    try:
-        jax.distributed.initialize(
-            coordinator_address=str(place.coordinator),
-            coordinator_bind_address=str(place.coordinator.for_listening()),
-            num_processes=place.size,
-            process_id=place.rank,
-            local_device_ids=place.gpu,
-            cluster_detection_method="deactivate",
-            initialization_timeout=math.ceil(join_timeout),
-            # Only a last resort: the watchdog comes first, and says more.
-            heartbeat_timeout_seconds=math.ceil(2 * stall_timeout + 10),
-        )
-    except RuntimeError as error:
-        if "must be called before" not in str(error):
-            raise
-        raise UsageError(
-            f"This is one of {place.size} processes, but JAX has already started without the "
-            "others. Call fnpar.init() before jax.devices() and before making any array."
-        ) from None
+    coordinator = rendezvous.connect(place, stall_timeout)
     job = session.job = Job(_compat.coordinator_client(), place.rank, place.size)
     watchdog.start(job, stall_timeout)
     preemption.start(job)
     with watchdog.meeting():
-        _compat.start_backends(gloo_host=_own_host(job, place.coordinator))
-
-
-def _require_free(coordinator: Address) -> None:
-    """gRPC would share a port with another job's coordinator, and crash on any other failure."""
-    listening = coordinator.for_listening()
-    try:
-        socket.create_server(listening, family=listening.family).close()
-    except OSError as error:
-        raise RuntimeError(
-            f"Rank 0 cannot listen on {coordinator}: {error.strerror}. "
-            "Set FNPAR_COORDINATOR to a free port on rank 0's host."
-        ) from None
-
-
-def _wait_for(coordinator: Address, timeout: float) -> None:
-    """Left to itself, gRPC backs off for ever longer, and in the end aborts the process."""
-    deadline = time.monotonic() + timeout
-    pause = 0.02 if is_loopback(coordinator.host) else 0.2
-    while True:
-        try:
-            socket.create_connection(coordinator, timeout=5).close()
-            return
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise RuntimeError(
-                    f"Rank 0 did not answer at {coordinator} within {timeout:g} s ({error}). "
-                    "Check that it runs and that the port is open, or raise FNPAR_JOIN_TIMEOUT."
-                ) from None
-        time.sleep(pause)
-
-
-def _own_host(job: Job, coordinator: Address) -> str:
-    """This rank's address on the coordinator's network, for CPU collectives to listen on."""
-    # On its own host the coordinator's name may mean loopback, so trust what the others see.
-    host = job.gather(
-        "coordinator", coordinator.resolved().host, lambda hosts: min(hosts, key=is_loopback)
-    )
-    return Address(host, coordinator.port).local_end()
+        rendezvous.take_own_gpus(job, place.gpus)
+        _compat.start_backends(gloo_host=coordinator.local_end())
 
 
 def _turn_off_compilation_cache() -> None:

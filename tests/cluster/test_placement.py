@@ -8,8 +8,7 @@ import pytest
 
 from fnpar import UsageError
 from fnpar.cluster import timeouts
-from fnpar.cluster.addresses import Address
-from fnpar.cluster.placement import detect
+from fnpar.cluster.rendezvous import detect
 
 MPI = {
     "OMPI_COMM_WORLD_SIZE": "4",
@@ -44,18 +43,20 @@ def offline(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("env", "host", "gpu"),
+    ("env", "host", "peer"),
     [
-        (MPI, "10.0.0.1", 1),
-        (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, "127.0.0.1", 1),
+        (MPI, "10.0.0.1", None),
+        (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, "127.0.0.1", None),
         (MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1", "FNPAR_COORDINATOR": "a:1"}, "a", None),
-        (SLURM, "rack2-gpu07", 1),
-        (SLURM | {"SLURM_STEP_NUM_NODES": "1"}, "127.0.0.1", 1),
-        (SLURM | {"SLURM_STEP_NUM_NODES": "4", "SLURM_STEP_NODELIST": "a,b[1-3]"}, "a", None),
-        (SLURM | {"CUDA_VISIBLE_DEVICES": "0"}, "rack2-gpu07", None),
-        (SLURM | {"SLURM_PROCID": "0"} | MPI, "10.0.0.1", 1),
+        (SLURM, "rack2-gpu07", "spare"),
+        (SLURM | {"SLURM_STEP_NODELIST": "r[2-3]-gpu[07,09-12]"}, "r2-gpu07", "r3-gpu12"),
+        (SLURM | {"SLURM_STEP_NUM_NODES": "1"}, "127.0.0.1", None),
+        (SLURM | {"SLURM_STEP_NUM_NODES": "4", "SLURM_STEP_NODELIST": "a,b[1-3]"}, "a", "b3"),
+        (SLURM | {"SLURM_PROCID": "0"} | MPI, "10.0.0.1", None),
         (POD | {"FNPAR_PROCESSES": "4", "FNPAR_COORDINATOR": "job-0.job:1"}, "job-0.job", None),
-        (POD | GKE_TPU | SLICES, "head.tpu", None),
+        (POD | GKE_TPU | SLICES, "head.tpu", "w1.tpu"),
+        (GKE_TPU | {"TPU_PROCESS_ADDRESSES": "a:1,a:2,b:1,b:2", "TPU_WORKER_ID": "3"}, "a", "b"),
+        ({"TPU_WORKER_HOSTNAMES": "[fd::1]:1,b,c,fd::4", "TPU_WORKER_ID": "3"}, "fd::1", "fd::4"),
         (
             SLURM
             | {"SLURM_PROCID": "0", "FNPAR_PROCESSES": "4", "FNPAR_RANK": "3"}
@@ -66,9 +67,23 @@ def offline(monkeypatch):
     ],
 )
 @pytest.mark.usefixtures("offline")
-def test_each_starter_is_recognized(env, host, gpu):
+def test_each_starter_is_recognized(env, host, peer):
     place = detect(env)
-    assert (place.coordinator.host, place.size, place.rank, place.gpu) == (host, 4, 3, gpu)
+    assert (place.coordinator.host, place.size, place.rank, place.peer) == (host, 4, 3, peer)
+
+
+@pytest.mark.usefixtures("offline")
+def test_a_file_of_tpu_processes_comes_first(tmp_path):
+    path = tmp_path / "addresses"
+    env = GKE_TPU | {"TPU_PROCESS_ADDRESSES": "x:1,y:1", "TPU_PROCESS_ADDRESSES_PATH": str(path)}
+    with pytest.raises(UsageError, match="No such file"):
+        detect(env)
+    for text in ("a:8471,b:8471,c:8471\n", "\ufeffa:8471, b:8471,\r\nc:8471,\r\n"):
+        path.write_text(text, "utf-8")
+        assert (str(detect(env).coordinator), detect(env).size) == ("a:8482", 3)
+    path.write_text("\n")
+    with pytest.raises(UsageError, match="it is empty"):
+        detect(env)
 
 
 @pytest.mark.parametrize(
@@ -150,12 +165,6 @@ def test_cloud_tpu(tpu_machine):
 def test_mistakes_are_named(env, message):
     with pytest.raises(UsageError, match=message):
         detect(env)
-
-
-@pytest.mark.parametrize("text", ["localhost:5", "127.0.0.1:5", "[::1]:5", "10.0.0.1:5"])
-def test_a_numeric_address_is_the_only_one_listened_on(text):
-    listening = Address.parse(text, source="it").for_listening()
-    assert str(listening) == text.replace("localhost", "127.0.0.1")
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "nan", "soon"])

@@ -45,7 +45,7 @@ class LocalLink:
     def serving(self, address: Address) -> Iterator[None]:
         """Answers the other nodes for the block's duration, and until they know the outcome."""
         try:
-            server = _Server(address.for_listening(), self)
+            server = _Server(address.resolved()[0], self)
         except OSError as error:
             raise UsageError(
                 f"Cannot listen on --coordinator {address}: {error.strerror}. "

@@ -6,18 +6,22 @@ even when the whole job is on one host.
 
 import dataclasses
 import re
+import socket
 import urllib.error
 import urllib.request
 import warnings
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 
 from fnpar._errors import UsageError
 from fnpar.cluster.addresses import LOOPBACK, Address
+from fnpar.cluster.rendezvous.gpus import View, slurm_view, view
 
 Environment = Mapping[str, str]
 
 _TPU_PORT = 8482
+_TPU_LISTS = ("TPU_PROCESS_ADDRESSES_PATH", "TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +32,15 @@ class Placement:
         coordinator: Where rank 0 serves `jax.distributed`.
         size: The number of processes.
         rank: This one's number.
-        gpu: The one GPU to use, where processes share a host and all see all its GPUs.
+        gpus: The GPUs that it sees, if other processes on its host may see them too.
+        peer: A host of the job other than rank 0's, if the starter names one.
     """
 
     coordinator: Address
     size: int
     rank: int
-    gpu: int | None = None
+    gpus: View | None = None
+    peer: str | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.size:
@@ -52,7 +58,7 @@ def detect(env: Environment) -> Placement | None:
         return _open_mpi(env)
     if "SLURM_STEP_NUM_TASKS" in env:  # Set by srun, but not in the batch script itself.
         return _slurm(env)
-    if "TPU_ML_PLATFORM" in env or "TPU_WORKER_HOSTNAMES" in env:
+    if "TPU_ML_PLATFORM" in env or any(map(env.get, _TPU_LISTS)):
         return _cloud_tpu(env)
     if "KUBERNETES_SERVICE_HOST" in env and "JOB_COMPLETION_INDEX" in env:
         warnings.warn(
@@ -91,7 +97,7 @@ def _open_mpi(env: Environment) -> Placement | None:
         coordinator or _no_coordinator("This Open MPI job on several hosts"),
         size,
         _integer(env, "OMPI_COMM_WORLD_RANK"),
-        _gpu(env, "OMPI_COMM_WORLD_LOCAL_RANK") if local_size > 1 else None,
+        view(env, socket.gethostname()),
     )
 
 
@@ -100,41 +106,70 @@ def _slurm(env: Environment) -> Placement | None:
     if size == 1:
         return None
     hosts = _integer(env, "SLURM_STEP_NUM_NODES")
-    host = LOOPBACK if hosts == 1 else _first_host(env.get("SLURM_STEP_NODELIST", ""))
+    first, last = _first_and_last(env.get("SLURM_STEP_NODELIST", ""))
+    chosen = _chosen(env)
     port = _port_for(f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}")
     return Placement(
-        _chosen(env) or Address(host, port),
+        chosen or Address(LOOPBACK if hosts == 1 else first, port),
         size,
         _integer(env, "SLURM_PROCID"),
-        _gpu(env, "SLURM_LOCALID") if size > hosts else None,
+        slurm_view(env, env.get("SLURM_NODEID") or socket.gethostname()),
+        peer=None if chosen or hosts == 1 else last,
     )
 
 
-def _first_host(hosts: str) -> str:
-    """The first of a list such as "rack[2-3]-node[07,09-12],spare"."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+def _first_and_last(hosts: str) -> tuple[str, str]:
+    """The ends of a list such as "rack[2-3]-node[07,09-12],spare"."""
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+    return first, re.sub(r"\[[^\]]*?(\d+)\]", r"\1", hosts).rpartition(",")[2]
 
 
 def _cloud_tpu(env: Environment) -> Placement | None:
     """Importing JAX sets TPU_ML_PLATFORM where it finds TPU chips; GKE sets the rest."""
-    if "TPU_WORKER_HOSTNAMES" in env:
-        workers, settings = env["TPU_WORKER_HOSTNAMES"], dict(env)
+    if workers := _listed_workers(env):
+        settings = dict(env)
     elif "TPU_SKIP_MDS_QUERY" in env or not (workers := _metadata(env, "worker-network-endpoints")):
         return None
     else:
         settings = dict(re.findall(r"^(\w+): *'?(.*?)'?$", _metadata(env, "tpu-env"), re.MULTILINE))
         settings |= {"TPU_WORKER_ID": _metadata(env, "agent-worker-number"), **env}
-    hosts = [worker.rpartition(":")[2] for worker in workers.split(",")]  # Or NAME:ID:ADDRESS.
+    hosts = [_host_of(worker) for worker in workers.replace(",", " ").split()]
     slices = int(settings.get("MEGASCALE_NUM_SLICES") or 1)
     if len(hosts) * slices == 1:
         return None
-    first = (settings.get("MEGASCALE_COORDINATOR_ADDRESS") or hosts[0]).partition(":")[0]
+    first = _host_of(settings.get("MEGASCALE_COORDINATOR_ADDRESS") or hosts[0])
     before = int(settings.get("MEGASCALE_SLICE_ID") or 0) * len(hosts)
+    chosen = _chosen(env)
     return Placement(
-        _chosen(env) or Address(first, _TPU_PORT),
+        chosen or Address(first, _TPU_PORT),
         len(hosts) * slices,
         before + _integer(settings, "TPU_WORKER_ID"),
+        peer=None if chosen or hosts[-1] == first else hosts[-1],
     )
+
+
+def _listed_workers(env: Environment) -> str:
+    """The slice's processes, from the variable that JAX would take."""
+    path, *lists = map(env.get, _TPU_LISTS)
+    if not path:
+        return next(filter(None, lists), "")
+    try:
+        if workers := Path(path).read_text("utf-8-sig").strip():
+            return workers
+        problem = "it is empty"
+    except (OSError, UnicodeError) as error:
+        problem = str(error)
+    raise UsageError(
+        f"{_TPU_LISTS[0]} is {path!r}, which must list the slice's processes, but {problem}."
+    )
+
+
+def _host_of(worker: str) -> str:
+    """The host in HOST, HOST:PORT, [IPV6]:PORT, or the metadata service's NAME:ID:ADDRESS."""
+    if worker.startswith("["):
+        return worker[1:].partition("]")[0]
+    parts = worker.split(":")
+    return worker if "" in parts or len(parts) > 3 else parts[2 if len(parts) == 3 else 0]
 
 
 def _metadata(env: Environment, key: str) -> str:
@@ -173,12 +208,6 @@ def _no_coordinator(subject: str) -> Address:
 def _port_for(job: str) -> int:
     """A port that a job's ranks pick alike, below those that Linux gives to outgoing calls."""
     return 20000 + zlib.crc32(job.encode()) % 10000
-
-
-def _gpu(env: Environment, local_rank: str) -> int | None:
-    visible = env.get("CUDA_VISIBLE_DEVICES")
-    already_chosen = "JAX_LOCAL_DEVICE_IDS" in env or (visible is not None and "," not in visible)
-    return None if already_chosen else _integer(env, local_rank)
 
 
 def _integer(env: Environment, name: str) -> int:
