@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fnpar.cluster import init, should_stop
     from fnpar.exporting import export
     from fnpar.loop import (
+        AUC,
         EarlyStopping,
         StepReport,
         Stopped,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AUC",
     "REPLICA_AXES",
     "Checkpointer",
     "Diverged",
@@ -70,6 +72,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AUC": "loop",
     "REPLICA_AXES": "step",
     "Checkpointer": "checkpoints",
     "Diverged": "_errors",

@@ -17,9 +17,11 @@ from fnpar.loop.logs import (
     require_own_logs,
     write_atomically,
 )
+from fnpar.loop.ranking import AUC
 from fnpar.loop.running import StepReport, Stopped
 
 __all__ = [
+    "AUC",
     "EarlyStopping",
     "Position",
     "RunFolder",

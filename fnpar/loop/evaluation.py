@@ -17,9 +17,11 @@ from jax.sharding import PartitionSpec
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, map_per_replica
 from fnpar.loop.feeds import count_examples, masked_batches
+from fnpar.loop.ranking import AUC, Ranking
 from fnpar.step import TrainState, map_examples, memory
 
-Measure = Callable[[TrainState, PyTree], Mapping[str, jax.Array | tuple[jax.Array, jax.Array]]]
+Value = jax.Array | tuple[jax.Array, jax.Array] | AUC
+Measure = Callable[[TrainState, PyTree], Mapping[str, Value]]
 
 
 def evaluate(
@@ -46,6 +48,7 @@ def evaluate(
             number for each example. It is compiled once: define it once, not for every call.
             A pair `(values, weights)`, such as each row's mean loss and its count of tokens, gives
             the weighted mean. Values of weight 0 are ignored, and if all are, the mean is NaN.
+            A `fnpar.AUC` gives the area under the ROC curve.
         state: The state to evaluate.
         data: As for `fit`: a pytree of arrays, a source of examples, or an iterable of batches.
             Those may have any sizes, and on each process are that process's share of the data.
@@ -57,19 +60,22 @@ def evaluate(
     if batch_size_per_replica < 1:
         raise UsageError(f"batch_size_per_replica is {batch_size_per_replica}; use 1 or more.")
     measure_batch = jax.jit(_measure_batch, static_argnums=0, out_shardings=state.layout.replicated)
-    totals: dict[str, float] = collections.defaultdict(float)
-    counts: dict[str, float] = collections.defaultdict(float)
+    tallies: dict[str, _Mean | Ranking] = {}
 
     def add(real: np.ndarray, measured: PyTree) -> None:
         with memory.running_out("The evaluation", "Lower its batch_size_per_replica."):
             jax.block_until_ready(measured)
         for name, value in measured.items():
-            pair = value if isinstance(value, tuple) else (value, real)
-            values, weights = (np.asarray(x)[real].astype(np.float64) for x in pair)
+            values, weights = _parts(value)
+            weights, *values = (
+                np.asarray(x)[real].astype(np.float64)
+                for x in (real if weights is None else weights, *values)
+            )
             if not (weights >= 0).all():
                 raise UsageError(f"The metric {name!r} has the weight {weights.min()}; use 0 up.")
-            totals[name] += float((values[weights > 0] * weights[weights > 0]).sum())
-            counts[name] += float(weights.sum())
+            if name not in tallies:
+                tallies[name] = Ranking(name) if isinstance(value, AUC) else _Mean()
+            tallies[name].add(*(x[weights > 0] for x in (weights, *values)))
 
     examples = 0
     in_flight: collections.deque[tuple[np.ndarray, PyTree]] = collections.deque()
@@ -85,8 +91,27 @@ def evaluate(
                 add(*in_flight.popleft())
     for real, values in in_flight:
         add(real, values)
-    means = {name: totals[name] / count if count else math.nan for name, count in counts.items()}
-    return {**means, "examples": examples}
+    return {name: tally.result() for name, tally in tallies.items()} | {"examples": examples}
+
+
+class _Mean:
+    total = count = 0.0
+
+    def add(self, weights: np.ndarray, values: np.ndarray) -> None:
+        self.total += float((values * weights).sum())
+        self.count += float(weights.sum())
+
+    def result(self) -> float:
+        return self.total / self.count if self.count else math.nan
+
+
+def _parts(value: Any) -> tuple[list[Any], Any]:
+    """A metric's arrays, and its weights if it has any."""
+    if isinstance(value, AUC):
+        return [value.scores, value.labels], value.weights
+    return (
+        ([value[0]], value[1]) if isinstance(value, tuple) and len(value) == 2 else ([value], None)
+    )
 
 
 def _shared(state: TrainState) -> TrainState:
@@ -123,7 +148,8 @@ def _check_values(values: object, rows: int) -> None:
     if "examples" in values:
         raise UsageError("'examples' is the name of evaluate's own count; rename that metric.")
     for name, value in values.items():
-        for part in value if isinstance(value, tuple) and len(value) == 2 else [value]:
+        parts, weights = _parts(value)
+        for part in parts if weights is None else [*parts, weights]:
             if (shape := jnp.shape(part)) != (rows,):
                 raise UsageError(
                     f"The metric {name!r} has shape {shape} for {rows} examples; return one number "

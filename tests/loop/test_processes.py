@@ -8,6 +8,7 @@ import pytest
 
 from fnpar import UsageError
 from tests.loop import toy
+from tests.loop.test_evaluation import by_pairs
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,9 @@ def test_one_ranks_faulty_iterator_is_reported_on_all(job):
 
 
 def test_ranks_stop_early_together_and_evaluate_uneven_shares(job):
+    ids = np.arange(50)
     losses = (toy.DATA["x"].astype(np.float64).sum(1) - toy.DATA["y"]) ** 2
     for rank in job[1]:
         assert rank["stopped_at"] == 3
+        assert rank["auc"] == pytest.approx(by_pairs(ids // 4, ids % 3 == 0, np.ones(50)))
         assert rank["stream_eval"] == {"loss": pytest.approx(losses.mean()), "examples": 50}

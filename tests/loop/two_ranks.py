@@ -48,6 +48,9 @@ def streams(folder, rank, state):
     share = toy.Batches(4, range(7) if rank else range(7, 50))
     return {
         "stream_errors": [message(data) for data in faulty],
+        "auc": fnpar.evaluate(
+            lambda _, x: {"auc": fnpar.AUC(x["id"] // 4, x["id"] % 3 == 0)}, state(), share
+        )["auc"],
         "stopped_at": int(stopped.step),
         "stream_eval": fnpar.evaluate(toy.measure, state(), share),
     }
