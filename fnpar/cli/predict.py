@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fnpar.data import read_inputs, text_decoder
+    from fnpar.data import count, read_inputs, text_decoder
     from fnpar.exporting import Model, Predictions, are_predictions, folder_named
 
     source = Path(args.file).expanduser()
@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--out is {args.out}, the file of the examples; give another name.")
     model = Model(folder_named(args.export))
     inputs = read_inputs(source, model.description)
+    examples = count(inputs)
     predictions = Predictions(
         model.description, model.output_shape, text_decoder(model.description)
     )
@@ -34,15 +35,15 @@ def run(args: argparse.Namespace) -> int:
         require_replaceable(out, are_predictions)
         with replacing(out) as file:
             if out.suffix.lower() == ".npy":
-                predictions.write_npy(file, batches, len(inputs))
+                predictions.write_npy(file, batches, examples)
             else:
                 file.writelines(text.encode(errors="replace") for text in predictions.csv(batches))
-        print(f"Wrote {out}. Examples: {len(inputs):,}.")
+        print(f"Wrote {out}. Examples: {examples:,}.")
     elif not print_all(predictions.csv(batches)):
         return CLOSED_PIPE
     if predictions.not_finite:
         print(
-            f"Warning: for {predictions.not_finite:,} of {len(inputs):,} examples the model's "
+            f"Warning: for {predictions.not_finite:,} of {examples:,} examples the model's "
             "outputs are not finite, and there is no prediction.",
             file=sys.stderr,
         )

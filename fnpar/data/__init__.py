@@ -6,10 +6,12 @@ prepares a new file for the trained model. A new reader adds the first here, and
 """
 
 from fnpar.data._arrays import arrays, digits, fashion_mnist
+from fnpar.data._clicks import clicks
 from fnpar.data._dataset import Dataset, describe, is_language
 from fnpar.data._files import decode
+from fnpar.data._inputs import IDS, check_limits, count
 from fnpar.data._labels import LEFT_OUT
-from fnpar.data._preprocessing import check_limits, read_inputs
+from fnpar.data._preprocessing import read_inputs
 from fnpar.data._tables import table
 from fnpar.data._text import (
     Tokenizer,
@@ -21,4 +23,14 @@ from fnpar.data._text import (
     tokens,
 )
 
-__all__ = ["Dataset", "arrays", "chat", "digits", "fashion_mnist", "table", "text", "tokens"]
+__all__ = [
+    "Dataset",
+    "arrays",
+    "chat",
+    "clicks",
+    "digits",
+    "fashion_mnist",
+    "table",
+    "text",
+    "tokens",
+]

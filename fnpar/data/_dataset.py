@@ -13,6 +13,7 @@ import numpy as np
 
 from fnpar import _formats
 from fnpar._errors import UsageError
+from fnpar.data._inputs import each, leaves, shapes
 from fnpar.data._labels import LEFT_OUT, nothing_counts
 from fnpar.data._rows import Array, first_where, parts, summary_of
 
@@ -28,7 +29,8 @@ class Dataset:
     Attributes:
         train: `{"inputs": array, "labels": array}`, with one example in each row. `fnpar.fit`
             takes it as it is. A large array may be a lazy view, which has `shape`, `dtype` and
-            `len`, is indexed by rows, and is loaded by `np.asarray`.
+            `len`, is indexed by rows, and is loaded by `np.asarray`. The inputs may also be a dict
+            of arrays or of further dicts. A config's `[tables]` looks up those under `"ids"`.
         validation: The same, held out for evaluation.
         classes: How many classes there are, numbered from 0; None if the labels are real-valued
             targets.
@@ -55,7 +57,7 @@ class Dataset:
                     f"In the {name} split, {count:,} labels are -100, and are left out.{remedy}"
                 )
         for key in ("inputs", "labels"):
-            train, test = self.train[key].shape[1:], self.validation[key].shape[1:]
+            train, test = shapes(self.train[key], tuple), shapes(self.validation[key], tuple)
             if train != test:
                 raise UsageError(
                     f"An example's {key} have shape {train} in the train split and {test} in the "
@@ -75,9 +77,9 @@ class Dataset:
             raise UsageError(f"preprocessing must be a dict of plain JSON: {error}.") from None
 
     @property
-    def input_shape(self) -> tuple[int, ...]:
-        """The shape of one example's inputs."""
-        return self.train["inputs"].shape[1:]
+    def input_shape(self) -> Any:
+        """The shape of one example's inputs; if they are a dict, a dict of shapes."""
+        return shapes(self.train["inputs"], tuple)
 
 
 def describe(dataset: Dataset) -> dict[str, Any]:
@@ -85,8 +87,8 @@ def describe(dataset: Dataset) -> dict[str, Any]:
     inputs, labels = dataset.train["inputs"], dataset.train["labels"]
     return {
         "format": _formats.DATA,
-        "input_shape": list(inputs.shape[1:]),
-        "input_dtype": inputs.dtype.name,
+        "input_shape": shapes(inputs),
+        "input_dtype": each(lambda x: x.dtype.name, inputs),
         "label_shape": list(labels.shape[1:]),
         "label_dtype": labels.dtype.name,
         "classes": None if dataset.classes is None else int(dataset.classes),
@@ -109,20 +111,24 @@ def _count_left_out(labels: Array) -> int:
     return sum(int((part == LEFT_OUT).sum()) for _, part in parts(labels))
 
 
-def _check_arrays(name: str, split: Mapping[str, np.ndarray]) -> None:
-    if not isinstance(split, Mapping) or not all(
-        getattr(split.get(key), "shape", ()) for key in ("inputs", "labels")
-    ):
+def _check_arrays(name: str, split: Mapping[str, Any]) -> None:
+    arrays: list[Any] = (
+        [split.get("labels"), *leaves(split.get("inputs"))]
+        if isinstance(split, Mapping)
+        else [None]
+    )
+    if not all(getattr(x, "shape", ()) for x in arrays):
         raise UsageError(
             f"The {name} split must be a dict with the arrays 'inputs' and 'labels', each with one "
-            "example in a row."
+            "example in a row. The inputs may be a dict of such arrays by their names."
         )
-    inputs, labels = len(split["inputs"]), len(split["labels"])
-    if inputs != labels or not inputs:
-        raise UsageError(
-            f"The {name} split has {inputs} inputs and {labels} labels; it needs the same number "
-            "of each, and at least one."
-        )
+    labels, *lengths = map(len, arrays)
+    for inputs in lengths:
+        if inputs != labels or not inputs:
+            raise UsageError(
+                f"The {name} split has {inputs} inputs and {labels} labels; it needs the same "
+                "number of each, and at least one."
+            )
 
 
 def _check_classes(name: str, labels: Array, classes: int) -> None:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from fnpar import _formats
 from fnpar._errors import UsageError
 from fnpar.data._arrays import array_inputs
 from fnpar.data._files import PathLike
-from fnpar.data._labels import LEFT_OUT
-from fnpar.data._rows import Array, parts, summary_of
+from fnpar.data._inputs import Inputs, check_limits, count, shapes
 from fnpar.data._tables import table_inputs
 from fnpar.data._text import text_inputs
 
@@ -25,7 +22,7 @@ _READERS: dict[Any, Any] = {
 }
 
 
-def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Array:
+def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Inputs:
     """The examples in a file, prepared as the training examples were, in the file's order.
 
     Args:
@@ -35,6 +32,7 @@ def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Array:
 
     Returns:
         `[n, *input_shape]` in `input_dtype`; if that is large, a view that is indexed by rows.
+        Where those two are dicts, so is the result.
     """
     path = Path(path).expanduser()
     try:
@@ -42,40 +40,22 @@ def read_inputs(path: PathLike, description: Mapping[str, Any]) -> Array:
             "The data's description", description.get("format", 1), _formats.DATA
         )
         kind = (description["preprocessing"] or {}).get("kind")
+        if kind not in _READERS and isinstance(description["input_shape"], dict):
+            raise UsageError(
+                "The model takes several arrays that a function of your own has made, so fnpar "
+                f"cannot read them from {path}; call the export from Python."
+            )
         inputs = _READERS.get(kind, array_inputs)(path, description)
-        if list(inputs.shape[1:]) != list(description["input_shape"]):
-            raise ValueError(f"it leads to examples of shape {inputs.shape[1:]}")
-        check_limits(inputs, description.get("input_limits", [None]), path)
+        if shapes(inputs) != description["input_shape"]:
+            raise ValueError(f"it leads to examples of shape {shapes(inputs)}")
+        if limits := description.get("input_limits"):
+            check_limits(inputs, limits, path)
     except UsageError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(
             f"The description of the training data is damaged ({error!r}); export the run again."
         ) from error
-    if not len(inputs):
+    if not count(inputs):
         raise UsageError(f"{path} holds no examples.")
     return inputs
-
-
-def check_limits(inputs: Array, limits: Sequence[int | None], source: object) -> None:
-    """Refuses a number that the model would look up beyond the rows of its embedding.
-
-    `limits` has those rows for each place in a flattened example, or once for all places.
-    """
-    rows = np.array([np.inf if x is None else x for x in limits])
-    if inputs.dtype.kind not in "iu" or rows.min() == np.inf:
-        return
-    if (known := summary_of(inputs)) and known.largest < rows.min():
-        return
-    for start, part in parts(inputs):
-        values = part.reshape(len(part), -1)
-        beyond = (values >= rows) | (values < -rows) | ((values == LEFT_OUT) & (rows < np.inf))
-        if beyond.any():
-            row, place = np.unravel_index(beyond.argmax(), beyond.shape)
-            size = limits[place % len(limits)]
-            raise UsageError(
-                f"Example {start + row:,} of {source} has the token number {values[row, place]} at "
-                f"position {place}, but the model's embedding has {size:,} rows, numbered from 0. "
-                "Use a model with a larger vocabulary, or correct the data. fnpar's own language "
-                "models have a row for each class of the labels."
-            )

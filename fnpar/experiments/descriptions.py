@@ -23,7 +23,7 @@ _EARLIER = re.compile(r"data-until-(\d+)\.json")
 # What gives a model's inputs and outputs their meaning. New data may differ in all the rest.
 _MEANING = ("input_shape", "label_shape", "classes", "class_names")
 _ENCODING = ("features", "labels", "tokenizer")
-_STATISTICS = ("mean", "scale")
+_STATISTICS = ("mean", "scale", "digits", "distinct")
 
 
 def require_same(folder: epath.Path, description: Table, config: Config, remedy: str) -> None:

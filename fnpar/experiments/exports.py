@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -21,20 +21,21 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.checkpoints import SharedDamage, read_snapshot
 from fnpar.experiments import descriptions, records
-from fnpar.experiments.building import Task, build_strategy, meshes, variables
+from fnpar.experiments.building import Task, batch_like, build_strategy, meshes, variables
 from fnpar.experiments.config import Config, Mesh, Table, better, parse_config, parse_tables
 from fnpar.step import TrainState
 
 _FILES = ("config.toml", "data.json")
+_Shape = list[pydantic.PositiveInt]
 _Dtype = Annotated[str, pydantic.AfterValidator(np.dtype)]
 
 
 class _Description(pydantic.BaseModel, strict=True):
     """What a model needs of `data.json`."""
 
-    input_shape: list[pydantic.PositiveInt]
-    label_shape: list[pydantic.PositiveInt]
-    input_dtype: _Dtype
+    input_shape: _Shape | dict[str, Any]
+    label_shape: _Shape
+    input_dtype: _Dtype | dict[str, Any]
     label_dtype: _Dtype
     classes: pydantic.PositiveInt | None
 
@@ -56,6 +57,7 @@ class Saved:
         remedy = "Put back a copy, or take that of a new run of the same config."
         with records.reading(folder / "data.json", _formats.DATA, remedy) as description:
             _Description.model_validate(description)
+            batch_like(description, "input")
         self.description, self.task = description, Task(config, description)
 
     def require_writable(self, out: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import shlex
 import shutil
 import struct
@@ -18,6 +19,7 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
+from fnpar.data import count
 from fnpar.exporting import lowering, manifest
 from fnpar.exporting.manifest import Folder
 
@@ -28,7 +30,7 @@ _UNREADABLE = (RuntimeError, ValueError, TypeError, LookupError, AttributeError,
 
 
 class Model:
-    """An export that maps one array to another, with a row for each example."""
+    """An export that maps its data's inputs to one array, with a row for each example."""
 
     def __init__(self, folder: Folder) -> None:
         fields = manifest.read_verified(folder)
@@ -42,7 +44,9 @@ class Model:
             raise _incompatible(folder, fields, error) from None
         (_, inputs), _ = jax.tree.unflatten(self._program.in_tree, self._program.in_avals)
         outputs = jax.tree.unflatten(self._program.out_tree, self._program.out_avals)
-        if not hasattr(inputs, "shape") or getattr(outputs, "shape", ())[:1] != inputs.shape[:1]:
+        takes_file = hasattr(inputs, "shape") or (folder / manifest.DATA).exists()
+        rows = jax.tree.leaves(inputs)[0].shape[:1]
+        if not takes_file or getattr(outputs, "shape", ())[:1] != rows:
             raise UsageError(
                 f"The export {folder} does not map one array to one array with a row for each "
                 "example, which is all that fnpar predict handles; call it from Python."
@@ -55,10 +59,11 @@ class Model:
 
     def outputs(self, inputs: Any) -> Iterator[np.ndarray]:
         """By batches, whose inputs and outputs take a few megabytes, or are a single example."""
-        widest = max(math.prod(inputs.shape[1:]), math.prod(self.output_shape), 1)
+        values = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(inputs))
+        widest = max(values, math.prod(self.output_shape), 1)
         size = min(max(_VALUES_IN_A_BATCH // widest, 1), _LARGEST_BATCH)
-        for start in range(0, len(inputs), size):
-            batch = np.asarray(inputs[start : start + size])
+        for start in range(0, count(inputs), size):
+            batch = jax.tree.map(operator.itemgetter(slice(start, start + size)), inputs)
             try:
                 outputs = np.asarray(self._call(self._weights, batch))
             except (ValueError, NotImplementedError) as error:

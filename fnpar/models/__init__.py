@@ -6,6 +6,8 @@ The functions whose first argument is a `model` are no factories: they adapt one
 """
 
 from fnpar.models._batch_norm import BatchNorm
+from fnpar.models._dlrm import dlrm
+from fnpar.models._embeddings import with_embeddings
 from fnpar.models._generation import Uncached, generate
 from fnpar.models._gpt2 import gpt2
 from fnpar.models._lenet import lenet
@@ -22,6 +24,7 @@ __all__ = [
     "BatchNorm",
     "Frozen",
     "add_adapters",
+    "dlrm",
     "freeze",
     "generate",
     "gpt2",
@@ -32,4 +35,5 @@ __all__ = [
     "resnet18",
     "resnet50",
     "transformer",
+    "with_embeddings",
 ]

@@ -52,8 +52,12 @@ def mlp(
         hidden: The width of each hidden layer. With none, the model is linear.
         batch_norm: The scope of a `BatchNorm` before each ReLU, if there is to be one.
     """
-    if len(hidden) > MAX_LAYERS:
-        raise UsageError(f"hidden lists {len(hidden):,} layers, but may have up to {MAX_LAYERS:,}.")
-    if any(width < 1 for width in hidden):
-        raise UsageError(f"hidden is {list(hidden)}, but every layer needs a width of 1 or more.")
+    check_widths("hidden", hidden)
     return MLP([math.prod(input_shape), *hidden, classes], rngs=rngs, batch_norm=batch_norm)
+
+
+def check_widths(name: str, widths: Sequence[int]) -> None:
+    if len(widths) > MAX_LAYERS:
+        raise UsageError(f"{name} lists {len(widths):,} layers, but may have up to {MAX_LAYERS:,}.")
+    if any(width < 1 for width in widths):
+        raise UsageError(f"{name} is {list(widths)}, but every layer needs a width of 1 or more.")

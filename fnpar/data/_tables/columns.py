@@ -45,7 +45,8 @@ class Columns:
     Attributes:
         source: What to call it.
         names: The columns' names, which may be empty or repeated.
-        cells: For each column, its text or its numbers; or the name of a type that cannot be used.
+        cells: For each column, its text or its numbers, or for ids lists of those; or the name of a
+            type that cannot be used.
         lines: The line on which each row starts, if the file has lines.
         delimiter: What separates the cells, if anything does.
     """
@@ -80,8 +81,12 @@ class Columns:
             )
         return found[0]
 
-    def values(self, column: int) -> pa.ChunkedArray:
+    def values(self, column: int, *, lists: bool = False) -> pa.ChunkedArray:
         cells = self.cells[column]
+        if not (isinstance(cells, str) or lists) and pa.types.is_large_list(cells.type):
+            raise UsageError(
+                f"Column {quote(self.names[column])} of {self.source} holds lists; name it in bags."
+            )
         if isinstance(cells, str):
             raise UsageError(
                 f"Column {quote(self.names[column])} of {self.source} is of type {cells}, but only "

@@ -32,6 +32,7 @@ class Expected:
         header: Whether it has a header; None if that is to be seen. One that has all `wanted` names
             is used in any case.
         layouts: Without a header, the names that its columns may have.
+        ids: The columns that hold ids or bags of them.
         training: If not, `delimiter` and `encoding` are those of another file, and only hints.
     """
 
@@ -41,6 +42,7 @@ class Expected:
     layouts: Sequence[Sequence[str]]
     delimiter: str | None
     encoding: str | None
+    ids: Sequence[str]
     training: bool
 
 

@@ -19,6 +19,7 @@ from fnpar.data._tables.decimals import training_marks
 from fnpar.data._tables.delimited import Expected
 from fnpar.data._tables.features import encode_file, encoder
 from fnpar.data._tables.files import read_columns, refuse_summaries, refuse_sums
+from fnpar.data._tables.ids import check_bags, id_columns, id_feature
 from fnpar.data._tables.inference import (
     categorical_feature,
     check_width,
@@ -42,6 +43,11 @@ def table(
     features: Sequence[str] | None = None,
     ignore: Sequence[str] = (),
     categorical: Sequence[str] = (),
+    ids: Sequence[str] = (),
+    ids_as: Literal["keys", "rows"] = "keys",
+    bags: Sequence[str] = (),
+    bag_separator: str = "|",
+    bag_size: int | None = None,
     missing: Literal["fill", "error"] = "fill",
     unseen: Literal["fill", "error"] = "fill",
     validation_fraction: float = 0.1,
@@ -59,6 +65,9 @@ def table(
     alone. Column names match in any letter case. Titles above the header and empty rows are
     skipped; every other row becomes an example, or is refused with its line.
 
+    With `ids` or `bags`, the inputs are `{"values": array, "ids": {column: array}}`. The values are
+    those of the other columns, if there are any. Each array of ids suits a `fnpar.sparse.Table`.
+
     Args:
         path: The file. All but Parquet may be compressed with gzip.
         label: The column to predict. A list of columns is a regression on all of them.
@@ -70,6 +79,14 @@ def table(
         ignore: Columns to leave out.
         categorical: Columns whose cells are categories whatever they look like, such as postal
             codes. The label may be one of them.
+        ids: Columns that name things, such as users, by text or by whole numbers. Letter case and
+            leading zeros count. But if all have one length, a later file may drop the zeros. A cell
+            that would be a missing number is padding.
+        ids_as: With `"keys"`, a whole number is its own 64-bit key, and other ids are hashed. Two
+            ids of a file that would share a key are refused. With `"rows"`, ids are row numbers.
+        bags: Columns with any number of ids in a cell. In JSON Lines and Parquet they may be lists.
+        bag_separator: What stands between those ids.
+        bag_size: The most ids that a cell may hold. By default, the most that one in `path` has.
         missing: With `"fill"`, a missing number is read as the training mean, and an empty category
             as zeros. `"error"` refuses both. A missing label is always an error.
         unseen: With `"fill"`, a category that no training row has is read as zeros. `"error"`
@@ -90,6 +107,8 @@ def table(
     check_choice("task", task, "classification", "regression", None)
     check_choice("missing", missing, "fill", "error")
     check_choice("unseen", unseen, "fill", "error")
+    check_choice("ids_as", ids_as, "keys", "rows")
+    check_bags(bag_separator, bag_size)
     check_choice("decimal", decimal, ".", ",", None)
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
@@ -106,14 +125,19 @@ def table(
         layouts=[given] * bool(given),
         delimiter=delimiter,
         encoding=encoding,
+        ids=[*_names(ids), *_names(bags)],
         training=True,
     )
     columns = read_columns(Path(path).expanduser(), expected)
     labels = [columns.find(name, "the label") for name in names]
     declared = {columns.find(name, "in categorical") for name in _names(categorical)}
     places = choose_features(columns, labels, features and _names(features), _names(ignore))
-    refuse_summaries(columns, declared)
-    numeric = [x for x in places if x not in declared and looks_numeric(columns, x)]
+    separators = id_columns(columns, _names(ids), _names(bags), bag_separator, {*labels, *declared})
+    for name in _names(ignore):
+        separators.pop(columns.find(name, "in ignore"), None)
+    places += [column for column in separators if column not in places]
+    refuse_summaries(columns, declared, separators)
+    numeric = [x for x in places if x not in {*declared, *separators} and looks_numeric(columns, x)]
     counted = (
         task == "regression"
         or len(labels) > 1
@@ -128,10 +152,14 @@ def table(
     else:
         train = np.arange(columns.count)
 
-    described, problems = {}, []
+    described, problems, named = {}, [], {}
+    feature: dict[str, Any] | None
     for column in places:
         try:
-            if column in numbers:
+            if column in separators:
+                kind, separator = ids_as.removesuffix("s"), separators[column]
+                feature, named[column] = id_feature(columns, column, kind, separator, bag_size)
+            elif column in numbers:
                 if features is None:
                     refuse_numeric_id(columns, column, numbers[column])
                 feature = numeric_feature(numbers[column][train])
@@ -183,7 +211,7 @@ def table(
         )
         answers = class_numbers(words, classes)
 
-    inputs = encoder(columns, list(described), numbers, preprocessing)
+    inputs = encoder(columns, list(described), numbers, named, preprocessing)
     if validation_path is None:
         validation = {"inputs": inputs(held), "labels": answers[held]}
     else:

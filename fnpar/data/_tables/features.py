@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.data._rows import Array, select, standardized
+from fnpar.data._inputs import IDS, Inputs
+from fnpar.data._rows import select, standardized
 from fnpar.data._tables.columns import Columns, Words, fold, quote, tidy
 from fnpar.data._tables.decimals import later_marks
 from fnpar.data._tables.delimited import Expected
 from fnpar.data._tables.files import is_summary, read_columns, refuse_summaries, refuse_sums
+from fnpar.data._tables.ids import Ids, read_ids
 from fnpar.data._tables.numbers import read_numbers
 
 _log = logging.getLogger("fnpar.data")
@@ -43,20 +46,25 @@ def encoder(
     columns: Columns,
     places: Sequence[int],
     numbers: Mapping[int, np.ndarray],
+    ids: Mapping[int, Ids],
     preprocessing: Mapping[str, Any],
-) -> Callable[[np.ndarray | int], Array]:
+) -> Callable[[np.ndarray | int], Inputs]:
     """The function from row numbers, or their count, to inputs.
 
     Args:
         columns: The table.
         places: The column of each feature in `preprocessing`.
         numbers: The values of the numeric ones.
+        ids: Those of the id columns. If there are any, the inputs are a dict.
         preprocessing: The features, and the policies for what is missing or unseen.
     """
-    scaled, scaled_at, ones, width = [], [], [], 0
+    scaled, scaled_at, ones, width, named = [], [], [], 0, {}
     gaps: dict[str, list[tuple[int, int, int]]] = {"missing": [], "unseen": []}
     for column, feature in zip(places, preprocessing["features"], strict=True):
-        if feature["type"] == "numeric":
+        if column in ids:
+            found = {} if feature["bag_size"] else {"missing": ids[column].sizes == 0}
+            named[feature["name"]] = functools.partial(ids[column].inputs, feature)
+        elif feature["type"] == "numeric":
             found = {"missing": np.isnan(numbers[column])}
             values = standardized(numbers[column], feature["mean"], feature["scale"])
             scaled.append(np.where(found["missing"], np.float32(0), values))
@@ -82,13 +90,17 @@ def encoder(
         inputs[np.arange(len(rows))[:, None], sparse[rows]] = 1
         return inputs[:, :-1]
 
-    return lambda rows: select(read, rows, dense, sparse)
+    def inputs(rows: np.ndarray | int) -> Inputs:
+        values = {"values": select(read, rows, dense, sparse)} if width else {}
+        return values | {IDS: {k: x(rows) for k, x in named.items()}} if named else values["values"]
+
+    return inputs
 
 
 def _report(columns: Columns, kind: str, gaps: list[tuple[int, int, int]], *, refuse: bool) -> None:
     row, column, _ = min(gaps)
     if kind == "missing":
-        problem, result = "the value is missing", "the training mean, or as no category"
+        problem, result = "the value is missing", "the training mean, or as no category or id"
     else:
         problem = f"{quote(columns.words(column).at(row))} is not among the training categories"
         result = "no category"
@@ -101,7 +113,7 @@ def _report(columns: Columns, kind: str, gaps: list[tuple[int, int, int]], *, re
 
 def encode_file(
     path: Path, preprocessing: Mapping[str, Any], also: Sequence[str] = ()
-) -> tuple[Array, Columns, dict[int, np.ndarray]]:
+) -> tuple[Inputs, Columns, dict[int, np.ndarray]]:
     """A table other than the training one: its inputs, its columns, and its numbers.
 
     Those are the numeric features', and those of the labels that `also` names.
@@ -119,7 +131,8 @@ def encode_file(
     pairs = list(zip(places, features, strict=True))
     trusted = [place for place, x in pairs if any(map(is_summary, x.get("categories", ())))]
     trusted += [x for x, name in enumerate(columns.names) if name in preprocessing["labels"]]
-    refuse_summaries(columns, trusted)
+    named = {place: feature for place, feature in pairs if _is_id(feature)}
+    refuse_summaries(columns, trusted, named)
     numeric = {place: feature["name"] for place, feature in pairs if feature["type"] == "numeric"}
     numeric |= {columns.find(name, "the label"): name for name in also}
     decimals = found.get("decimals", {})
@@ -127,7 +140,12 @@ def encode_file(
     marks = later_marks(columns, trained, found.get("delimiter", preprocessing["delimiter"]))
     numbers = read_numbers(columns, list(numeric), marks, training=False)
     refuse_sums(columns, numbers)
-    return encoder(columns, places, numbers, preprocessing)(columns.count), columns, numbers
+    ids = {place: read_ids(columns, place, feature) for place, feature in named.items()}
+    return encoder(columns, places, numbers, ids, preprocessing)(columns.count), columns, numbers
+
+
+def _is_id(feature: Mapping[str, Any]) -> bool:
+    return feature["type"] in ("key", "row")
 
 
 def _expected(preprocessing: Mapping[str, Any], found: Mapping[str, Any]) -> Expected:
@@ -142,9 +160,10 @@ def _expected(preprocessing: Mapping[str, Any], found: Mapping[str, Any]) -> Exp
         layouts=list({len(x): x for x in layouts if x}.values()),
         delimiter=found.get("delimiter") or preprocessing["delimiter"],
         encoding=preprocessing["encoding"],
+        ids=[x["name"] for x in preprocessing["features"] if _is_id(x)],
         training=False,
     )
 
 
-def table_inputs(path: Path, description: Mapping[str, Any]) -> Array:
+def table_inputs(path: Path, description: Mapping[str, Any]) -> Inputs:
     return encode_file(path, description["preprocessing"])[0]

@@ -12,7 +12,7 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar.data._files import decode, first_bytes, read_bytes
 from fnpar.data._json_lines import is_json
-from fnpar.data._tables.columns import Columns, quote
+from fnpar.data._tables.columns import Columns, fold_name, quote
 from fnpar.data._tables.delimited import Expected, read_delimited
 from fnpar.data._tables.objects import read_objects
 from fnpar.data._tables.parquet import read_parquet
@@ -28,9 +28,9 @@ _AVERAGE = re.compile(r"(?:average|avg|mean) ?:?")
 
 
 def read_columns(path: Path, expected: Expected) -> Columns:
-    start = first_bytes(path, 4)
+    start, ids = first_bytes(path, 4), set(map(fold_name, expected.ids))
     if start == b"PAR1":
-        return read_parquet(path)
+        return read_parquet(path, ids)
     if start in _OTHER_FORMATS:
         raise UsageError(
             f"{path} is {_OTHER_FORMATS[start]}, but a table is needed; save it as CSV or Parquet."
@@ -39,7 +39,7 @@ def read_columns(path: Path, expected: Expected) -> Columns:
     text = decode(content, path, encoding=expected.encoding, training=expected.training)
     del content
     if is_json(path):
-        return read_objects(text, str(path))
+        return read_objects(text, str(path), ids)
     return read_delimited(text, str(path), expected)
 
 
@@ -47,16 +47,23 @@ def is_summary(text: str) -> bool:
     return len(text) < 16 and any(x.fullmatch(text.lower()) for x in (_TOTAL, _AVERAGE))
 
 
-def refuse_summaries(columns: Columns, trusted: Collection[int]) -> None:
+def refuse_summaries(columns: Columns, trusted: Collection[int], ids: Collection[int]) -> None:
     """Refuses a row that starts with a word such as "Total", and a note below the table.
 
-    In a `trusted` column, such words are categories.
+    In a `trusted` column, such words are categories. Among `ids` they are, but in the last row.
     """
     if columns.delimiter is None:
         return
     last = [columns.values(column)[-1].as_py().strip() for column in range(len(columns.names))]
     first = next(column for column, text in enumerate(last) if text)
     for column in sorted({0, first} - set(trusted)):
+        if column in ids:
+            if is_summary(last[column]) and _only_last(columns, column):
+                raise UsageError(
+                    f"{columns.row(columns.count - 1)}: {quote(last[column])} looks like a row of "
+                    "totals; delete it, or move it up if it is an example."
+                )
+            continue
         words = columns.words(column)
         found = [word for word in words.distinct if _TOTAL.fullmatch(word.lower())]
         if is_summary(last[column]) and _only_last(columns, column):

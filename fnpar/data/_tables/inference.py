@@ -76,7 +76,10 @@ def categorical_feature(
     if not declared:
         filled = list(filter(None, words.distinct))
         problem = f"Column {quote(columns.names[column])} of {columns.source}"
-        remedy = "add it to ignore, or to categorical if each value is to be an input of its own"
+        remedy = (
+            "add it to ignore, or to categorical if each value is to be an input of its own, or to "
+            "ids if each is to have an embedding"
+        )
         if filled and 2 * sum(bool(_DATE.fullmatch(word)) for word in filled) > len(filled):
             raise UsageError(
                 f"{problem} holds dates or times, such as {quote(filled[0])}; turn them into "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,16 @@ import pyarrow as pa
 
 from fnpar._errors import UsageError
 from fnpar.data._json_lines import kind_of, read_records
-from fnpar.data._tables.columns import MAX_COLUMNS, Columns, tidy
+from fnpar.data._tables.columns import MAX_COLUMNS, Columns, fold_name, tidy
 
 _MAX_CELLS = 1 << 28
 
 
-def read_objects(text: str, source: str) -> Columns:
-    """A key that an object lacks is a missing value. A nested value is an error only if used."""
+def read_objects(text: str, source: str, ids: Collection[str]) -> Columns:
+    """A key that an object lacks is a missing value. A nested value is an error only if used.
+
+    The keys whose folded names are among `ids` may hold lists.
+    """
     lines: list[int] = []
     columns: dict[str, list[Any]] = {}
     for line, record in read_records([text], source):
@@ -35,7 +39,10 @@ def read_objects(text: str, source: str) -> Columns:
     return Columns(
         source=source,
         names=[tidy(_valid(key)) for key in columns],
-        cells=[_cells(x + [None] * (len(lines) - len(x))) for x in columns.values()],
+        cells=[
+            (_lists if fold_name(key) in ids else _cells)(x + [None] * (len(lines) - len(x)))
+            for key, x in columns.items()
+        ],
         count=len(lines),
         lines=np.array(lines),
     )
@@ -51,6 +58,16 @@ def _cells(values: list[Any]) -> pa.ChunkedArray | str:
         _valid(x) if isinstance(x, str) else "" if x is None else json.dumps(x) for x in values
     ]
     return pa.chunked_array([texts], pa.large_string())
+
+
+def _lists(values: list[Any]) -> pa.ChunkedArray | str:
+    if not any(isinstance(x, list) for x in values):
+        return _cells(values)
+    bags = [x if isinstance(x, list) else [x] for x in values]
+    if isinstance(items := _cells([item for bag in bags for item in bag]), str):
+        return items
+    starts = np.cumsum([0, *map(len, bags)])
+    return pa.chunked_array([pa.LargeListArray.from_arrays(starts, items.combine_chunks())])
 
 
 def _valid(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,14 +10,17 @@ from pyarrow import parquet, types
 
 from fnpar._errors import UsageError
 from fnpar.data._files import check_unpacked
-from fnpar.data._tables.columns import MAX_COLUMNS, Columns, tidy
+from fnpar.data._tables.columns import MAX_COLUMNS, Columns, fold_name, tidy
 
 _MAX_CELLS = 1 << 29
 _STRINGS = (pa.string(), pa.large_string())
 
 
-def read_parquet(path: Path) -> Columns:
-    """The file's flat columns. A nested one is never decoded, and is an error only if used."""
+def read_parquet(path: Path, ids: Collection[str]) -> Columns:
+    """The file's flat columns. A nested one is never decoded, and is an error only if used.
+
+    The columns whose folded names are among `ids` may hold lists.
+    """
     try:
         with path.open("rb") as stream:  # pyarrow could take a name for a URL.
             with parquet.ParquetFile(stream) as file:
@@ -24,7 +28,11 @@ def read_parquet(path: Path) -> Columns:
             _check_size(path, metadata)
             if len(set(schema.names)) < len(schema):
                 raise UsageError(f"{path} has two columns of one name; rename one.")
-            kinds = {x.name: kind for x in schema if (kind := _read_as(x.type)) is not None}
+            every = {
+                x.name: (_read_ids_as if fold_name(x.name) in ids else _read_as)(x.type)
+                for x in schema
+            }
+            kinds = {name: kind for name, kind in every.items() if kind is not None}
             # As a dictionary, a long string that is repeated in every row is held only once.
             texts = [field.name for field in schema if field.type in _STRINGS]
             with parquet.ParquetFile(
@@ -78,3 +86,10 @@ def _read_as(kind: pa.DataType) -> pa.DataType | None:
         return pa.float64()
     textual = kind in (*_STRINGS, pa.string_view(), pa.bool_(), pa.null())
     return pa.large_string() if textual or types.is_temporal(kind) else None
+
+
+def _read_ids_as(kind: pa.DataType) -> pa.DataType | None:
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        each = None if types.is_nested(kind.value_type) else _read_ids_as(kind.value_type)
+        return None if each is None else pa.large_list(each)
+    return pa.large_string() if types.is_decimal(kind) else _read_as(kind)  # With all its digits.

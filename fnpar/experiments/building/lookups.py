@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core
 from jax.lax import GatherScatterMode
 
-from fnpar._trees import PyTree
+from fnpar._trees import PyTree, flatten
 
 _KEEPING_ORDER = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze"}
 _KEEPING_ORDER |= {"reshard", "sharding_constraint"}
@@ -31,20 +31,24 @@ class _Inputs(NamedTuple):
     shifted: bool = False  # Something was added, as it is to a negative index.
 
 
-def input_limits(
-    forward: Callable[..., Any], variables: Sequence[PyTree], inputs: jax.ShapeDtypeStruct
-) -> list[int | None]:
+def input_limits(forward: Callable[..., Any], variables: Sequence[PyTree], inputs: PyTree) -> Any:
     """For each place in a flattened example, the rows of the smallest table that it indexes.
 
-    A single item stands for all places.
+    Each array of `inputs` gets a list, in which a single item stands for all places.
     """
-    if not np.issubdtype(inputs.dtype, np.integer):
-        return [None]
-    program = jax.make_jaxpr(forward)(*variables, inputs).jaxpr
-    limits = np.full(math.prod(inputs.shape[1:]), np.inf)
-    places = np.resize(np.arange(len(limits), dtype=np.int32), inputs.shape)
-    _follow(program, [*[None] * (len(program.invars) - 1), _Inputs(places)], limits)
-    return [None if x == np.inf else int(x) for x in limits[: None if len(set(limits)) > 1 else 1]]
+    arrays, structure = flatten(inputs)
+    sizes = [math.prod(x.shape[1:]) if np.issubdtype(x.dtype, np.integer) else 0 for x in arrays]
+    limits, edges = np.full(sum(sizes), np.inf), np.cumsum(sizes)[:-1]
+    if limits.size:
+        program = jax.make_jaxpr(forward)(*variables, inputs).jaxpr
+        places = np.split(np.arange(limits.size, dtype=np.int32), edges)
+        pairs = zip(places, arrays, strict=True)
+        known = [_Inputs(np.resize(own, x.shape)) if own.size else None for own, x in pairs]
+        _follow(program, [*[None] * (len(program.invars) - len(known)), *known], limits)
+    return structure.unflatten(
+        [None if x == np.inf else int(x) for x in own[: None if len(set(own)) > 1 else 1]] or [None]
+        for own in np.split(limits, edges)
+    )
 
 
 def _follow(

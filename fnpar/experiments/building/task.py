@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,15 +15,13 @@ from fnpar import data, models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 from fnpar.experiments.building import lookups, meshes, tuning
+from fnpar.experiments.building.scores import Scoring
 from fnpar.experiments.config import Config, Data, factories
 from fnpar.experiments.wording import show
 from fnpar.loop import evaluate
 from fnpar.models import FromLinen
 from fnpar.step import Precision, TrainState, gradients
 from fnpar.strategies import Strategy
-
-# By name: each example's mean over the labels that count, and how many those are.
-Scores = dict[str, tuple[jax.Array, jax.Array]]
 
 
 def load_dataset(section: Data) -> data.Dataset:
@@ -39,6 +36,15 @@ def load_dataset(section: Data) -> data.Dataset:
     return dataset
 
 
+def batch_like(description: Mapping[str, Any], part: str) -> PyTree:
+    """The shapes of a small batch of the data's "input" or "label"."""
+
+    def like(dtype: str, shape: list[int]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((2, *shape), jax.dtypes.canonicalize_dtype(dtype))
+
+    return jax.tree.map(like, description[f"{part}_dtype"], description[f"{part}_shape"])
+
+
 def build_precision(config: Config) -> Precision | None:
     """None for float32, so that a model's parameters stay in the types that it gave them."""
     try:
@@ -49,9 +55,7 @@ def build_precision(config: Config) -> Precision | None:
 
 
 class Task:
-    """A model's functions on a data set: cross-entropy for classes, or else squared error.
-
-    Both are means over the labels that count, which are all but those of -100.
+    """A model's functions on a data set.
 
     The model's `nnx.Param`s are the state's `params`, and its other variables, such as BatchNorm's,
     the `model_state`. Its random streams are not stored, but made from `state.key` at each step.
@@ -67,7 +71,7 @@ class Task:
         """`description` is that of the data, from `describe`; the data itself is not needed."""
         self._config, self._section, self._data = config, config.model, description
         self._precision = build_precision(config)
-        self._leaves_out = description.get("leaves_out", False)
+        self.scoring = Scoring(description, config.model.name)
         self._factory = factories.find("model", config.model.name, _choices())
         # Jitted, so that the model is built once however often its shapes are asked for.
         traced = jax.jit(self._initialize)
@@ -122,7 +126,7 @@ class Task:
             state,
             batch,
             microbatches=self._config.run.microbatches,
-            count=(lambda part: _counts(part["labels"]).sum()) if self._leaves_out else None,
+            count=self.scoring.count if self.scoring.leaves_out else None,
             has_model_state=True,
         )
         state = state.apply_gradients(
@@ -131,17 +135,14 @@ class Task:
         scale = {"loss_scale": state.loss_scale.scale} if state.loss_scale else {}
         return state, {"loss": result.loss, **scale}
 
-    def measure(self, state: TrainState, batch: PyTree) -> Scores:
+    def measure(self, state: TrainState, batch: PyTree) -> dict[str, Any]:
         """For `evaluate`."""
         return self._measure(*tuning.variables(state), batch)
 
     def evaluate(self, state: TrainState, split: Mapping[str, Any], size: int) -> dict[str, float]:
         """The scores over all labels of `split` that count, with `size` examples to a replica."""
         scores = evaluate(self.measure, state, dict(split), batch_size_per_replica=size)
-        examples = scores.pop("examples")
-        if data.is_language(self._data):
-            scores["perplexity"] = math.inf if scores["loss"] > 700 else math.exp(scores["loss"])
-        return scores | {"examples": examples}
+        return self.scoring.completed(scores)
 
     def input_limits(self) -> list[int | None]:
         """How many rows the model's embeddings have for each input, or for all of them."""
@@ -157,26 +158,20 @@ class Task:
         model.eval()
         return model
 
-    def example(self, part: str) -> jax.ShapeDtypeStruct:
-        """A small batch of the "input" or the "label"."""
-        dtype = jax.dtypes.canonicalize_dtype(self._data[f"{part}_dtype"])
-        return jax.ShapeDtypeStruct((2, *self._data[f"{part}_shape"]), dtype)
+    def example(self, part: str) -> PyTree:
+        return batch_like(self._data, part)
 
     def _loss(
         self, frozen: PyTree, params: PyTree, batch: PyTree, key: jax.Array, model_state: PyTree
     ) -> tuple[jax.Array, PyTree]:
         model = self._assemble(params, tuning.together(model_state, frozen), key)
         model.train()
-        losses, counts = self._scores(model(self._cast(batch["inputs"])), batch["labels"])["loss"]
-        loss = (
-            (losses * counts).sum() / jnp.maximum(counts.sum(), 1)
-            if self._leaves_out
-            else losses.mean()
-        )
+        loss = self.scoring.loss(model(self._cast(batch["inputs"])), batch["labels"])
         return loss, tuning.apart(_split(model)[3])["model_state"]
 
-    def _measure(self, params: PyTree, model_state: PyTree, batch: PyTree) -> Scores:
-        return self._scores(self.forward(params, model_state, batch["inputs"]), batch["labels"])
+    def _measure(self, params: PyTree, model_state: PyTree, batch: PyTree) -> dict[str, Any]:
+        outputs = self.forward(params, model_state, batch["inputs"])
+        return self.scoring.measure(outputs, batch["labels"])
 
     def _cast(self, tree: PyTree) -> PyTree:
         return self._precision.cast(tree) if self._precision else tree
@@ -229,40 +224,6 @@ class Task:
         return nnx.merge(
             self._graph, params, jax.tree.unflatten(structure, streams), model_state, copy=True
         )
-
-    def _scores(self, outputs: jax.Array, labels: jax.Array) -> Scores:
-        classes = self._data["classes"]
-        if data.is_language(self._data):  # Pretrained models pad their vocabulary.
-            classes = max(classes, outputs.shape[-1])
-        wanted = (*labels.shape, classes) if classes else labels.shape
-        if not classes and outputs.shape == (*wanted, 1):
-            outputs = outputs[..., 0]
-        if outputs.shape != wanted:
-            raise UsageError(
-                f"The model {show(self._section.name)} gives outputs of shape {outputs.shape[1:]} "
-                f"for an example, but the labels call for {wanted[1:]}."
-            )
-        outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
-        counts = _counts(labels) if self._leaves_out else jnp.ones(labels.shape, bool)
-        labels = jnp.where(counts, labels, 0)
-        if classes:
-            labels = labels.astype(jnp.int32)  # As an index, a narrow type could overflow.
-            # Optax's form has a constant scatter in its gradient, which XLA takes seconds to fold.
-            right = jnp.take_along_axis(outputs, labels[..., None], -1)[..., 0]
-            scores = {
-                "loss": jax.nn.logsumexp(outputs, -1) - right,
-                "accuracy": outputs.argmax(-1) == labels,
-            }
-        else:
-            scores = {"loss": jnp.square(outputs - labels)}
-        axes = tuple(range(1, labels.ndim))
-        each = counts.sum(axes, jnp.float32)
-        totals = {name: jnp.where(counts, x, 0).sum(axes) for name, x in scores.items()}
-        return {name: (x / jnp.maximum(each, 1), each) for name, x in totals.items()}
-
-
-def _counts(labels: jax.Array) -> jax.Array:
-    return labels.astype(jnp.float32) != data.LEFT_OUT
 
 
 def _split(model: nnx.Module) -> tuple[Any, ...]:

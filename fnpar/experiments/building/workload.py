@@ -89,15 +89,11 @@ class Workload:
         agreement.require_same({f"the {name} data": str(x) for name, x in prints.items()})
         self.description["fingerprint"] = prints
         self.epoch_size = self.description["train_examples"]
-        watched = {
-            "run.keep_best": config.run.keep_best,
-            "early_stopping.metric": config.early_stopping and config.early_stopping.metric,
-        }
-        for key, metric in watched.items():
-            if metric == "accuracy" and not self.dataset.classes:
-                raise UsageError(f'{key} is "accuracy", but the data has no classes; use "loss".')
         _require_room_for_layers(config, self.description)
         self.task = Task(config, self.description)
+        self.task.scoring.require("run.keep_best", config.run.keep_best)
+        if config.early_stopping:
+            self.task.scoring.require("early_stopping.metric", config.early_stopping.metric)
         _require_own_tokenizer(config, self.description)
         limits = self.description["input_limits"] = self.task.input_limits()
         for name in ("train", "validation"):

@@ -14,6 +14,7 @@ Table = dict[str, Any]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Metric = Literal["loss", "accuracy", "auc"]
 
 
 class Section(BaseModel):
@@ -118,7 +119,7 @@ class Run(Section):
     """How many of the newest checkpoints to keep."""
     keep_every: Count | None = None
     """Also keep the steps that are multiples of this."""
-    keep_best: Literal["loss", "accuracy"] | None = None
+    keep_best: Metric | None = None
     """Also keep the best checkpoint by this metric.
 
     `eval_every` then defaults to an epoch, or to `checkpoint_every` if that is shorter.
@@ -140,7 +141,7 @@ class Run(Section):
 
 
 class EarlyStopping(Section):
-    metric: Literal["loss", "accuracy"] = "loss"
+    metric: Metric = "loss"
     """The validation score to watch. `run.keep_best` defaults to it."""
     patience: Count = 3
     """How many evaluations in a row may bring no improvement."""
@@ -236,7 +237,7 @@ class Config(Section):
 
 
 def better(metric: str | None) -> Literal["min", "max"]:
-    return "max" if metric == "accuracy" else "min"
+    return "max" if metric in ("accuracy", "auc") else "min"
 
 
 def _flatten(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
