@@ -50,6 +50,8 @@ EVERY_JAX = (
     "tests/step/test_loss_scale.py",
     "tests/promises/",
     "tests/rules/test_composition.py",
+    "tests/step/programs/test_callbacks.py",
+    "tests/step/programs/test_inner_maps.py",
     "tests/step/programs/test_meshes.py",
     "tests/step/programs/test_streams.py",
     "tests/step/programs/test_weights.py::test_the_gradient_is",

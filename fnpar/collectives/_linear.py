@@ -131,7 +131,7 @@ def _send_back(axes: Axes, weight: jax.Array, cotangents: Leaves) -> tuple[Leave
     """A strategy weighs each replica's gradient, so what the others' losses send back to a replica
     must be weighed by their weights and divided by its own."""
     with jax.named_scope(ASSUMED_WEIGHT):
-        given = jnp.copy(weight)
+        given, cotangents = lax.optimization_barrier((weight, cotangents))
     share = jnp.where(given != 0, weight / given, 0)
     return [(x * share).astype(x.dtype) for x in _by_weight(cotangents, given, weight, axes)], None
 

@@ -16,6 +16,7 @@ from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica
 from fnpar.collectives import STEP_AXES
 from fnpar.rules import ratio
 from fnpar.step.layout import Layout
+from fnpar.step.programs import high_bits
 from fnpar.step.replicate import map_replicas
 
 
@@ -24,6 +25,19 @@ class Unreduced(NamedTuple):
 
     metrics: PyTree
     weight: jax.Array
+    high: list[jax.Array | None]
+    """For each metric that is a sum of 32-bit integers, its `high_bits`."""
+
+    @classmethod
+    def of(cls, metrics: PyTree, weight: jax.Array) -> Unreduced:
+        metrics = jax.tree.map(jnp.asarray, metrics)
+        nodes = jax.tree.leaves(metrics, is_leaf=is_per_replica)
+        return cls(metrics, weight, [None if is_per_replica(x) else high_of(x) for x in nodes])
+
+
+def high_of(x: jax.Array) -> jax.Array | None:
+    """What must be added up beside `x`, if its sum can wrap."""
+    return high_bits(x) if x.dtype in (jnp.int32, jnp.uint32) else None
 
 
 class _Wide(NamedTuple):
@@ -34,21 +48,23 @@ class _Wide(NamedTuple):
     """The sum of all but the lowest 16 bits, which tells how often the other has wrapped."""
 
 
-def reduce_metrics(own: Unreduced, bounds: PyTree = None) -> PyTree:
+def reduce_metrics(own: Unreduced, bounds: Unreduced | None = None) -> PyTree:
     """Over all replicas; `PerReplica` values are left as they are.
 
     Replicas of weight 0 are left out. If all have it, the means are NaN. Unless `bounds` show that
     the sums of integers fit their type, `exact` must be called on the result.
     """
     nodes, structure = flatten(own.metrics, is_leaf=is_per_replica)
-    limits = structure.flatten_up_to(bounds) if bounds is not None else [math.inf] * len(nodes)
+    limits = bounds.high if bounds else [math.inf] * len(nodes)
     replicas = jax.lax.axis_size(STEP_AXES)
 
-    def widened(x: jax.Array, limit: float) -> Any:
-        is_long = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize == 4
-        return _Wide(x, x >> 16) if is_long and replicas > 1 and limit * replicas >= 2**31 else x
+    def widened(x: jax.Array, high: jax.Array | None, limit: Any) -> Any:
+        if high is None or limit * replicas < 2**15 or (replicas, limit) == (1, 2**15):
+            return x
+        return _Wide(x, high)
 
-    values = [widened(*x) for x in zip(nodes, limits, strict=True) if not is_per_replica(x[0])]
+    each = zip(nodes, own.high, limits, strict=True)
+    values = [widened(*x) for x in each if not is_per_replica(x[0])]
     if not values:
         return own.metrics
     total, terms = collectives.sum((own.weight, weighted_terms(values, own.weight)), STEP_AXES)

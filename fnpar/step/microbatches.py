@@ -15,8 +15,8 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 from fnpar.rules import ratio
 from fnpar.step.inputs import require_like
-from fnpar.step.metrics import mean_of_terms, weighted_terms
-from fnpar.step.programs import with_own_streams
+from fnpar.step.metrics import high_of, mean_of_terms, weighted_terms
+from fnpar.step.programs import carried, with_own_streams
 from fnpar.step.sharding import ways
 from fnpar.step.state import TrainState
 from fnpar.strategies import select
@@ -59,8 +59,8 @@ def gradients(
         microbatches: The number of parts. Only one part's activations are alive at a time.
         count: From a microbatch to its number of real examples, if they differ. Parts are weighted
             by it, one with none is ignored even if its loss is NaN, and `weight` is the total.
-        has_aux: `loss_fn` returns `(loss, aux)`; floats in `aux` are averaged, and integers
-            added in 32 bits.
+        has_aux: `loss_fn` returns `(loss, aux)`; floats in `aux` are averaged, and integers added.
+            Returned as a metric, such a sum is exact even if it has outgrown its 32 bits.
         has_model_state: `loss_fn` takes the model state as a fourth argument and returns the new
             one last. Each microbatch gets it from the one before.
     """
@@ -104,12 +104,14 @@ def gradients(
         zeros = jax.tree.map(jnp.zeros_like, one.eval_shape(state.model_state, *first)[1])
         numbered = with_own_streams(one, state.model_state, *first)
 
-        def add(carry: Any, inputs: Any) -> tuple[Any, None]:
+        def add(carry: Any, inputs: Any) -> tuple[Any, PyTree]:
             model_state, terms = numbered(inputs[0], carry[0], *inputs[1:])
-            return (model_state, jax.tree.map(jnp.add, carry[1], terms)), None
+            high = jax.tree.map(high_of, terms[1])
+            return (model_state, jax.tree.map(jnp.add, carry[1], terms)), high
 
         rows = jnp.arange(microbatches), parts, keys
-        (model_state, totals), _ = lax.scan(add, (state.model_state, zeros), rows)
+        (model_state, totals), high = lax.scan(add, (state.model_state, zeros), rows)
+        totals = totals[0], jax.tree.map(_with_high_bits, totals[1], high), totals[2]
     weight, reported, grads = totals
 
     def mean(total: jax.Array) -> jax.Array:
@@ -164,6 +166,10 @@ def _split(batch: PyTree, parts: int) -> PyTree:
         return jax.sharding.auto_axes(lambda x: x.reshape(shape), out_sharding=spec)(x)
 
     return jax.tree.map(cut, batch)
+
+
+def _with_high_bits(total: jax.Array, high: jax.Array | None) -> jax.Array:
+    return total if high is None else carried(total, high.sum(0, dtype=high.dtype))
 
 
 def _widened(x: jax.Array) -> jax.Array:

@@ -213,7 +213,7 @@ class ParallelStep:
             args = [others.pop(key) for key in positional]
             entered = map_states(lambda state: enter(state, replica, batch), before)
             after, metrics = _checked_result(self._step(entered, batch, *args, **others), entered)
-            own = Unreduced(jax.tree.map(jnp.asarray, metrics), _weight_of(after))
+            own = Unreduced.of(metrics, _weight_of(after))
             return map_states(leave, after), PerReplica(own)
 
         def all_replicas(state: Any, batch: Any, others: Any, splits: _Splits) -> Any:
@@ -234,7 +234,7 @@ class ParallelStep:
             )
             state, metrics = mapped()
             if self._reduces_metrics:
-                bounds = mapped.bounds()[1].value.metrics
+                bounds = mapped.bounds()[1].value
                 reduced = map_replicas(
                     lambda x, *_: reduce_metrics(x.value, bounds), layout, metrics
                 )

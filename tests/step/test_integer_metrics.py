@@ -32,6 +32,21 @@ def test_sums_are_exact(state, values):
         assert isinstance(total, jax.Array) == (kind.min <= expected <= kind.max)
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_sums_over_microbatches_are_exact(replicas):
+    @fnpar.parallelize
+    def step(state, x):
+        def loss(params, x, _):
+            return params, {"signed": -x[0], "unsigned": x[0].astype(jnp.uint32)}
+
+        return state, fnpar.gradients(loss, state, x, microbatches=4, has_aux=True).aux
+
+    state = fnpar.TrainState.create(1.0, toy.MEAN, mesh=toy.mesh_of(1), replicas=replicas)
+    values = 2**31 - 1 - np.arange(4 * replicas, dtype=np.int32) * 70_001
+    total = sum(values.tolist())
+    assert jax.tree.map(int, step(state, values)[1]) == {"signed": -total, "unsigned": total}
+
+
 def test_under_an_outer_jit_a_sum_stops_at_the_limit(state):
     batch = np.tile(np.int32([2**30, -(2**30), 7, -7]), (6, 1))
     assert jax.jit(report)(state, batch)[1].tolist() == [2**31 - 1, -(2**31), 42, -42]

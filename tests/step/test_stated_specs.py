@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import fnpar
 from fnpar.strategies import Outcome, Strategy
-from tests.step.programs.test_meshes import make_mesh
+from tests.step.programs.support import make_mesh
 
 GRADS = np.random.default_rng(0).normal(size=(3, 4, 6, 8)).astype(np.float32)
 

@@ -4,10 +4,21 @@
 what one replica's code cannot know, and `replicas` and `operations` run it. All rest on `jaxprs`.
 """
 
-from fnpar.step.programs.bounds import bounds
-from fnpar.step.programs.factors import weigh
+from fnpar.step.programs.bounds import bounds, carried, high_bits
+from fnpar.step.programs.factors import weigh, weighed_alike
 from fnpar.step.programs.forms import Call, with_auto_axes
 from fnpar.step.programs.program import Program
 from fnpar.step.programs.streams import is_stream, with_own_streams
 
-__all__ = ["Call", "Program", "bounds", "is_stream", "weigh", "with_auto_axes", "with_own_streams"]
+__all__ = [
+    "Call",
+    "Program",
+    "bounds",
+    "carried",
+    "high_bits",
+    "is_stream",
+    "weigh",
+    "weighed_alike",
+    "with_auto_axes",
+    "with_own_streams",
+]

@@ -1,4 +1,4 @@
-"""How large the integers of a traced program can get, as far as its counting shows."""
+"""How large the integers of a traced program can get, and the high bits of sums that wrap."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Literal
 
 from fnpar import _compat
@@ -19,6 +21,40 @@ _KEEP = (
     *("concatenate", "stack", "select_n", "max", "min", "reduce_max", "reduce_min", "neg", "abs"),
     *("stop_gradient", "sharding_constraint", "copy"),
 )
+_CARRIED, _HIGH = "fnpar_carried", "fnpar_high_bits"
+
+
+def high_bits(x: jax.Array) -> jax.Array:
+    """All but the lowest 16. As a result of a step, they are those that `carried` has noted."""
+    with jax.named_scope(_HIGH):
+        return (lax.shift_right_logical if x.dtype == jnp.uint32 else lax.shift_right_arithmetic)(
+            x, np.asarray(16, x.dtype)
+        )
+
+
+def carried(total: jax.Array, high: jax.Array) -> jax.Array:
+    """`total`, a sum that may have wrapped, with a note of the sum of its terms' `high_bits`."""
+    with jax.named_scope(_CARRIED):
+        return lax.optimization_barrier((total, high))[0]
+
+
+def with_carries(jaxpr: Jaxpr) -> Jaxpr:
+    """The program, but with the noted `high_bits` among its results."""
+    program, noted, true = jaxprs.opened(jaxpr), {}, {}
+    for equation in program.eqns:
+        if equation.primitive.name == "optimization_barrier" and _is_in(equation, _CARRIED):
+            noted[equation.outvars[0]] = equation.outvars[1]
+        elif noted and _is_in(equation, _HIGH):
+            for var in noted.keys() & jaxprs.variables(equation.invars):
+                true[equation.outvars[0]] = noted[var]
+    if not true:
+        return jaxpr
+    results = [x if isinstance(x, Literal) else true.get(x, x) for x in program.outvars]
+    return jaxpr.replace(jaxpr=program.replace(outvars=results))
+
+
+def _is_in(equation: Equation, name: str) -> bool:
+    return str(equation.source_info.name_stack).endswith(name)
 
 
 def bounds(jaxpr: Jaxpr, inputs: Sequence[float] | None = None) -> list[float]:
@@ -50,8 +86,8 @@ def _of_results(equation: Equation, operands: list[float]) -> list[float]:
     if name == "jit":
         return bounds(params["jaxpr"], operands)
     if name == "scan":  # A carried value is bounded if each turn adds at most so much to it.
-        fixed, carried = _compat.scan_operands(params)
-        first, far = operands[fixed : fixed + carried], 2**30
+        fixed, count = _compat.scan_operands(params)
+        first, far = operands[fixed : fixed + count], 2**30
         gains = []
         for i, start in enumerate(first):
             turns = (
@@ -61,7 +97,12 @@ def _of_results(equation: Equation, operands: list[float]) -> list[float]:
             )
             gain, later = tuple(turns) or (math.inf, math.inf)
             gains.append(start + gain * params["length"] if later <= far + gain else math.inf)
-        return gains
+        rows = bounds(params["jaxpr"], operands[:fixed])[count:]
+        return gains + rows
+    if name == "optimization_barrier":
+        return operands
+    if name.startswith("shift_right") and isinstance(by := equation.invars[1], Literal):
+        return [operands[0] / 2 ** int(by.val)]
     if name == "reduce_sum":
         operand: Any = equation.invars[0].aval
         return [operands[0] * math.prod(operand.shape[axis] for axis in params["axes"])]

@@ -7,7 +7,7 @@ their way there, such as a microbatch's count. The program is read backwards fro
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,7 @@ Product = tuple[tuple[Var | None, int], ...]
 OUTER: Product = ((None, 1),)
 UNCLEAR: Product = ((None, 0),)
 
+_ALIKE = "fnpar_weighed_alike"
 _weigh_p = Primitive("fnpar_weigh")
 _weigh_p.multiple_results = True
 _weigh_p.def_abstract_eval(lambda *_, weighted: [])
@@ -41,6 +42,15 @@ def weigh(grads: PyTree, weight: Any) -> PyTree:
     leaves = jax.tree.leaves((weight, grads))
     _weigh_p.bind(*map(jnp.asarray, leaves), weighted=weight is not None)
     return grads
+
+
+def weighed_alike(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Notes that the gradients of `loss`, whoever takes them, count as those last weighed do."""
+    return jax.named_scope(_ALIKE)(loss)
+
+
+def is_weighed_alike(scope: Scope) -> bool:
+    return _ALIKE in scope.text
 
 
 def gives_weight(equation: Equation) -> bool:
@@ -63,6 +73,11 @@ class Factors:
         self._jaxpr, self.scope = jaxpr, scope
         self._reached: dict[Var, Product | None] = {}
         self.makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
+        self.given: dict[Equation, Product | None] = {}
+        """The weight that was last given before each equation."""
+        given: Product | None = OUTER
+        for equation in jaxpr.eqns:
+            self.given[equation] = given = self._weight(equation, given)
         if scope.is_differentiated:
             self.of = self.ahead = dict.fromkeys(jaxpr.eqns, OUTER)
             return
@@ -89,6 +104,14 @@ class Factors:
         """Which of its results lead to a gradient."""
         return [i for i, var in enumerate(equation.outvars) if var in self._reached]
 
+    def leads_to_gradient(self, var: Var) -> bool:
+        return var in self._reached
+
+    def _weight(self, equation: Equation, before: Product | None) -> Product | None:
+        if not gives_weight(equation):
+            return None if equation.primitive is _weigh_p else before
+        return tuple((x, 1) for x in jaxprs.variables([self._root(equation.invars[0])]))
+
     def _reach(self, atoms: Sequence[Any], product: Product | None) -> None:
         for var in jaxprs.variables(atoms):
             is_new = self._reached.get(var, product) == product
@@ -100,10 +123,8 @@ class Factors:
         self.of[equation] = product = UNCLEAR if len(found) > 1 else next(iter(found), None)
         if equation.primitive is _weigh_p:
             # What has reached these gradients came through the parameters that they changed.
-            count = int(equation.params["weighted"])
-            product = tuple((x, 1) for x in jaxprs.variables(map(self._root, operands[:count])))
-            grads = jaxprs.variables(operands[count:])
-            self._reached |= dict.fromkeys(grads, product if count else None)
+            grads = jaxprs.variables(operands[equation.params["weighted"] :])
+            self._reached |= dict.fromkeys(grads, self.given[equation])
         if not found:
             return
         if product is not None and not scope.is_differentiated:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from fnpar.step.programs.inner_maps import splits_data
 from fnpar.step.programs.jaxprs import Jaxpr, everywhere, under_mesh
 from fnpar.step.sharding import restricted, ways
 
+_COLLECTIVE = re.compile(r"\b(p(sum|mean|max|min|permute|vary)|all_gather|all_to_all|collectives)")
 _ABOUT_SHARDING = re.compile("mesh|shard|PartitionSpec|manual", re.IGNORECASE)
 
 
@@ -58,6 +60,14 @@ def trace(call: Call, layout: Layout) -> tuple[Jaxpr, Any, AbstractMesh]:
     for mesh in dict.fromkeys(_meshes(layout)):
         try:
             jaxpr, structure = call.trace(mesh)
+        except AssertionError as error:
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            if error.args or not _COLLECTIVE.search(f"{last.name} {last.line}"):
+                raise
+            raise UsageError(
+                f"JAX cannot check the collective at {last.filename}:{last.lineno}, since the "
+                "replicas are no axis of the shard_map round it. Give that check_vma=False."
+            ) from error
         except Exception as error:  # JAX's errors about sharding have no common class.
             is_users = isinstance(error, UsageError | LookupError | AttributeError | NameError)
             if is_users or not _ABOUT_SHARDING.search(f"{type(error).__name__}: {error}"):

@@ -14,6 +14,7 @@ from fnpar._trees import PyTree
 from fnpar.collectives import DATA_AXIS
 from fnpar.step.layout import Layout
 from fnpar.step.programs import forms, jaxprs, operations, streams, translation, weights
+from fnpar.step.programs.bounds import with_carries
 from fnpar.step.programs.inner_maps import InnerMaps
 from fnpar.step.programs.jaxprs import Equation, Handler, Jaxpr, Run
 from fnpar.step.programs.replicas import Replicas
@@ -35,7 +36,7 @@ class Program:
                 "A step cannot close over a jax.Ref, which all replicas would write to. Keep its "
                 "value in the state's extras, and make a ref of that inside the step."
             )
-        program = cls(jaxpr, structure, layout, call)
+        program = cls(with_carries(jaxpr), structure, layout, call)
         if mesh != layout.inner_mesh or any(map(translation.is_foreign, jaxprs.everywhere(jaxpr))):
             maps = InnerMaps(jaxpr, lambda: call.trace(mesh, mesh.shape[DATA_AXIS])[0])
             program = program.rewritten(jaxprs.rewriter(translation.Translation(maps)))

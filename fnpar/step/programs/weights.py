@@ -7,19 +7,21 @@ weight was known. So the traced program is corrected afterwards.
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
+from jax.extend.core import Var
 
+from fnpar import _compat
 from fnpar._errors import UsageError
 from fnpar.collectives import ASSUMED_WEIGHT
-from fnpar.step.programs import jaxprs, means
+from fnpar.step.programs import idle, jaxprs, means
 from fnpar.step.programs.derivatives import Scope, is_collective_in_loss, scoped, site
-from fnpar.step.programs.factors import UNCLEAR, Factors, Product, gives_weight
+from fnpar.step.programs.factors import UNCLEAR, Factors, Product, gives_weight, is_weighed_alike
 from fnpar.step.programs.jaxprs import Equation, Jaxpr, Values
 from fnpar.step.programs.replicas import is_over_replicas
 
@@ -36,74 +38,159 @@ def matter(jaxpr: Jaxpr) -> bool:
 
 def run(jaxpr: Jaxpr, args: Sequence[Any], shared: Collection[int]) -> Values:
     """Runs a program without jitted functions, with its collectives corrected."""
-    forward = {
-        site(equation)
-        for equation, scope, _ in scoped(jaxpr, Scope())
-        if is_collective_in_loss(equation, scope) and not scope.is_backward
-    }
-    correction = _Correction(means.divisions(jaxpr), forward)
-    return correction.run(jaxpr, args, Factors(jaxprs.opened(jaxpr), Scope(), (), shared), None)
+    found = [(equation, scope) for equation, scope, _ in scoped(jaxpr, Scope())]
+    whole = _Whole(
+        means.divisions(jaxpr),
+        {site(x) for x, scope in found if scope.is_differentiated and not scope.is_backward},
+        {var.aval.shape for x, _ in found if gives_weight(x) for var in x.invars},
+    )
+    return _Correction(whole, jaxpr, Factors(jaxprs.opened(jaxpr), Scope(), (), shared)).run(args)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Correction:
+class _Whole(NamedTuple):
     divisions: Mapping[Equation, Any]
     forward: Collection[Hashable]
-    """The sites of the collectives in forward passes."""
+    """The sites of the equations in forward passes."""
+    shapes: Collection[tuple[int, ...]]
+    """Those of the parameters' gradients."""
 
-    def run(self, jaxpr: Jaxpr, args: Sequence[Any], factors: Factors, outer: Weight) -> Values:
-        needs = {}
-        for equation in jaxprs.opened(jaxpr).eqns:
+
+class _Correction:
+    """That of the program, or of one inside it, around which the weight is `outer`."""
+
+    def __init__(self, whole: _Whole, jaxpr: Jaxpr, factors: Factors, outer: Weight = None) -> None:
+        self._whole, self._jaxpr, self._factors, self._outer = whole, jaxpr, factors, outer
+        self._needs: dict[Equation, Product] = {}
+        self._leaving = set[Any]()
+        """What a backward pass leaves to the code after it."""
+        program = jaxprs.opened(jaxpr)
+        for equation in program.eqns:
             scopes = [(equation, scope := factors.scope.of(equation))]
             scopes += [x[:2] for body in jaxprs.bodies(equation) for x in scoped(body, scope)]
-            product = None
-            if any(map(_sends_cotangents, *zip(*scopes, strict=True))):
-                product = factors.of.get(equation)
-            elif any(x in self.divisions for x, _ in scopes):
-                product = factors.ahead[equation]
+            product, sends = None, _sends(equation, scope)
+            if sends or any(x in whole.divisions for x, _ in scopes):
+                product = factors.of.get(equation) if sends else factors.ahead[equation]
+                if any(is_weighed_alike(scope) for _, scope in scopes):
+                    product = factors.given[equation]
             if product is not None:
-                needs[equation] = product
-        order, late = _order(jaxpr, needs, factors.makers)
+                self._needs[equation] = product
+            if not scope.is_backward:
+                self._leaving.update(jaxprs.variables(equation.invars))
+        if not factors.scope.is_backward:
+            self._leaving.update(jaxprs.variables(program.outvars))
+        self._order, self._late = _order(jaxpr, self._needs, factors.makers)
+        self.received = idle.Received(factors.makers, whole.forward)
+        self._pending: dict[Any, Any] = {}
+        self._handed_on: dict[Any, Any] = {}
 
-        def apply(equation: Equation, read: Callable[[Any], Any]) -> Values:
-            values, scope = list(map(read, equation.invars)), factors.scope.of(equation)
-            weight: Weight = "comes before the weight can be known"
-            if equation not in late:
-                weight = _value(needs.get(equation), outer, read)
-            inside = (x for body in jaxprs.bodies(equation) for x in jaxprs.everywhere(body))
-            if jaxprs.bodies(equation) and (weight is not None or any(map(gives_weight, inside))):
+    def run(self, args: Sequence[Any]) -> Values:
+        results = jaxprs.evaluate(self._jaxpr, args, self._apply, self._order)
+        return self._after_handing_on(jaxprs.opened(self._jaxpr).outvars, results)
 
-                def inner(body: Jaxpr, args: Sequence[Any]) -> Values:
-                    fits = len(jaxprs.opened(body).outvars) == len(equation.outvars)
-                    wanted = factors.outputs(equation) if fits and weight is not None else ()
-                    return self.run(body, args, Factors(jaxprs.opened(body), scope, wanted), weight)
+    def _apply(self, equation: Equation, read: Callable[[Any], Any]) -> Values:
+        values, scope = list(map(read, equation.invars)), self._factors.scope.of(equation)
+        product = self._needs.get(equation)
+        weight: Weight = "comes before the weight can be known"
+        if equation not in self._late:
+            weight = _value(product, self._outer, read)
+        if not scope.is_backward:
+            values = self._after_handing_on(equation.invars, values)
+            return self._corrected(equation, values, scope, weight)
+        received = self.received
+        if product and len(product) == 1 and product[0][0] is not None:
+            received.note_count(product[0][0])
+        passing = weight if _sends(equation, scope) else None
+        if fed := received.among(equation.invars):
+            passing = received.weights[fed[0]]
+        if passing is None or isinstance(passing, str) or received.is_masked(equation):
+            return self._corrected(equation, values, scope, weight)
+        if received.adds_up(equation):
+            values = received.without_own(equation.invars, values, passing)
+        results = self._corrected(equation, values, scope, weight, passing)
+        received.add(equation.outvars, passing)
+        for var, x in zip(equation.outvars, results, strict=True):
+            counts = self._factors.leads_to_gradient(var) or is_weighed_alike(scope)
+            if counts and var in self._leaving and var.aval.shape in self._whole.shapes:
+                self._pending[var] = x
+        return results
 
-                return jaxprs.descend(equation, values, inner)
-            if weight is None:
-                return jaxprs.bind(equation, values)
+    def _after_handing_on(self, atoms: Sequence[Any], values: Values) -> Values:
+        if wanted := [var for var in jaxprs.variables(atoms) if var in self._pending]:
+            grads = idle.handed_on(list(self._pending.values()), self.received.weights[wanted[0]])
+            self._handed_on |= dict(zip(self._pending, grads, strict=True))
+            self._pending = {}
+        pairs = zip(atoms, values, strict=True)
+        return [self._handed_on.get(x, old) if isinstance(x, Var) else old for x, old in pairs]
+
+    def _corrected(
+        self, equation: Equation, values: Values, scope: Scope, weight: Weight, passing: Any = None
+    ) -> Values:
+        """`passing` is the weight of a backward pass in which this works on received values."""
+        if bodies := jaxprs.bodies(equation):
+            passing = passing if self.received.is_derived(equation) else None
+            gives = any(gives_weight(x) for body in bodies for x in jaxprs.everywhere(body))
+            if gives or weight is not None or passing is not None:
+                return self._inside(equation, values, scope, weight, passing)
+        if weight is None:
+            return jaxprs.bind(equation, values)
+        if isinstance(weight, str):
             if _assumes_weight(equation):
-                return values if isinstance(weight, str) else [weight.astype(values[0].dtype)]
-            if isinstance(weight, str):
-                raise _refusal(equation, weight)
-            if equation in self.divisions:
-                return [means.over_all(values[0], values[1], weight != 0, self.divisions[equation])]
-            if site(equation) not in self.forward or scope.transpositions > 1:
-                raise _refusal(equation, "is in a custom_vjp or in a second derivative")
-            return _weighted(equation, values, weight)
+                return values
+            raise _refusal(equation, weight)
+        if equation in self._whole.divisions:
+            return [means.over_all(values[0], values[1], weight, self._whole.divisions[equation])]
+        first = int(_assumes_weight(equation))
+        own = self.received.without_own(equation.invars[first:], values[first:], weight)
+        cotangents, by = idle.sendable(own, weight), idle.divisor(weight)
+        if first:
+            return [by.astype(values[0].dtype), *cotangents]
+        if not self.received.is_derived(equation) or scope.transpositions > 1:
+            raise _refusal(equation, "is in a custom_vjp or in a second derivative")
+        arrived = jaxprs.bind(equation, [x * by for x in cotangents])
+        return [(x / by).astype(like.dtype) for x, like in zip(arrived, values, strict=True)]
 
-        return jaxprs.evaluate(jaxpr, args, apply, order)
+    def _inside(
+        self, equation: Equation, values: Values, scope: Scope, weight: Weight, passing: Any
+    ) -> Values:
+        fed = [bool(self.received.among([x])) for x in equation.invars]
+        if passing is not None and equation.primitive.name == "scan":
+            first, count = _compat.scan_operands(equation.params)
+            carry = slice(first, first + count)
+            values[carry] = self.received.without_own(
+                equation.invars[carry], values[carry], passing
+            )
+            fed[carry] = [True] * count
+
+        def run(body: Jaxpr, args: Sequence[Any]) -> Values:
+            program = jaxprs.opened(body)
+            fits = len(program.outvars) == len(equation.outvars)
+            wanted = self._factors.outputs(equation) if fits and weight is not None else ()
+            inner = _Correction(self._whole, body, Factors(program, scope, wanted), weight)
+            if passing is None:
+                return inner.run(args)
+            # A branch lacks its equation's first operand.
+            given = itertools.compress(program.invars[::-1], fed[::-1])
+            inner.received.add(given, passing)
+            return inner.received.without_own(program.outvars, inner.run(args), passing)
+
+        return jaxprs.descend(equation, values, run)
 
 
 def _assumes_weight(equation: Equation) -> bool:
     """Whether this is where `collectives.mean` takes its own weight for that of the gradient."""
-    is_copy = equation.primitive.name == "copy"
-    return is_copy and ASSUMED_WEIGHT in str(equation.source_info.name_stack)
+    is_mark = equation.primitive.name == "optimization_barrier"
+    return is_mark and ASSUMED_WEIGHT in str(equation.source_info.name_stack)
 
 
 def _sends_cotangents(equation: Equation, scope: Scope) -> bool:
     return _assumes_weight(equation) or (
         is_collective_in_loss(equation, scope) and scope.is_backward
     )
+
+
+def _sends(equation: Equation, scope: Scope) -> bool:
+    inside = (x[:2] for body in jaxprs.bodies(equation) for x in scoped(body, scope))
+    return any(itertools.starmap(_sends_cotangents, [(equation, scope), *inside]))
 
 
 def _value(product: Product | None, outer: Weight, read: Callable[[Any], Any]) -> Weight:
@@ -118,13 +205,6 @@ def _value(product: Product | None, outer: Weight, read: Callable[[Any], Any]) -
         factor = jnp.asarray(outer if var is None else read(var), float).reshape(())
         value *= jnp.where(factor != 0, factor**power, 0)
     return value
-
-
-def _weighted(equation: Equation, cotangents: Values, weight: jax.Array) -> Values:
-    """A replica of weight 0 sends nothing, whatever it holds."""
-    sent = [jnp.where(weight != 0, x * weight, 0) for x in cotangents]
-    received = zip(jaxprs.bind(equation, sent), cotangents, strict=True)
-    return [(x / jnp.where(weight != 0, weight, 1)).astype(like.dtype) for x, like in received]
 
 
 def _order(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
@@ -14,7 +15,7 @@ from fnpar._trees import PyTree
 from fnpar.collectives import STEP_AXES
 from fnpar.step import inputs
 from fnpar.step.precision import LossScale, next_scale
-from fnpar.step.programs import weigh, with_auto_axes
+from fnpar.step.programs import weigh, weighed_alike, with_auto_axes
 from fnpar.step.state.fields import Fields, State
 from fnpar.step.state.model_state import agreed
 from fnpar.step.state.views import each_replica, last_synced, leave
@@ -31,6 +32,8 @@ def stepped(
     weigh(grads, weight)
     if callable(gradient := extra_args.get("grad_fn")):
         extra_args = extra_args | {"grad_fn": lambda *args: weigh(gradient(*args), weight)}
+    losses = {name: x for name in ("value_fn", "obj_fn") if callable(x := extra_args.get(name))}
+    extra_args = extra_args | jax.tree.map(weighed_alike, losses, is_leaf=callable)
     return with_auto_axes(_stepped, state, grads, model_state, weight, extra_args)
 
 

@@ -10,30 +10,31 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from jax.experimental import io_callback
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fnpar
 from fnpar.step.programs import indexing
 from tests import reference
+from tests.step.programs.support import (
+    AUTO,
+    COLUMNS,
+    CUBE,
+    EXPLICIT,
+    SQUARE,
+    W,
+    X,
+    make_mesh,
+    name,
+    on_mesh,
+    step_of,
+)
 from tests.sweeps import slow
-
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-RANDOM = np.random.default_rng(0)
-W = RANDOM.normal(size=(8, 8)).astype(np.float32) / 2
-X = RANDOM.normal(size=(32, 8)).astype(np.float32)
 
 
 @pytest.fixture(autouse=True)
 def _split_small_lookups_too(monkeypatch):
     monkeypatch.setattr(indexing, "SMALLEST_SPLIT", 0)
-
-
-def make_mesh(kind=AUTO, **sizes):
-    kinds = kind if isinstance(kind, tuple) else (kind,) * len(sizes)
-    devices = jax.devices()[: np.prod(list(sizes.values()))]
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), kinds, devices=devices)
 
 
 def ids(x):
@@ -116,32 +117,6 @@ def inner_without_mesh(w, x, mesh):
     return inner(w, x, None)
 
 
-def balance(w, x, mesh):
-    """Not linear in a device's rows, so they must be those that plain `jit` gives it."""
-
-    def loss(w, x):
-        shares = jax.nn.softmax(x @ w)
-        chosen = jax.nn.one_hot(shares.argmax(-1), 8).mean(0)
-        return lax.pmean(shares.mean(0) @ chosen, "data")
-
-    return jax.shard_map(loss, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())(w, x)
-
-
-def unchecked_norm(w, x, mesh):
-    """A mean over all replicas that goes on into the rows, beside one that is returned."""
-
-    def layer(w, x):
-        hidden = np.tri(len(x), dtype=np.float32) @ jnp.tanh(x @ w) / np.float32([len(x)])
-        return hidden - lax.pmean(hidden.mean(0), "data"), lax.pmean(hidden.std(), "data")
-
-    def block(x, _):
-        options = {"in_specs": (P(), P("data")), "out_specs": (P("data"), P()), "check_vma": False}
-        return jax.shard_map(layer, mesh=mesh, **options)(w, x)
-
-    rows, spreads = lax.scan(block, x, length=2)
-    return (rows * x).mean() + spreads.sum()
-
-
 def ragged(w, x, mesh):
     group = (x[:, 0] > 0).astype(jnp.int32)
     sizes = jnp.bincount(group, length=2)
@@ -190,9 +165,6 @@ def control_flow(w, x, mesh):
     return hidden.mean() + solve(w, np.ones(8, np.float32)).mean() / 100
 
 
-CUBE = {"data": 2, "f": 2, "t": 2}
-SQUARE = {"data": 2, "t": 2}
-COLUMNS = P(None, "t")
 CASES = [
     (lookup, AUTO, CUBE, P("t", "f")),
     (cross_entropy, AUTO, CUBE, fnpar.fully_sharded("f", COLUMNS, min_size=1)),
@@ -235,25 +207,6 @@ MORE = [
 WAYS = [("adasum", 1), ("mean", 2), ("mean", 1), ("adasum", 2)]
 
 
-def name(value):
-    if isinstance(value, dict):
-        return "x".join(map(str, value.values()))
-    return getattr(value, "__name__", getattr(value, "name", None))
-
-
-def on_mesh(x, mesh, spec):
-    return jax.device_put(x, NamedSharding(mesh, spec))
-
-
-def step_of(loss, mesh):
-    @fnpar.parallelize
-    def step(state, x):
-        value, grads = jax.value_and_grad(loss)(state.params, x, mesh)
-        return state.apply_gradients(grads), value
-
-    return step
-
-
 @pytest.mark.parametrize(
     ("loss", "kind", "sizes", "spec", "rule", "per_device"),
     [
@@ -282,44 +235,6 @@ def test_a_loss_has_the_gradient_that_it_has_under_jit(loss, kind, sizes, spec, 
     expected = reference.adasum(np.array(grads, np.float64).reshape(len(parts), -1))
     np.testing.assert_allclose(value, np.mean(np.array(values)), rtol=1e-5, atol=1e-7)
     np.testing.assert_allclose((W - np.asarray(state.params)).ravel(), expected, atol=2e-6)
-
-
-@pytest.mark.parametrize(
-    ("loss", "names_mesh", "devices"),
-    [
-        (balance, True, 4),
-        (unchecked_norm, True, 2),
-        (balance, False, 2),
-        *slow((unchecked_norm, False, 4), (unchecked_norm, True, 4), (balance, True, 2)),
-    ],
-    ids=lambda x: getattr(x, "__name__", None),
-)
-def test_an_inner_shard_map_gets_the_rows_that_it_gets_under_jit(loss, names_mesh, devices):
-    mesh, strategy = make_mesh(data=devices), fnpar.strategies.mean(optax.sgd(1.0))
-    state = fnpar.TrainState.create(W, strategy, mesh=mesh, replicas=4)
-    state, value = step_of(loss, mesh if names_mesh else None)(state, X)
-    plain = functools.partial(loss, mesh=make_mesh(data=4))
-    expected, grads = jax.jit(jax.value_and_grad(plain))(W, X)
-    assert value == pytest.approx(float(expected), rel=1e-5)
-    np.testing.assert_allclose(W - np.asarray(state.params), grads, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("body", "outputs", "message"),
-    [
-        (lambda x: lax.psum(x, "data"), P(), "write fnpar.REPLICA_AXES in its place"),
-        (lambda x: x * lax.all_gather(x, "data").sum(0), P("data"), "jax.lax.all_gather at"),
-        (lambda x: x.mean()[None], P("data"), "without mesh="),
-    ],
-)
-def test_an_inner_shard_map_that_would_differ_from_jit_is_refused(body, outputs, message):
-    def loss(w, x, mesh):
-        return jax.shard_map(body, mesh=mesh, in_specs=P("data"), out_specs=outputs)(x @ w).mean()
-
-    mesh = make_mesh(data=2)
-    state = fnpar.TrainState.abstract(W, fnpar.strategies.mean(optax.sgd(1.0)), mesh=mesh)
-    with pytest.raises(fnpar.UsageError, match=message):
-        step_of(loss, mesh).trace(state, X)
 
 
 def test_a_whole_program_runs_under_set_mesh_with_explicit_axes(tmp_path):
@@ -448,38 +363,3 @@ def test_a_sum_of_short_floats_beside_automatic_axes_does_not_abort():
     strategy = fnpar.strategies.mean(optax.sgd(1.0))
     state = fnpar.TrainState.create(table, strategy, mesh=make_mesh(**CUBE))
     np.testing.assert_array_equal(step(state, X)[1], table[::-1, :4] + table[::-1, 4:])
-
-
-@pytest.mark.parametrize(
-    ("sizes", "replicas", "ordered"),
-    [({"data": 1}, 4, True), (SQUARE, 2, True), (SQUARE, 4, False), *slow(({"data": 1}, 1, True))],
-    ids=name,
-)
-def test_callbacks_with_effects_run_once_for_each_replica(sizes, replicas, ordered):
-    calls = []
-
-    def note(kind, value):
-        calls.append((kind, int(value)))
-        return value + 1
-
-    @fnpar.parallelize
-    def step(state, x):
-        kind = jax.ShapeDtypeStruct((), jnp.int32)
-        after = io_callback(functools.partial(note, "first"), kind, x[0], ordered=ordered)
-        only_odd = functools.partial(jax.debug.callback, lambda x: note("odd", x) and None)
-        lax.cond(x[0] % 2 == 1, only_odd, lambda _: None, x[0])
-        io_callback(functools.partial(note, "second"), kind, x[0], ordered=ordered)
-        return state, fnpar.PerReplica(after)
-
-    strategy = fnpar.strategies.mean(optax.sgd(1.0))
-    state = fnpar.TrainState.create(W, strategy, mesh=make_mesh(**sizes), replicas=replicas)
-    if ordered and "t" in sizes and jax.__version_info__ < (0, 11):
-        with pytest.raises(fnpar.UsageError, match=r"Write io_callback\(..., ordered=False\)"):
-            step(state, np.arange(replicas))
-        return
-    assert step(state, np.arange(replicas))[1].tolist() == list(range(1, replicas + 1))
-    jax.effects_barrier()
-    every = [(kind, i) for kind in ("first", "second") for i in range(replicas)]
-    assert sorted(calls) == sorted(every + [("odd", i) for i in range(1, replicas, 2)])
-    if ordered:
-        assert all(calls.index(("first", i)) < calls.index(("second", i)) for i in range(replicas))

@@ -10,7 +10,7 @@ import pytest
 
 import fnpar
 from tests import reference
-from tests.step.programs.test_meshes import make_mesh
+from tests.step.programs.support import make_mesh
 from tests.sweeps import slow
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "mixture_of_experts.py"))

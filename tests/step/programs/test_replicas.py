@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import fnpar
-from tests.step.programs.test_meshes import CUBE, make_mesh, name
+from tests.step.programs.support import CUBE, make_mesh, name
 from tests.sweeps import slow
 
 MEAN = fnpar.strategies.mean(optax.sgd(1.0))

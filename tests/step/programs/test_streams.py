@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import fnpar
-from tests.step.programs.test_meshes import make_mesh
+from tests.step.programs.support import make_mesh
 from tests.sweeps import slow
 
 FIXED = jax.random.key(7)

@@ -11,7 +11,7 @@ from flax import linen, nnx
 from jax import lax
 
 import fnpar
-from tests.step.programs.test_meshes import make_mesh, name
+from tests.step.programs.support import make_mesh, name
 from tests.sweeps import slow
 
 RANDOM = np.random.default_rng(0)
@@ -72,6 +72,50 @@ def scanned(h, mask, axis):
 def other_mask(h, mask, axis):
     """The statistics are over other rows than the loss."""
     return mean_of_means(h, mask & (h[:, 0] > -1), axis)
+
+
+def unmasked_norm(h, mask, axis):
+    """All rows feed the statistics, also those of the replica that has no labelled one."""
+    return linen_norm(h, jnp.ones_like(mask), axis)
+
+
+def unmasked_own_norm(h, mask, axis):
+    return jnp.tanh(own_norm(jnp.tanh(own_norm(h, None, axis) @ W), None, axis))
+
+
+def unmasked_mean(h, mask, axis):
+    ones = jnp.ones_like(mask)
+    mean = fnpar.collectives.mean(h.mean(0), axis, weight=ones.sum()) if axis else h.mean(0)
+    return h * jnp.tanh(mean)
+
+
+def unmasked_layers(h, mask, axis):
+    """The loss reads each layer's output, and the layers below and between do not communicate."""
+
+    def layer(h, _):
+        left, right = jnp.split(jnp.sin(h), 2, 1)
+        mean = lax.pmean(left.mean(0), axis) if axis else left.mean(0)
+        return (jnp.tanh(jnp.concatenate([left * mean, right], 1)),) * 2
+
+    h, below = lax.scan(jax.checkpoint(lambda h, _: (jnp.tanh(h @ W),) * 2), h, length=2)
+    h, each = lax.scan(jax.checkpoint(layer), h, length=2)
+    return unmasked_mean(h, mask, axis) + each.sum(0) + below.sum(0)
+
+
+def sum_of_means(h, mask, axis):
+    terms = (
+        0.5 * masked_mean(h, mask)
+        - masked_mean(h * h, mask) / 3
+        + (h[:, 0] @ mask) / mask.sum()
+        + jnp.sin(h).mean(0)
+    )
+    return h * (lax.pmean(terms, axis) if axis else terms)
+
+
+def pooled(h, mask, axis):
+    """Each example has a count of its own, and the mean over them is a plain one."""
+    mean = ((h * (h > 0)).sum(1) / (1 + (h > 0).sum(1))).mean()
+    return h * (lax.pmean(mean, axis) if axis else mean)
 
 
 def total_loss(layer, axis, w, batch):
@@ -160,6 +204,8 @@ LOOPS = in_microbatches, in_a_loop_of_ones_own, stacked
     ("layer", "method", "devices"),
     [
         (linen_norm, plainly, 2),
+        (unmasked_layers, plainly, 2),
+        (sum_of_means, with_gradients, 4),
         (scanned, in_microbatches, 4),
         (own_norm, stacked, 2),
         (contrastive, divided_afterwards, 2),
@@ -167,6 +213,11 @@ LOOPS = in_microbatches, in_a_loop_of_ones_own, stacked
         *slow(*((layer, plainly, 4) for layer in (*LAYERS, other_mask, grouped_norm))),
         *slow(*((layer, in_microbatches, 2) for layer in LAYERS)),
         *slow(*((linen_norm, x, 2) for x in (divided_afterwards, with_gradients, LOOPS[1], gated))),
+        *slow(
+            *((x, plainly, 4) for x in (unmasked_norm, unmasked_own_norm, unmasked_mean, pooled))
+        ),
+        *slow(*((unmasked_norm, x, 2) for x in (*LOOPS[:2], divided_afterwards, gated))),
+        *slow((unmasked_layers, in_microbatches, 1)),
         *slow((sums, counted_in_the_loss, 2), (linen_norm, counted_in_the_loss, 2)),
     ],
     ids=name,
@@ -237,6 +288,69 @@ def test_each_of_two_states_has_its_own_weight():
     for state, mask in zip(states, masks, strict=True):
         expected = jax.grad(total_loss, 2)(linen_norm, None, W, (X, Y, mask)) / mask.sum()
         np.testing.assert_allclose(W - state.params, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("layer", [sums, *slow(contrastive)], ids=name)
+def test_a_step_does_not_wait_to_hand_on_what_the_weights_mask_removes(layer):
+    def conditionals(layer):
+        lowered = step_of(layer, plainly).lower(new_state(create=fnpar.TrainState.abstract), BATCH)
+        return lowered.as_text().count("stablehlo.case")
+
+    assert conditionals(layer) == conditionals(lambda h, *_: h) < conditionals(unmasked_mean)
+
+
+@pytest.mark.parametrize(
+    ("search", "layer"),
+    [
+        (optax.scale_by_zoom_linesearch(8), sums),
+        *slow((optax.scale_by_zoom_linesearch(8), unmasked_norm)),
+        *slow((optax.scale_by_backtracking_linesearch(8, store_grad=True), linen_norm)),
+    ],
+    ids=["zoom", "unmasked", "backtracking"],
+)
+def test_a_line_search_has_the_whole_batchs_gradient(search, layer):
+    optimizer = optax.chain(optax.sgd(0.1), search)
+
+    def arguments(w, batch, axis):
+        def loss(w):
+            return total_loss(layer, axis, w, batch) / batch[2].sum()
+
+        value, grad = jax.value_and_grad(loss)(w)
+        return grad, {"value": value, "grad": grad, "value_fn": loss}
+
+    @fnpar.parallelize
+    def step(state, batch):
+        grad, others = arguments(state.params, batch, "data")
+        return state.apply_gradients(grad, weight=batch[2].sum(), **others), {}
+
+    @jax.jit
+    def whole(w):
+        grad, others = arguments(w, BATCH, None)
+        return optimizer.update(grad, optimizer.init(w), w, **others)
+
+    strategy = fnpar.strategies.mean(optimizer)
+    state = fnpar.TrainState.create(W, strategy, mesh=make_mesh(data=2), replicas=4)
+    (state, _), (update, expected) = step(state, BATCH), whole(W)
+    np.testing.assert_allclose(state.params - W, update, rtol=1e-4, atol=1e-5)
+    found = optax.tree.get(state.strategy_state, "grad")
+    np.testing.assert_allclose(found, optax.tree.get(expected, "grad"), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda h, mask: (h * (mask / mask.sum())[:, None]).sum(0),
+        lambda h, mask: (mask @ h) * (1 / mask.sum()),
+        lambda h, mask: (mask @ h) * jnp.float32(mask.sum()) ** -1,
+        lambda h, mask: masked_mean(h, mask) @ W,
+        lambda h, mask: (lambda x: x + jnp.sin(x))(masked_mean(h, mask)),
+    ],
+    ids=["shares", "reciprocal", "power", "projected", "used twice"],
+)
+def test_another_mean_of_means_is_refused(mean):
+    step = step_of(lambda h, mask, axis: h * lax.pmean(mean(h, mask), axis), plainly)
+    with pytest.raises(fnpar.UsageError, match=r"test_weights\.py.*lax\.psum\(total"):
+        step.trace(new_state(create=fnpar.TrainState.abstract), BATCH)
 
 
 def own_derivative(h, mask, axis):
