@@ -21,7 +21,7 @@ from fnpar.checkpoints.author import Author
 from fnpar.checkpoints.manifest import Manifest
 from fnpar.checkpoints.retention import Retention, Unset
 from fnpar.checkpoints.store import Store
-from fnpar.cluster import on_first_process, together, watchdog
+from fnpar.cluster import on_first_process, preemption, together, watchdog
 from fnpar.step import TrainState, is_state
 
 _THREE = Unset(3)
@@ -184,6 +184,8 @@ class Checkpointer:
                 happens only once the whole step has been read into the hosts' memory. On CPUs it is
                 read twice: once as a trial, and once after the deletion.
         """
+        if step is None:
+            preemption.resumes_from(self, is_open=True)
         return prepare_restore(self, state, step=step, resize=resize, park=donate)[1](donate)
 
     def restore_params(self, params: PyTree, *, step: int | None = None) -> PyTree:
@@ -228,6 +230,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """Waits for the last save, and unlocks the folder."""
+        preemption.resumes_from(self, is_open=False)
         try:
             self.wait()
         finally:

@@ -1,4 +1,7 @@
-"""What a rank tells its launcher beyond an exit code: JSON lines in a file of its choice."""
+"""What a rank tells its launcher beyond an exit code: JSON lines in a file of its choice.
+
+The launcher's one request, for a pause, is an empty file beside that one.
+"""
 
 import contextlib
 import json
@@ -37,14 +40,45 @@ def declare_agreed_stop() -> None:
     _write(agreed_stop=True)
 
 
+def declare_can_pause() -> None:
+    """Records that this rank trains, and would save on request and resume from there."""
+    _write(can_pause=True)
+
+
+def declare_paused() -> None:
+    """Records that this rank leaves its loop for a pause, and takes the request away."""
+    _write(paused=True)
+    with contextlib.suppress(OSError):
+        _request(os.environ[VARIABLE]).unlink()
+
+
+def declare_signal(number: int) -> None:
+    """Records a request to stop, which a pause at the same time must not hide."""
+    _write(signal=number)
+
+
+def is_pause_wanted() -> bool:
+    return VARIABLE in os.environ and os.path.exists(_request(os.environ[VARIABLE]))
+
+
+def ask_for_pause(path: Path, *, wanted: bool) -> None:
+    """Makes or withdraws the request to the rank whose notes are at `path`."""
+    with contextlib.suppress(OSError):
+        _request(path).touch() if wanted else _request(path).unlink()
+
+
+def _request(path: Path | str) -> Path:
+    return Path(f"{path}.pause")
+
+
 def _write(**note: Any) -> None:
     if path := os.environ.get(VARIABLE):
         with contextlib.suppress(OSError), open(path, "a") as file:  # Notes are only advice.
             file.write(json.dumps({"version": _VERSION, **note}) + "\n")
 
 
-def take(path: Path) -> dict[str, Any]:
-    """Reads and removes a rank's notes. Where two have the same key, the earlier one counts."""
+def read(path: Path) -> dict[str, Any]:
+    """A rank's notes so far. Where two have the same key, the earlier one counts."""
     merged: dict[str, Any] = {}
     with contextlib.suppress(OSError):
         for line in path.read_text().splitlines():
@@ -52,5 +86,13 @@ def take(path: Path) -> dict[str, Any]:
                 note = json.loads(line)
                 if note["version"] == _VERSION:
                     merged = note | merged
-        path.unlink()
     return merged
+
+
+def take(path: Path) -> dict[str, Any]:
+    """Reads and removes the notes of a rank that has ended."""
+    found = read(path)
+    with contextlib.suppress(OSError):
+        path.unlink()
+    ask_for_pause(path, wanted=False)
+    return found

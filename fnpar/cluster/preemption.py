@@ -3,6 +3,9 @@
 A rank that gets the signal posts a request. Each rank's background thread then holds its main
 thread at the next `should_stop`, the ranks compare how many calls they have made, and all stop at
 the call after the highest. Until then `should_stop` sends nothing.
+
+A pause, by which the launcher makes room for another host, is such a stop without a signal. Rank 0
+takes up the request only in a loop that saves and resumes, so no other program can lose work to it.
 """
 
 import contextlib
@@ -15,12 +18,15 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import SupportsInt
 
-from fnpar.cluster import watchdog
+from fnpar.cluster import notes, watchdog
 from fnpar.cluster.job import Job, say
 from fnpar.cluster.session import session
 
 # How long a request may go without a call of `should_stop` before the signal takes its course.
 _GRACE_SECONDS = 60.0
+# Stands for a pause where a signal's number would.
+_PAUSE = -1
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 def should_stop(step: SupportsInt) -> bool:
@@ -30,6 +36,9 @@ def should_stop(step: SupportsInt) -> bool:
     so. It sends nothing and does not wait for the device. From the first call on, those signals no
     longer end the process by themselves. A second Ctrl-C does, and so does a signal that no call
     follows within a minute.
+
+    If the program has restored from a `Checkpointer` that is still open, it also turns True when
+    `fnpar launch` has another host to take in. The launcher then runs the program again.
 
     Args:
         step: The loop's counter, which must be equal on all ranks.
@@ -47,23 +56,64 @@ def should_stop(step: SupportsInt) -> bool:
         ...             break
         Save step 3
     """
+    stopping = is_stop_due(step, saves=bool(session.stops.resumed_from))
+    if stopping:
+        heed()
+    return stopping
+
+
+def is_stop_due(step: SupportsInt, *, saves: bool) -> bool:
+    """`should_stop` for a loop that knows whether it `saves`, and calls `heed` if it does stop."""
     stops = session.stops
     if _is_foreign_job():
         return _ask_jax(int(step))
     if not stops.handlers:
         _install()
     watchdog.count_call()
+    _look_for_pause(saves=saves)
     with stops.lock:
         stops.calls += 1
         if stops.received and (session.job is None or session.ending.parting):
             stops.agreed = stops.calls, stops.received
         if stops.agreed and stops.calls >= stops.agreed[0]:
-            stops.stopping, stops.last_signal = True, stops.agreed[1]
-            stops.received = stops.agreed = None  # In this order, or it would be asked anew.
+            pause = stops.agreed[1] == _PAUSE
+            if not pause or stops.can_pause:  # A loop that does not save may have begun since.
+                stops.stopping, stops.pausing = True, pause
+                stops.last_signal = signal.SIGTERM if pause else stops.agreed[1]
+            if stops.stopping or stops.received == _PAUSE:
+                stops.received = None
+            stops.agreed = None  # After `received`, or it would be asked anew.
     stopping = stops.stopping
     if stopping and not stops.blocks and _is_interactive():
         _reset()  # The session goes on, and may run the loop again.
     return stopping
+
+
+def heed() -> int:
+    """Records that the loop ends for the stop. Returns 143 or 130, as a shell has the signal."""
+    stops = session.stops
+    if stops.pausing:
+        stops.pausing = False
+        notes.declare_paused()
+    return 128 + (stops.last_signal or signal.SIGTERM)
+
+
+def resumes_from(checkpointer: object, *, is_open: bool) -> None:
+    """Records that a restart would resume from this checkpointer's folder, until it is closed."""
+    known = session.stops.resumed_from
+    (known.add if is_open else known.discard)(id(checkpointer))
+
+
+def _look_for_pause(*, saves: bool) -> None:
+    stops = session.stops
+    if saves and stops.can_pause is None:
+        notes.declare_can_pause()
+    stops.can_pause = saves and stops.can_pause is not False
+    is_first = session.job is None or session.job.rank == 0
+    if stops.can_pause and is_first and time.monotonic() - stops.looked > _SECONDS_BETWEEN_LOOKS:
+        stops.looked = time.monotonic()
+        if notes.is_pause_wanted() and not (stops.received or stops.stopping):
+            stops.received = _PAUSE
 
 
 @contextlib.contextmanager
@@ -80,11 +130,6 @@ def catching() -> Iterator[None]:
             _reset()
         elif not stops.handlers:
             stops.stopping = False  # Off the main thread, stopped by another rank's signal.
-
-
-def exit_code() -> int:
-    """What to exit with after a stop: 143 for SIGTERM or 130 for Ctrl-C, as shells have it."""
-    return 128 + (session.stops.last_signal or signal.SIGTERM)
 
 
 def start(job: Job) -> None:
@@ -132,7 +177,8 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT:
         # The system's own action needs no help from Python, which may be stuck in a collective.
         signal.signal(number, signal.default_int_handler if _is_interactive() else signal.SIG_DFL)
-    if stops.received or stops.stopping:
+    notes.declare_signal(number)
+    if stops.received not in (None, _PAUSE) or stops.stopping:
         return
     stops.received = number
     hint = " Press Ctrl-C again to quit at once." if number == signal.SIGINT else ""

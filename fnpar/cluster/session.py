@@ -43,6 +43,10 @@ class Stops:
         stopping: Whether `should_stop` has returned True.
         last_signal: The signal behind the latest stop.
         rounds: Stops that the ranks have agreed on so far.
+        pausing: Whether the latest stop is the launcher's request for a pause.
+        resumed_from: The identities of the open checkpointers that the program has restored from.
+        can_pause: Whether a restart could resume all steps so far; None before the first.
+        looked: When this rank last looked for a request to pause, on the monotonic clock.
     """
 
     handlers: dict[int, Any] = dataclasses.field(default_factory=dict)
@@ -54,6 +58,10 @@ class Stops:
     stopping: bool = False
     last_signal: int | None = None
     rounds: int = 0
+    pausing: bool = False
+    resumed_from: set[int] = dataclasses.field(default_factory=set)
+    can_pause: bool | None = None
+    looked: float = 0.0
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 

@@ -133,7 +133,7 @@ class Loop:
                 self.window.after(position.step, state)
         self._finish(state, ending, trained=origin is not None)
         if ending == "stop":
-            raise Stopped(preemption.exit_code(), state)
+            raise Stopped(preemption.heed(), state)
         return map_states(TrainState.synchronized, state)
 
     def _take_step(self, state: Any) -> tuple[Any, PyTree, int]:
@@ -158,7 +158,8 @@ class Loop:
     def _after_step(self, state: Any, metrics: PyTree) -> Event | None:
         """Does what is due, and tells why the run ends here, if it does."""
         step = self.position.step
-        stop, last = preemption.should_stop(step), not self._more()
+        stop = preemption.is_stop_due(step, saves=self.checkpointer is not None)
+        last = not self._more()
         evaluation, values, best = None, None, False
         evaluating = self.evaluation is not None and (last or self._due(self.eval_every))
         if evaluating:

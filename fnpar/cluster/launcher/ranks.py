@@ -41,7 +41,7 @@ class Rank:
     ) -> None:
         self.number = number
         self.notes: dict[str, Any] = {}
-        self._notes_path = log_dir / f".rank-{number}.{os.getpid()}.notes"
+        self.notes_path = log_dir / f".rank-{number}.{os.getpid()}.notes"
         self._log_path = log_dir / f"rank-{number}.log"
         self._terminal, self._last_error = terminal, ""
         attempt = int(env["FNPAR_RESTARTS"]) + 1
@@ -64,7 +64,7 @@ class Rank:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={**env, notes.VARIABLE: str(self._notes_path)},
+                env={**env, notes.VARIABLE: str(self.notes_path)},
                 process_group=self._guard.pid,
             )
         except OSError as error:
@@ -85,7 +85,7 @@ class Rank:
             return True
         if self._ended_at is None:
             self._ended_at = time.time()
-            self.notes = notes.take(self._notes_path)
+            self.notes = notes.take(self.notes_path)
             if not _signal_group(self._process.pid, 0):  # Its number may now go to a stranger.
                 self._groups.pop()
                 self._tell_guard("")
