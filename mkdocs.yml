@@ -75,6 +75,7 @@ nav:
       - reference/install.md
       - reference/training.md
       - reference/strategies.md
+      - reference/sparse.md
       - reference/data.md
       - reference/commands.md
       - reference/config.md

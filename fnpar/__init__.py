@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fnpar import collectives, data, experimental, models, rules, strategies, testing
+    from fnpar import collectives, data, experimental, models, rules, sparse, strategies, testing
     from fnpar._errors import Diverged, UsageError
     from fnpar._trees import PerReplica
     from fnpar.checkpoints import Checkpointer, warm_start
@@ -65,6 +65,7 @@ __all__ = [
     "parallelize",
     "rules",
     "should_stop",
+    "sparse",
     "state_specs",
     "strategies",
     "testing",

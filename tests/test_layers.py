@@ -20,7 +20,7 @@ LAYERS = [
     {"step"},
     {"insight"},
     {"cluster"},
-    {"strategies"},
+    {"sparse", "strategies"},
     {"rules"},
     {"collectives"},
     {"kernels"},

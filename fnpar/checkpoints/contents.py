@@ -14,7 +14,7 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, is_per_replica
 from fnpar.checkpoints.manifest import Leaf, Manifest, Member
-from fnpar.step import TrainState, is_state, place
+from fnpar.step import TrainState, is_state, place, require_in_range
 
 _SHOWN = 5
 
@@ -83,6 +83,7 @@ def describe(state: PyTree) -> list[Member]:
                 "This state was donated to a step, and its arrays are gone. Save the state that "
                 "the step returned."
             )
+    require_in_range(state)
     return [
         Member(name=name, step=int(s.step), strategy=s.strategy.name, replicas=s.replicas)
         for name, s in members.items()
@@ -97,6 +98,8 @@ def split(state: PyTree, only: Sequence[str] = ()) -> dict[str, Item]:
     def other_fields(member: Any) -> dict[str, PyTree]:
         children = jax.tree.leaves_with_path(member, is_leaf=lambda child: child is not member)
         named = {_key(key): child for (key,), child in children if child is not None}
+        if not named["tables"]:
+            del named["tables"]
         return {field: child for field, child in named.items() if _home(field, only) == "state"}
 
     positions = {old: new for new, old in enumerate(rest)}

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from fnpar import sparse
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, map_per_replica
 from fnpar.loop.feeds import count_examples, masked_batches
 from fnpar.loop.ranking import AUC, Ranking
-from fnpar.step import TrainState, map_examples, memory
+from fnpar.step import TrainState, map_examples, memory, strays_so_far, with_row_numbers
 
 Value = jax.Array | tuple[jax.Array, jax.Array] | AUC
 Measure = Callable[[TrainState, PyTree], Mapping[str, Value]]
@@ -64,7 +65,9 @@ def evaluate(
 
     def add(real: np.ndarray, measured: PyTree) -> None:
         with memory.running_out("The evaluation", "Lower its batch_size_per_replica."):
-            jax.block_until_ready(measured)
+            measured, strays = jax.block_until_ready(measured)
+        for table, notes in zip(with_row_numbers(state), strays, strict=True):
+            sparse.require_in_range(table, notes)
         for name, value in measured.items():
             values, weights = _parts(value)
             weights, *values = (
@@ -134,7 +137,8 @@ def _measure_batch(measure: Measure, state: TrainState, batch: PyTree) -> PyTree
     def on_replica(state: TrainState, batch: PyTree) -> PyTree:
         values = measure(state, batch)
         _check_values(values, count_examples(batch))
-        return dict(values)
+        tables = with_row_numbers(state)
+        return dict(values), list(strays_so_far(tables)) if tables else []
 
     return map_examples(on_replica, state, batch)
 

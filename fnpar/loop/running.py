@@ -23,7 +23,7 @@ from fnpar.loop.identity import Identity
 from fnpar.loop.logs import Event, Journal, LearningRate, Speed, scalars
 from fnpar.loop.profiling import ProfileWindow
 from fnpar.loop.timer import SharedTimer
-from fnpar.step import TrainState, map_states, states_in
+from fnpar.step import TrainState, map_states, require_in_range, states_in
 
 Step = Callable[[Any, PyTree], tuple[Any, PyTree]]
 Evaluation = Callable[[Any], Mapping[str, float]]
@@ -212,6 +212,8 @@ class Loop:
         return {"learning_rate": rate, "tokens_per_second": speed}
 
     def _check(self, state: Any, *, saving: bool) -> None:
+        if saving:
+            require_in_range(state)
         if self.max_skipped and (
             saving or self._due(min(self.max_skipped, _STEPS_BETWEEN_HEALTH_CHECKS))
         ):

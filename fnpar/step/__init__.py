@@ -14,9 +14,17 @@ from fnpar.step.metrics import Unreduced, exact, reduce_steps
 from fnpar.step.microbatches import gradients
 from fnpar.step.parallel import ParallelStep, donates, parallelize, unreduced, without_waiting
 from fnpar.step.precision import Precision
+from fnpar.step.programs import strays_so_far
 from fnpar.step.replicate import map_examples
 from fnpar.step.sharding import fully_sharded
-from fnpar.step.state import TrainState, is_state, map_states, states_in
+from fnpar.step.state import (
+    TrainState,
+    is_state,
+    map_states,
+    require_in_range,
+    states_in,
+    with_row_numbers,
+)
 
 __all__ = [
     "DATA_AXIS",
@@ -41,8 +49,11 @@ __all__ = [
     "parallelize",
     "place",
     "reduce_steps",
+    "require_in_range",
     "states_in",
+    "strays_so_far",
     "unreduced",
+    "with_row_numbers",
     "without_key_type",
     "without_waiting",
 ]

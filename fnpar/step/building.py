@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from fnpar import insight as insights
+from fnpar import sparse
 from fnpar._checks import positive_int
 from fnpar._deferred import Deferred
 from fnpar._errors import UsageError
@@ -52,6 +53,7 @@ class Recipe:
     layout: Layout
     precision: Precision | None
     insight_every: int | None
+    tables: dict[str, sparse.Table]
 
     def build(self, cls: Callable[..., State]) -> State:
         """The state at step 0, made in its shardings."""
@@ -63,7 +65,8 @@ class Recipe:
             values = jax.tree.map(place, self.values, given)
             shapes = make.eval_shape(values)
             shardings = layout.shardings(shapes)
-            self._require_room(shapes, shardings)
+            whole = self._with_tables(shapes)
+            self._require_room(whole, layout.shardings(whole))
             leaves, structure = flatten(values)
             # What was read just now is nobody else's, and may be too large to hold twice.
             own = [i for i, x in enumerate(jax.tree.leaves(self.values)) if isinstance(x, Deferred)]
@@ -72,7 +75,11 @@ class Recipe:
                 out_shardings=shardings,
                 donate_argnums=own,
             )(*leaves)
-            jax.block_until_ready(state)
+            tables = {
+                name: sparse.create(name, table, layout.mesh, self.values.seed)
+                for name, table in self.tables.items()
+            }
+            state = jax.block_until_ready(dataclasses.replace(state, tables=tables))
             _require_same_on_all_processes(
                 Values(state.params, state.model_state, state.extras, values.seed)
             )
@@ -80,7 +87,12 @@ class Recipe:
 
     def shapes(self, cls: Callable[..., State]) -> State:
         shapes = jax.eval_shape(functools.partial(self._make, cls), bare_shapes(self.values))
-        return self.layout.with_shardings(shapes)
+        return self.layout.with_shardings(self._with_tables(shapes))
+
+    def _with_tables(self, shapes: Any) -> Any:
+        devices = self.layout.mesh.size
+        tables = {name: sparse.abstract(name, x, devices) for name, x in self.tables.items()}
+        return dataclasses.replace(shapes, tables=tables)
 
     def _require_room(self, shapes: PyTree, shardings: PyTree) -> None:
         is_real = not isinstance(jax.device_put(0), jax.core.Tracer)  # As under `jax.eval_shape`.
@@ -127,6 +139,7 @@ def recipe(
     model_state: PyTree,
     extras: PyTree,
     extras_specs: PyTree,
+    tables: Any,
     precision: Precision | None,
     seed: int,
     insight: bool,
@@ -152,7 +165,9 @@ def recipe(
             f"{layout.replicas:,} replicas are more than {_MOST_REPLICAS:,}, the limit; use fewer, "
             "with a larger batch for each."
         )
-    plain = Recipe(values, function, strategy, layout, precision, every if insight else None)
+    tables = sparse.checked(tables, layout.mesh.size)
+    interval = every if insight else None
+    plain = Recipe(values, function, strategy, layout, precision, interval, tables)
 
     if extras_specs is None:
         extras_specs = sharding.as_given(extras, layout.mesh)

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from fnpar import sparse
+from fnpar._trees import PyTree
 from fnpar.collectives import Traffic, count_traffic
 from fnpar.step.replicate import map_replicas
 from fnpar.step.state import TrainState, enter, leave
 
 
-def exchange_cost(state: TrainState) -> Traffic:
+def exchange_cost(state: TrainState, ids: Mapping[str, int] | None = None) -> Traffic:
     """What one device sends per step, once any warm-up is over, and the rounds of one exchange.
 
     It is counted from the traced program: all that `apply_gradients` sends, the model state
     included, metrics and insight aside. With a period, a sync's bytes are spread over its steps;
-    an adaptive one counts as it now stands.
+    an adaptive one counts as it now stands. `ids` says how many a replica looks up and updates in
+    each sparse table at every step. They are taken to spread evenly over the devices.
     """
 
     def exchange(tree: Any, _: None, replica: jax.Array) -> tuple[TrainState]:
@@ -28,10 +33,24 @@ def exchange_cost(state: TrainState) -> Traffic:
         extra_args = {"value": loss} if state.strategy.progress else {}  # A period may follow it.
         return (leave(state.apply_gradients(grads, model_state=model_state, **extra_args)),)
 
-    state = dataclasses.replace(state, insight=None)
-    traced = jax.jit(lambda state: map_replicas(exchange, state.layout, state)).trace(state)
-    sync = count_traffic(traced.jaxpr, state.mesh.shape)
+    def of_tables(tree: Any, _: None, replica: jax.Array) -> PyTree:
+        tables = []
+        for name, count in (ids or {}).items():
+            table, keys = (
+                tree.tables[name],
+                sparse.Keys(*[jnp.full(count, replica, jnp.uint32)] * 2),
+            )
+            change = sparse.change(table, (keys, table.lookup(keys)))
+            tables.append(sparse.stepped(table, change, jnp.float32(1), jnp.bool_(True)))
+        return tables
+
+    def traffic(function: Any, state: TrainState) -> Traffic:
+        traced = jax.jit(lambda state: map_replicas(function, state.layout, state)).trace(state)
+        return count_traffic(traced.jaxpr, state.mesh.shape)
+
+    rows = traffic(of_tables, state) if ids else Traffic(0, 0)
+    sync = traffic(exchange, dataclasses.replace(state, insight=None, tables={}))
     period, progress = state.strategy.period, state.strategy.progress
     if progress and isinstance(state.step, jax.Array):
         period = int(progress(state.strategy_state).period)
-    return sync._replace(bytes=round(sync.bytes / period))
+    return Traffic(round(sync.bytes / period) + rows.bytes, sync.rounds + rows.rounds)

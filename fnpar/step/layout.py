@@ -17,6 +17,7 @@ from fnpar._deferred import Deferred
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
 from fnpar.collectives import DATA_AXIS, axes_of, split_like
+from fnpar.sparse import is_stored, spread
 from fnpar.step.meshes import automatic, make_mesh
 from fnpar.step.sharding import Placed, constrained, restricted, ways
 from fnpar.strategies import state_specs
@@ -158,7 +159,7 @@ class Layout:
 
         Unless the strategy states its spec, a leaf whose path ends like a parameter's, and that has
         its shape, is split like it. So an optimizer's moments follow their parameters, and so does
-        a moving average in `extras`.
+        a moving average in `extras`. A sparse table is split over all devices.
         """
         stated = {leaf.path: leaf.spec for leaf in self.stated}
         leaders = {(leaf.path, leaf.shape): leaf.spec for leaf in self.params}
@@ -178,7 +179,13 @@ class Layout:
                 spec = PartitionSpec(*self.by_replica.spec or [None], *spec)
             return NamedSharding(self.mesh, spec)
 
-        return jax.tree.map_with_path(sharding, tree, state_specs(tree, DATA_AXIS))
+        def of_tables(node: Any) -> Any:
+            if not is_stored(node):
+                return node
+            return jax.tree.map(lambda _: NamedSharding(self.mesh, spread(self.mesh)), node)
+
+        dense = jax.tree.map_with_path(sharding, tree, state_specs(tree, DATA_AXIS))
+        return jax.tree.map(of_tables, dense, is_leaf=is_stored)
 
     def dealt_along(self) -> dict[tuple[Any, ...], int]:
         """For the path of each leaf of which a replica holds a slice, the dimension."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from fnpar.step.inputs import require_like
 from fnpar.step.metrics import high_of, mean_of_terms, weighted_terms
 from fnpar.step.programs import carried, with_own_streams
 from fnpar.step.sharding import ways
-from fnpar.step.state import TrainState
+from fnpar.step.state import TrainState, require_tables
 from fnpar.strategies import select
 
 
@@ -32,6 +33,17 @@ class Gradients(NamedTuple):
     model_state: PyTree
 
 
+class TableGradients(NamedTuple):
+    """The same, if it was given `tables`."""
+
+    loss: jax.Array
+    aux: PyTree
+    grads: PyTree
+    weight: jax.Array | None
+    model_state: PyTree
+    tables: dict[str, tuple[PyTree, PyTree]]
+
+
 def gradients(
     loss_fn: Callable[..., Any],
     state: TrainState,
@@ -41,7 +53,8 @@ def gradients(
     count: Callable[[PyTree], jax.Array] | None = None,
     has_aux: bool = False,
     has_model_state: bool = False,
-) -> Gradients:
+    tables: Mapping[str, PyTree] | None = None,
+) -> Any:
     """Inside a step: the gradient of the mean loss over this replica's batch, a part at a time.
 
         result = fnpar.gradients(loss_fn, state, batch, microbatches=4)
@@ -63,55 +76,61 @@ def gradients(
             Returned as a metric, such a sum is exact even if it has outgrown its 32 bits.
         has_model_state: `loss_fn` takes the model state as a fourth argument and returns the new
             one last. Each microbatch gets it from the one before.
+        tables: The ids to look up in each sparse table, with the batch's leading axis. `loss_fn`
+            then takes `rows=`, a dict of the microbatch's rows in the compute type, and the result
+            has one more field, `tables`, for `apply_gradients`. All parts share one lookup.
     """
     if not state.in_step:
         raise UsageError("fnpar.gradients works inside a step; use @fnpar.parallelize.")
     parts = _split(batch, positive_int("microbatches", microbatches))
-    params = state.precision.cast(state.params) if state.precision else state.params
+    rows = None if tables is None else _looked_up(state, tables, batch, microbatches)
+    params, rows = (
+        state.precision.cast((state.params, rows)) if state.precision else (state.params, rows)
+    )
     scale = state.loss_scale.scale if state.loss_scale else None
 
     def scaled_loss(
-        params: PyTree, part: PyTree, key: jax.Array, old: PyTree
+        params: PyTree, rows: PyTree, part: PyTree, key: jax.Array, old: PyTree
     ) -> tuple[jax.Array, Any]:
-        loss, aux, model_state = _call(loss_fn, params, part, key, old, has_aux, has_model_state)
+        given = loss_fn if rows is None else functools.partial(loss_fn, rows=rows)
+        loss, aux, model_state = _call(given, params, part, key, old, has_aux, has_model_state)
         return (loss if scale is None else loss * scale), (loss, aux, model_state)
 
-    def one(model_state: PyTree, part: PyTree, key: jax.Array) -> tuple[PyTree, Any]:
+    def one(model_state: PyTree, part: PyTree, rows: PyTree, key: jax.Array) -> tuple[Any, ...]:
         part = state.layout.split_batch(part)
-        differentiate = jax.grad(scaled_loss, has_aux=True)
-        grads, (loss, aux, new) = differentiate(params, part, key, model_state)
+        differentiate = jax.grad(scaled_loss, (0, 1), has_aux=True)
+        (grads, of_rows), (loss, aux, new) = differentiate(params, rows, part, key, model_state)
         require_like(new, model_state, "model_state", check_dtypes=False)
         weight = jnp.asarray(count(part), jnp.float32) if count else None
         if weight is None:
             grads = state.layout.like_params(jax.tree.map(_widened, grads))
-            return select(True, new, model_state), (
-                None,
-                weighted_terms((loss, aux), jnp.float32(1)),
-                grads,
-            )
+            terms: Any = None, weighted_terms((loss, aux), jnp.float32(1)), grads
+            return select(True, new, model_state), terms, jax.tree.map(_widened, of_rows)
         if weight.shape:
             raise UsageError(f"count gave the shape {weight.shape}; return one number, their sum.")
         grads = state.layout.like_params(weighted_terms(grads, weight))
         terms = weight, weighted_terms((loss, aux), weight), grads
-        return select(weight > 0, new, model_state), terms
+        return select(weight > 0, new, model_state), terms, weighted_terms(of_rows, weight)
 
     if microbatches == 1:
-        model_state, totals = one(state.model_state, batch, state.key)
+        model_state, totals, of_rows = one(state.model_state, batch, rows, state.key)
     else:
         one = jax.jit(one)  # So that the loss is traced once.
         keys = jax.random.split(state.key, microbatches)
-        first = jax.tree.map(lambda x: x[0], (parts, keys))
+        each = parts, _split(rows, microbatches), keys
+        first = jax.tree.map(lambda x: x[0], each)
         zeros = jax.tree.map(jnp.zeros_like, one.eval_shape(state.model_state, *first)[1])
         numbered = with_own_streams(one, state.model_state, *first)
 
         def add(carry: Any, inputs: Any) -> tuple[Any, PyTree]:
-            model_state, terms = numbered(inputs[0], carry[0], *inputs[1:])
+            model_state, terms, of_rows = numbered(inputs[0], carry[0], *inputs[1:])
             high = jax.tree.map(high_of, terms[1])
-            return (model_state, jax.tree.map(jnp.add, carry[1], terms)), high
+            return (model_state, jax.tree.map(jnp.add, carry[1], terms)), (high, of_rows)
 
-        rows = jnp.arange(microbatches), parts, keys
-        (model_state, totals), high = lax.scan(add, (state.model_state, zeros), rows)
+        turns = jnp.arange(microbatches), *each
+        (model_state, totals), (high, of_rows) = lax.scan(add, (state.model_state, zeros), turns)
         totals = totals[0], jax.tree.map(_with_high_bits, totals[1], high), totals[2]
+        of_rows = jax.tree.map(_rejoined, of_rows, rows)
     weight, reported, grads = totals
 
     def mean(total: jax.Array) -> jax.Array:
@@ -119,8 +138,31 @@ def gradients(
         return total / microbatches if weight is None else ratio(total, weight)
 
     loss, aux = mean_of_terms(reported, jnp.float32(microbatches) if weight is None else weight)
-    grads = jax.tree.map(mean, grads)
-    return Gradients(loss, aux, grads, weight, model_state)
+    grads, of_rows = jax.tree.map(mean, (grads, of_rows))
+    if tables is None:
+        return Gradients(loss, aux, grads, weight, model_state)
+    changes = {name: (ids, of_rows[name]) for name, ids in tables.items()}
+    return TableGradients(loss, aux, grads, weight, model_state, changes)
+
+
+def _looked_up(state: TrainState, ids: Mapping[str, PyTree], batch: PyTree, parts: int) -> PyTree:
+    require_tables(state, ids)
+    rows = {name: state.tables[name].lookup(own) for name, own in ids.items()}
+    lengths = {jnp.shape(x)[:1] for x in jax.tree.leaves(batch)}
+    for path, leaf in named_leaves(rows):
+        if parts > 1 and (leaf.ndim < 2 or leaf.shape[:1] not in lengths):
+            raise UsageError(
+                f"tables{path} reads rows of shape {leaf.shape}, which cannot be split into "
+                "microbatches with the batch. Give ids whose leading axis is the batch's."
+            )
+    return rows
+
+
+def _rejoined(parts: jax.Array, like: jax.Array) -> jax.Array:
+    typed, join = jax.typeof(like).sharding, lambda x: x.reshape(like.shape)
+    if not typed.mesh.explicit_axes:
+        return join(parts)
+    return jax.sharding.auto_axes(join, out_sharding=typed.spec)(parts)
 
 
 def _call(

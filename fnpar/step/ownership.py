@@ -1,9 +1,12 @@
-"""Tells the leaves that all replicas share from those of which each has its own part."""
+"""Tells the leaves that all replicas share from those of which each has its own part.
+
+A sparse table is a third kind: the replicas of a device share it, but each device has its own part.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +17,7 @@ from jax.sharding import PartitionSpec
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten, is_per_replica, named_leaves
 from fnpar.collectives import DATA_AXIS
+from fnpar.sparse import is_stored
 from fnpar.step.layout import Layout
 
 
@@ -27,6 +31,15 @@ class Shared:
     is_own: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
     cuts: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
     """For each of those, the dimension that is dealt out, or None if it has a replica axis."""
+    by_device: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
+    """For each of `leaves`, whether it is a table's, whose leading axis the devices divide."""
+
+    def mapped(self, whole: Callable[[Any], Any], divided: Callable[[Any], Any]) -> Shared:
+        pairs = zip(self.leaves, self.by_device, strict=True)
+        return dataclasses.replace(self, leaves=[(divided if y else whole)(x) for x, y in pairs])
+
+    def specs(self) -> Shared:
+        return self.mapped(lambda _: PartitionSpec(), lambda _: over_data(0))
 
 
 def split(tree: PyTree) -> tuple[Shared, list[Any]]:
@@ -35,7 +48,10 @@ def split(tree: PyTree) -> tuple[Shared, list[Any]]:
     shared = [x for x, (own, _) in zip(leaves, kinds, strict=True) if not own]
     own = [x for x, (own, _) in zip(leaves, kinds, strict=True) if own]
     cuts = tuple(cut for own, cut in kinds if own)
-    return Shared(shared, structure, tuple(own for own, _ in kinds), cuts), own
+    nodes = jax.tree.leaves(tree, is_leaf=is_stored)
+    marks = (is_stored(node) for node in nodes for _ in jax.tree.leaves(node))
+    by_device = tuple(mark for mark, (own, _) in zip(marks, kinds, strict=True) if not own)
+    return Shared(shared, structure, tuple(own for own, _ in kinds), cuts, by_device), own
 
 
 def _kinds(tree: PyTree, dealt: dict[Any, int]) -> Iterator[tuple[bool, int | None]]:

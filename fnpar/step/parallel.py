@@ -9,7 +9,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +19,22 @@ from jax.sharding import PartitionSpec
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, flatten, named_leaves
 from fnpar.cluster import agreement, watchdog
+from fnpar.sparse import is_stored, require_32_bits
 from fnpar.step import inputs
 from fnpar.step.layout import Layout, nearest_multiples, place
 from fnpar.step.metrics import Unreduced, exact, reduce_metrics, unmarked
 from fnpar.step.programs import is_stream
 from fnpar.step.replicate import Mapped, map_replicas
-from fnpar.step.state import enter, is_state, leave, map_states, states_in
+from fnpar.step.state import (
+    enter,
+    is_state,
+    leave,
+    map_states,
+    noting_strays,
+    require_in_range,
+    states_in,
+    with_row_numbers,
+)
 
 StepFunction = Callable[..., tuple[Any, Any]]
 
@@ -62,7 +72,7 @@ def parallelize(
     and booleans come back as sums, and values wrapped in `fnpar.PerReplica` come back stacked.
     A sum that does not fit in 32 bits comes back as a NumPy int64, or under an outer `jit` as the
     nearest value that fits. To find out, a call waits for the step, unless the metric is a constant
-    or a count of booleans.
+    or a count of booleans. On CPUs it also waits if a sparse table's row numbers must be checked.
 
     Other calls return before they have run, but at most eight are queued. On CPUs it is two,
     because a long queue can deadlock that back end.
@@ -96,6 +106,13 @@ class _Splits:
     specs: tuple[PartitionSpec, ...]
 
 
+class _Done(NamedTuple):
+    """Outputs that the next step is not given, and so does not delete."""
+
+    step: jax.Array
+    strays: list[jax.Array]
+
+
 class ParallelStep:
     """What `parallelize` returns: call it like the step, or `lower` it like a jitted function."""
 
@@ -115,7 +132,7 @@ class ParallelStep:
         self._waits_for_sums = True
         self._static = _static_slots(step, static_argnames)
         self._programs: dict[Any, _Program] = {}
-        self._in_flight: collections.deque[jax.Array] = collections.deque()
+        self._in_flight: collections.deque[_Done] = collections.deque()
 
     def __call__(self, state: Any, batch: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         program, arguments = self._prepare(state, batch, args, kwargs)
@@ -133,7 +150,7 @@ class ParallelStep:
         if form in program.compiled_for:
             with watchdog.waiting():
                 state, metrics, done = program.jitted(*arguments)
-                self._bound_queue(done)
+                self._bound_queue(done, state)
         else:
             with watchdog.excused("compiling the step"):
                 if jax.process_count() > 1:
@@ -141,23 +158,31 @@ class ParallelStep:
                     agreement.require_same({"program": hashlib.sha256(text.encode()).hexdigest()})
                 state, metrics, done = program.jitted(*arguments)
             program.compiled_for.add(form)
-            self._bound_queue(done)
-        watchdog.beat(None if isinstance(done, jax.core.Tracer) else done)
+            self._bound_queue(done, state)
+        watchdog.beat(None if isinstance(done.step, jax.core.Tracer) else done.step)
         with watchdog.waiting():
             return state, exact(metrics) if self._waits_for_sums else metrics
 
-    def _bound_queue(self, done: jax.Array) -> None:
-        if isinstance(done, jax.core.Tracer):
+    def _bound_queue(self, done: _Done, state: Any) -> None:
+        if isinstance(done.step, jax.core.Tracer):
             return
         self._in_flight.append(done)
         on_cpu = jax.default_backend() == "cpu"
-        while len(self._in_flight) >= (_IN_FLIGHT_ON_CPU if on_cpu else _IN_FLIGHT):
+        most = _IN_FLIGHT_ON_CPU if on_cpu else _IN_FLIGHT
+        if done.strays and on_cpu and self._waits_for_sums:
+            most = 1
+        while len(self._in_flight) >= most:
+            oldest = self._in_flight.popleft()
             try:
-                self._in_flight.popleft().block_until_ready()
+                oldest.step.block_until_ready()
             except (RuntimeError, ValueError):
                 # An earlier call failed. If this one went on from it, it has the same error.
                 self._in_flight.clear()
-                done.block_until_ready()
+                done.step.block_until_ready()
+            else:
+                if any(np.asarray(note)[0] for note in oldest.strays):
+                    self._in_flight.clear()
+                    require_in_range(state)
 
     def trace(self, state: Any, batch: Any, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As `jax.jit(...).trace`: its `lower` takes `lowering_platforms`. Shapes will do."""
@@ -189,6 +214,8 @@ class ParallelStep:
         layout = program.layout
         _require_splittable(batch, layout.replicas)
         _require_placeable(others)
+        require_32_bits(batch, "Batch leaf")
+        require_32_bits(others, "The argument")
         if isinstance(leaves[0], jax.Array) and _is_deleted(leaves[0]):
             raise UsageError(
                 "This state was donated to an earlier step, which deleted it. Go on from the state "
@@ -214,7 +241,7 @@ class ParallelStep:
             entered = map_states(lambda state: enter(state, replica, batch), before)
             after, metrics = _checked_result(self._step(entered, batch, *args, **others), entered)
             own = Unreduced.of(metrics, _weight_of(after))
-            return map_states(leave, after), PerReplica(own)
+            return noting_strays(map_states(leave, after)), PerReplica(own)
 
         def all_replicas(state: Any, batch: Any, others: Any, splits: _Splits) -> Any:
             of_batch, of_others = flatten((batch, others))[1].unflatten(splits.specs)
@@ -239,8 +266,8 @@ class ParallelStep:
                     lambda x, *_: reduce_metrics(x.value, bounds), layout, metrics
                 )
                 metrics = unmarked(reduced)
-            # An output that the next step is not given, and so does not delete, to wait on.
-            return state, metrics, states_in(state)[0].step + 0
+            strays = [table.stray + 0 for table in with_row_numbers(state)]
+            return state, metrics, _Done(states_in(state)[0].step + 0, strays)
 
         all_replicas.__name__ = getattr(self._step, "__name__", "step")
         shardings = map_states(lambda one: one.layout.shardings(one), state)
@@ -338,6 +365,11 @@ def _require_splittable(batch: PyTree, replicas: int) -> None:
 
 def _require_placeable(arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
+        if any(map(is_stored, jax.tree.leaves(value, is_leaf=is_stored))):
+            raise UsageError(
+                f"The step's argument {name} holds a sparse table, which every device would get "
+                "whole. Make its state part of the first argument, which may be a tuple of states."
+            )
         try:
             inputs.require_arrays(value, name)
         except TypeError as error:

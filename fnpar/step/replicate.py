@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica
 from fnpar.collectives import DATA_AXIS, REPLICA_AXES, STEP_AXES
+from fnpar.sparse import is_stored
 from fnpar.step.layout import Layout
 from fnpar.step.meshes import automatic
 from fnpar.step.ownership import Shared, as_rows, joined, merge, over_data, require_shared, split
@@ -30,7 +31,7 @@ class Mapped:
 
     Leaves under `PerReplica` markers, in `tree` and in the result, have a leading replica axis
     that the function does not see. Each replica gets its slice of the leading axis of `batch`, and
-    of what a strategy's specs deal out.
+    of what a strategy's specs deal out. Of a sparse table it sees the part on its devices.
     All else is shared, and a result that is not the same on all replicas is refused.
 
     Args:
@@ -70,15 +71,16 @@ class Mapped:
         inputs = (
             *whole((jnp.int32(0), step)),
             jax.tree.map(lambda x: part(x, 0), batch),
-            whole(shared),
+            shared.mapped(shape, lambda x: shape(x, lambda n: (n[0] // layout.devices, *n[1:]))),
             list(map(part, own, shared.cuts)),
         )
         first, rows = len(jax.tree.leaves(inputs[:2])), len(jax.tree.leaves(batch))
         parts = [PartitionSpec()] * len(jax.tree.leaves(inputs))
         if specs:
             common, theirs = split(specs[0])
-            parts[first:] = jax.tree.leaves(specs[1]) + common.leaves
             others = set(layout.mesh.axis_names) - {DATA_AXIS}
+            common = common.mapped(lambda x: x, lambda x: restricted(x, others))
+            parts[first:] = jax.tree.leaves(specs[1]) + common.leaves
             for spec, cut in zip(theirs, shared.cuts, strict=True):
                 parts.append(restricted(PartitionSpec(*spec[1:]) if cut is None else spec, others))
         axes = {_DEVICE_AXIS: layout.devices, _LOCAL_AXIS: layout.per_device}
@@ -96,8 +98,9 @@ class Mapped:
         return merge(*self._program.structure.unflatten(bounds(self._program.jaxpr)))
 
     def __call__(self) -> PyTree:
-        whole, given = PartitionSpec(), self._arguments[2].cuts
-        cuts = self._program.structure.unflatten([0] * self._program.structure.num_leaves)[0].cuts
+        whole, given = PartitionSpec(), self._arguments[2]
+        returned = self._program.structure.unflatten([0] * self._program.structure.num_leaves)[0]
+        cuts = returned.cuts
 
         def on_device(*arguments: Any) -> Any:
             shared, own = self._on_device(*arguments)
@@ -108,8 +111,8 @@ class Mapped:
             mapped = jax.shard_map(
                 on_device,
                 mesh=mesh,
-                in_specs=(whole, over_data(0), whole, list(map(over_data, given))),
-                out_specs=(whole, list(map(over_data, cuts))),
+                in_specs=(whole, over_data(0), given.specs(), list(map(over_data, given.cuts))),
+                out_specs=(returned.specs(), list(map(over_data, cuts))),
                 axis_names=self._layout.manual_axes,
                 check_vma=False,
             )
@@ -190,12 +193,15 @@ def map_examples(function: Callable[[PyTree, PyTree], PyTree], state: Any, batch
 
     Nothing in `state` has a replica axis, and `REPLICA_AXES` is not bound.
     """
-    layout, (leaves, structure) = state.layout, flatten(state)
+    layout, (leaves, structure) = state.layout, flatten(state, is_leaf=is_stored)
 
     def one(leaves: list[Any], batch: PyTree, _: jax.Array) -> PyTree:
         return PerReplica(function(structure.unflatten(leaves), batch))
 
-    shardings = jax.tree.leaves(layout.shardings(state, stacked=False))
-    specs = [x.spec for x in shardings], jax.tree.map(lambda _: layout.by_replica.spec, batch)
+    shardings = jax.tree.leaves(layout.shardings(state, stacked=False), is_leaf=is_stored)
+    specs = (
+        jax.tree.map(lambda x: x.spec, shardings),
+        jax.tree.map(lambda _: layout.by_replica.spec, batch),
+    )
     results = Mapped(one, layout, leaves, batch, specs=specs, names=(DATA_AXIS,))().value
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)

@@ -14,8 +14,9 @@ from fnpar.cli.main import _parser
 from fnpar.experiments import config
 from fnpar.experiments.config import shipped_configs
 from fnpar.insight.figures import Insight
+from fnpar.sparse._storage import Counts
 from fnpar.step.health import Health
-from fnpar.step.microbatches import Gradients
+from fnpar.step.microbatches import Gradients, TableGradients
 from fnpar.step.parallel import ParallelStep
 from fnpar.step.precision import LossScale
 from tests.promises import stored_names
@@ -38,6 +39,8 @@ INTERNAL = {
     "Rule": {"adasum_group", "by_slices", "kernel", "on_shards", "stacked"},
     "StepReport": {"__init__"},
     "Stopped": {"__init__"},
+    "TableState": {"__init__", "name", "seed", "stored", "stray"},
+    "Bags": {"__init__"},
     "Insight": {"__init__", "by_leaf", "every", "moments", "names", "scores", "wait"},
     "Health": {"after"},
     "LossScale": {"bad", "good"},
@@ -60,6 +63,8 @@ def lines():
         "fnpar.TrainState.insight": Insight,
         "fnpar.TrainState.loss_scale": LossScale,
         "fnpar.gradients()": Gradients,
+        "fnpar.gradients(tables)": TableGradients,
+        "fnpar.sparse.TableState.counts": Counts,
         "fnpar.parallelize()": ParallelStep,
     }
     for name, value in names():

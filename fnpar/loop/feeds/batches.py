@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
+from fnpar.sparse import require_32_bits
 
 _PREFETCHED = 2
 
@@ -63,10 +64,12 @@ def global_batch(local: PyTree, mesh: Mesh) -> PyTree:
             f"This process's {rows} rows do not split over its {blocks} devices on the 'data' "
             "axis; pass the rows that fnpar.local_rows names."
         )
+    local = jax.tree.map(np.asarray, local)
+    require_32_bits(local, "Batch leaf")
     size = rows // blocks * mesh.shape["data"]
     return jax.tree.map(
         lambda leaf: jax.make_array_from_process_local_data(
-            sharding, np.asarray(leaf), (size, *leaf.shape[1:])
+            sharding, leaf, (size, *leaf.shape[1:])
         ),
         local,
     )

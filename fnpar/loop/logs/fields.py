@@ -22,7 +22,8 @@ def read_fields(states: Sequence[TrainState], step: int, *, last: bool) -> dict[
     insight = next((state.insight for state in states if state.insight), None)
     if insight and (last or step % insight.every == 0):
         fields["insight"] = _copied(insight)
-    return fields
+    counts = {x: y.counts._asdict() for one in states for x, y in one.tables.items() if y.counts}
+    return fields | ({"fnpar": {"tables": _copied(counts)}} if counts else {})
 
 
 def unpacked(record: dict[str, Any]) -> dict[str, Any]:

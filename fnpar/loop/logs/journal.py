@@ -77,7 +77,8 @@ class Journal:
         self, record: Record, metrics: PyTree, states: Sequence[TrainState], *, last: bool
     ) -> None:
         """Logs a step: the loop's own `record` of it, its metrics, and what the states tell."""
-        record = record | fields.read_fields(states, record["step"], last=last)
+        found = fields.read_fields(states, record["step"], last=last)
+        record = record | found | {"fnpar": record.get("fnpar", {}) | found.get("fnpar", {})}
         if self._deferred is None:
             return self._queue(merged(record, metrics))
         self._deferred.hold(record, metrics)

@@ -1,7 +1,8 @@
 """What is done to a traced step between the user's function and the devices.
 
 `forms` traces it, and `translation` carries it to the step's mesh. `streams` and `weights` correct
-what one replica's code cannot know, and `replicas` and `operations` run it. All rest on `jaxprs`.
+what one replica's code cannot know, `tables` gathers the faults of lookups, and `replicas` and
+`operations` run it. All rest on `jaxprs`.
 """
 
 from fnpar.step.programs.bounds import bounds, carried, high_bits
@@ -9,6 +10,7 @@ from fnpar.step.programs.factors import weigh, weighed_alike
 from fnpar.step.programs.forms import Call, with_auto_axes
 from fnpar.step.programs.program import Program
 from fnpar.step.programs.streams import is_stream, with_own_streams
+from fnpar.step.programs.tables import strays_so_far
 
 __all__ = [
     "Call",
@@ -17,6 +19,7 @@ __all__ = [
     "carried",
     "high_bits",
     "is_stream",
+    "strays_so_far",
     "weigh",
     "weighed_alike",
     "with_auto_axes",

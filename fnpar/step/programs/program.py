@@ -9,11 +9,12 @@ from typing import Any
 
 import jax
 
+from fnpar import sparse
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.collectives import DATA_AXIS
 from fnpar.step.layout import Layout
-from fnpar.step.programs import forms, jaxprs, operations, streams, translation, weights
+from fnpar.step.programs import forms, jaxprs, operations, streams, tables, translation, weights
 from fnpar.step.programs.bounds import with_carries
 from fnpar.step.programs.inner_maps import InnerMaps
 from fnpar.step.programs.jaxprs import Equation, Handler, Jaxpr, Run
@@ -40,6 +41,8 @@ class Program:
         if mesh != layout.inner_mesh or any(map(translation.is_foreign, jaxprs.everywhere(jaxpr))):
             maps = InnerMaps(jaxpr, lambda: call.trace(mesh, mesh.shape[DATA_AXIS])[0])
             program = program.rewritten(jaxprs.rewriter(translation.Translation(maps)))
+        if tables.asks_for_strays(program.jaxpr):
+            program = program.rewritten(tables.run)
         if weights.matter(program.jaxpr):
             corrected = functools.partial(weights.run, shared=call.shared)
             program = program.rewritten(jaxprs.rewriter(_inline)).rewritten(corrected)
@@ -70,6 +73,8 @@ class Program:
         replicas = Replicas(self.layout.per_device, is_batched)
 
         def rule(equation: Equation) -> Handler | None:
+            if sparse.is_operation(equation):
+                return sparse.carry_out
             return replicas.handler(equation) or operations.handler(equation, self.layout)
 
         return self.structure.unflatten(jaxprs.rewriter(rule)(self.jaxpr, jax.tree.leaves(args)))

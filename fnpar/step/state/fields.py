@@ -9,6 +9,7 @@ import jax
 
 from fnpar._trees import PerReplica, PyTree
 from fnpar.insight import Insight
+from fnpar.sparse import TableState
 from fnpar.step.health import Health
 from fnpar.step.layout import Layout
 from fnpar.step.precision import LossScale, Precision
@@ -39,6 +40,7 @@ class Fields:
     loss_scale: LossScale | None = None
     insight: Insight | None = None
     local_model_state: PerReplica[PyTree] | None = None
+    tables: dict[str, TableState] = dataclasses.field(default_factory=dict)
     in_step: InStep | None = None
     strategy: Strategy = dataclasses.field(metadata={"static": True})
     layout: Layout = dataclasses.field(metadata={"static": True})

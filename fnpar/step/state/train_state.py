@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, is_per_replica
+from fnpar.sparse import Table
 from fnpar.step import building, inputs
 from fnpar.step.layout import Layout
 from fnpar.step.precision import Precision
@@ -35,6 +36,7 @@ class TrainState(Fields):
         params: Inside a step, this replica's parameters. Outside, those of the last sync.
         model_state: Values that are not trained, such as BatchNorm's statistics.
         extras: The user's own shared values.
+        tables: The sparse tables by name, each a `fnpar.sparse.TableState`.
         strategy_state: The state of the optimizers and the rule.
         health: How many updates were skipped as non-finite, and which replica was at fault.
         loss_scale: None, or under float16 an object whose `scale` is the current loss scale.
@@ -58,6 +60,7 @@ class TrainState(Fields):
         model_state: PyTree = None,
         extras: PyTree = None,
         extras_specs: PyTree = None,
+        tables: Mapping[str, Table] | None = None,
         precision: Precision | None = None,
         seed: int = 0,
         insight: bool = False,
@@ -80,6 +83,7 @@ class TrainState(Fields):
             extras: Checkpointed but never exchanged: frozen weights, an EMA, a target network.
             extras_specs: As `param_specs`. Without it, an array of `extras` that is already split
                 over the mesh stays so, and a tree like `params` is split like them.
+            tables: Sparse tables by name, each a `fnpar.sparse.Table`.
             precision: The type that `fnpar.gradients` computes in; `params` are kept in float32.
             seed: The root of `state.key`, and the key that a function of `params` is given.
             insight: Whether to keep running figures on how the replicas differ, in `state.insight`.
@@ -94,6 +98,7 @@ class TrainState(Fields):
             model_state=model_state,
             extras=extras,
             extras_specs=extras_specs,
+            tables=tables,
             precision=precision,
             seed=seed,
             insight=insight,
@@ -115,6 +120,7 @@ class TrainState(Fields):
         model_state: PyTree = None,
         extras: PyTree = None,
         extras_specs: PyTree = None,
+        tables: Mapping[str, Table] | None = None,
         precision: Precision | None = None,
         seed: int = 0,
         insight: bool = False,
@@ -133,6 +139,7 @@ class TrainState(Fields):
             model_state=model_state,
             extras=extras,
             extras_specs=extras_specs,
+            tables=tables,
             precision=precision,
             seed=seed,
             insight=insight,
@@ -210,7 +217,13 @@ class TrainState(Fields):
         return editing.replaced(state, changes)
 
     def apply_gradients(
-        self, grads: PyTree, *, model_state: PyTree = None, weight: Any = None, **extra_args: Any
+        self,
+        grads: PyTree,
+        *,
+        model_state: PyTree = None,
+        weight: Any = None,
+        tables: Mapping[str, Any] | None = None,
+        **extra_args: Any,
     ) -> TrainState:
         """Gives this replica's gradients to the strategy, which does the exchange.
 
@@ -221,6 +234,11 @@ class TrainState(Fields):
             model_state: This replica's new model state.
             weight: The count of those examples, if it can differ between replicas. A replica of
                 weight 0 is ignored, whatever its gradients and metrics hold.
+            tables: For each sparse table to train, `(ids, gradients)`: the ids that were looked
+                up, and the gradient with respect to their rows. Those of equal ids add up. Under
+                any strategy, rows get the replicas' mean gradient at every step. For a keyed
+                table, a third item may give each example or id an importance: it then counts as
+                so many occurrences, for admission and in its score.
             **extra_args: For the Optax optimizer.
         """
         if not self.in_step:
@@ -228,7 +246,7 @@ class TrainState(Fields):
                 "apply_gradients exchanges between replicas, so it works only inside a step. "
                 "Decorate your train_step with @fnpar.parallelize."
             )
-        return updating.stepped(self, grads, model_state, weight, extra_args)
+        return updating.stepped(self, grads, model_state, weight, tables, extra_args)
 
     def synchronized(self) -> TrainState:
         """The state as if the replicas synced now. It does not change the run.
@@ -259,12 +277,14 @@ class TrainState(Fields):
         replicas = Layout.of(self.mesh, replicas).replicas
         if replicas == self.replicas:
             return self
-        shardings = jax.tree.map(lambda x: x.sharding, self.abstract_resized(replicas))
+        dense = dataclasses.replace(self, tables={})
+        shardings = jax.tree.map(lambda x: x.sharding, dense.abstract_resized(replicas))
         resize: Any = functools.partial(editing.resized, replicas=replicas)
         if self.mesh.explicit_axes:  # Picking and averaging rows needs XLA to choose the layout.
             resize = jax.sharding.auto_axes(resize, out_sharding=shardings)
         with self.layout.context():
-            return jax.jit(resize, out_shardings=shardings)(self)
+            new = jax.jit(resize, out_shardings=shardings)(dense)
+        return dataclasses.replace(new, tables=self.tables)
 
     def abstract_resized(self, replicas: int) -> TrainState:
         """The shapes of this state at a count of replicas that need not fit the mesh."""

@@ -16,6 +16,7 @@ from fnpar.collectives import STEP_AXES
 from fnpar.step import inputs
 from fnpar.step.precision import LossScale, next_scale
 from fnpar.step.programs import weigh, weighed_alike, with_auto_axes
+from fnpar.step.state import tables
 from fnpar.step.state.fields import Fields, State
 from fnpar.step.state.model_state import agreed
 from fnpar.step.state.views import each_replica, last_synced, leave
@@ -23,24 +24,37 @@ from fnpar.strategies import Outcome, Update, select
 
 
 def stepped(
-    state: State, grads: PyTree, model_state: PyTree, weight: Any, extra_args: dict[str, Any]
+    state: State,
+    grads: PyTree,
+    model_state: PyTree,
+    weight: Any,
+    rows: Any,
+    extra_args: dict[str, Any],
 ) -> State:
-    """One replica's view after `apply_gradients`."""
+    """One replica's view after `apply_gradients`, whose `tables` are `rows`."""
     if model_state is None:
         model_state = state.model_state
     inputs.require_like(model_state, state.model_state, "model_state", check_dtypes=False)
-    weigh(grads, weight)
+    tables.require_tables(state, rows)
+    rows = dict(rows or {})
+    weigh((grads, [x[1:2] for x in rows.values() if isinstance(x, tuple | list)]), weight)
     if callable(gradient := extra_args.get("grad_fn")):
         extra_args = extra_args | {"grad_fn": lambda *args: weigh(gradient(*args), weight)}
     losses = {name: x for name in ("value_fn", "obj_fn") if callable(x := extra_args.get(name))}
     extra_args = extra_args | jax.tree.map(weighed_alike, losses, is_leaf=callable)
-    return with_auto_axes(_stepped, state, grads, model_state, weight, extra_args)
+    return with_auto_axes(_stepped, state, grads, model_state, weight, rows, extra_args)
 
 
 def _stepped(
-    state: State, grads: PyTree, model_state: PyTree, weight: Any, extra_args: dict[str, Any]
+    state: State,
+    grads: PyTree,
+    model_state: PyTree,
+    weight: Any,
+    rows: Any,
+    extra_args: dict[str, Any],
 ) -> State:
     assert state.in_step
+    changes, grads = tables.proposed(state, rows, grads)
     grads = state.layout.like_params(grads)
 
     def update(grads: PyTree) -> Update:
@@ -71,6 +85,7 @@ def _stepped(
         step=state.step + 1,
         loss_scale=_next_scale(state, outcome),
         insight=seen,
+        tables=tables.stepped(state, changes, outcome, own),
         in_step=new.in_step if weight is None else new.in_step._replace(weight=own),
     )
 

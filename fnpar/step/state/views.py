@@ -45,11 +45,19 @@ def last_synced(state: Fields) -> tuple[PyTree, PyTree]:
     return (state.in_step and state.in_step.synced) or (state.params, state.model_state)
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def each_replica(state: State, function: Callable[[State], Any]) -> Any:
+    """`function` sees no tables."""
+    return _each_replica(dataclasses.replace(state, tables={}), function)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _each_replica(state: State, function: Callable[[State], Any]) -> Any:
     return map_replicas(lambda state, _, i: function(enter(state, i)), state.layout, state)
 
 
 def compiled(function: Callable[..., State], state: State, *args: Any) -> State:
+    """The tables stay outside, since a compiled function would copy them."""
+    dense = dataclasses.replace(state, tables={})
     with state.layout.context():
-        return jax.jit(function, out_shardings=state.layout.shardings(state))(state, *args)
+        new = jax.jit(function, out_shardings=state.layout.shardings(dense))(dense, *args)
+    return dataclasses.replace(new, tables=state.tables)
