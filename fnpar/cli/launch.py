@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--min-processes",
         type=int,
         metavar="M",
-        help="drop a rank that keeps failing, as long as M processes remain over all hosts",
+        help="go on without lost hosts and ranks that keep failing, down to M processes over all "
+        "hosts, and grow when hosts come",
     )
     parser.add_argument(
         "--log-dir",
@@ -30,7 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="folder for each rank's log (default: a new temporary one)",
     )
-    hosts = parser.add_argument_group("several hosts", "Run one launcher on each.")
+    hosts = parser.add_argument_group(
+        "several hosts",
+        "Run one launcher on each. All need the same secret: the file ~/.fnpar/secret, which "
+        "node 0 creates, or else FNPAR_SECRET_FILE or FNPAR_SECRET.",
+    )
     hosts.add_argument("--nodes", type=int, default=1, metavar="N", help="the number of hosts")
     hosts.add_argument("--node-rank", type=int, metavar="I", help="this host's number, from 0")
     hosts.add_argument(

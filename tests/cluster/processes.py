@@ -40,7 +40,8 @@ class Process:
 
     def __init__(self, command, folder, env=None):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
-        chosen = {"JAX_PLATFORMS": "cpu", "TMPDIR": folder, "PYTHONUNBUFFERED": 1, **(env or {})}
+        chosen = {"JAX_PLATFORMS": "cpu", "TMPDIR": folder, "PYTHONUNBUFFERED": 1}
+        chosen |= {"FNPAR_SECRET_FILE": Path(folder, "private/secret"), **(env or {})}
         self.popen = subprocess.Popen(
             list(map(str, command)),
             stdin=subprocess.DEVNULL,

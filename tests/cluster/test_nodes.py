@@ -1,7 +1,5 @@
 """Several launchers in one job, on loopback, with children that need no JAX."""
 
-import http.client
-import json
 import os
 import signal
 import socket
@@ -101,28 +99,6 @@ def test_a_host_that_loses_node_0_kills_its_ranks_and_gives_up(node):
 
 def test_an_absent_host_is_named(node):
     assert "No launcher for node 1" in node(0, FNPAR_JOIN_TIMEOUT=1).exits_with(1).output
-
-
-def test_wrong_callers_are_turned_away_and_do_no_harm(node, port):
-    def post(path, body):
-        connection = http.client.HTTPConnection("127.0.0.1", port)
-        try:
-            connection.request("POST", path, body)
-            response = connection.getresponse()
-            return response.status, response.read()
-        except ConnectionRefusedError:
-            return None
-        finally:
-            connection.close()
-
-    program = python("ready()")
-    first = node(0, program)
-    assert wait_until(lambda: post("/fnpar/1", b"not JSON"))[0] == 400
-    assert post("/fnpar/1", b'{"node": 1}')[0] == 400
-    assert "another version" in json.loads(post("/fnpar/2", b"{}")[1])["news"][0]
-    assert "--nodes is 3 here" in node(1, program, "-n 1 --nodes 3").exits_with(2).output
-    node(1, program).exits_with(0)
-    assert "Traceback" not in first.exits_with(0).output
 
 
 def test_a_port_in_use_is_a_mistake(node, port):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from fnpar._errors import UsageError
 from fnpar.cluster import timeouts
 from fnpar.cluster.addresses import LOOPBACK, Address
 from fnpar.cluster.job import say
-from fnpar.cluster.launcher import gpus
+from fnpar.cluster.launcher import gpus, secret
 from fnpar.cluster.launcher.link import LocalLink, RemoteLink
 from fnpar.cluster.launcher.node import Node
 from fnpar.cluster.launcher.referee import Referee
@@ -61,16 +62,35 @@ def launch(
     stall_timeout, join_timeout = timeouts.stall(), timeouts.join()
     slots = gpus.share_out(processes, os.environ)
 
-    host = address.host if address and nodes > 1 else LOOPBACK
-    node = Node(command, slots, node_rank or 0, nodes, host, _log_dir(log_dir))
-    say(f"Logs are in {node.log_dir}")
-    if address and node_rank:
-        return node.run(RemoteLink(address, stall_timeout, join_timeout))
+    given = dict(os.environ)
+    os.environ.pop(secret.VARIABLE, None)  # The ranks have no use for it, and may log theirs.
+    logs = _log_dir(log_dir)
+    say(f"Logs are in {logs}")
+
+    def run(host: str, link: LocalLink | RemoteLink) -> int:
+        return Node(command, slots, node_rank or 0, nodes, host, logs).run(link)
+
     link = LocalLink(Referee(nodes, max_restarts, min_processes, stall_timeout, join_timeout))
     if address is None or nodes == 1:
-        return node.run(link)
-    with link.serving(address):
-        return node.run(link)
+        return run(LOOPBACK, link)
+    shared = secret.Secret.find(given, create=not node_rank)
+    if node_rank:
+        return run(address.host, RemoteLink(address, shared, stall_timeout, join_timeout))
+    with _listen(address, join_timeout) as server, link.serving(server, shared.require()):
+        return run(server.getsockname()[0], link)
+
+
+def _listen(address: Address, timeout: float) -> socket.socket:
+    try:
+        server = address.listen(timeout)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot listen on --coordinator {address}: {error.strerror}. "
+            "It must be a free port on the host with --node-rank 0."
+        ) from None
+    if (numeric := Address(*server.getsockname()[:2])) != address:
+        say(f"Listening for the other hosts on {numeric}.")
+    return server
 
 
 def _log_dir(chosen: Path | None) -> Path:

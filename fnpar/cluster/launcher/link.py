@@ -1,23 +1,22 @@
-"""How a launcher reaches the referee: directly on node 0, and by JSON over HTTP from the others."""
+"""How a launcher reaches the referee: directly on node 0, and by its `door` from the others."""
 
 import contextlib
 import dataclasses
-import http.client
-import http.server
 import json
 import signal
-import socketserver
+import socket
 import threading
 import time
 from collections.abc import Iterator
 
-from fnpar._errors import UsageError
 from fnpar.cluster.addresses import Address
-from fnpar.cluster.launcher.messages import USAGE_CODE, VERSION, Order, Report
-from fnpar.cluster.launcher.referee import FRESH_SECONDS, Referee
+from fnpar.cluster.launcher.door import Door
+from fnpar.cluster.launcher.messages import FRESH_SECONDS, USAGE_CODE, Order, Report
+from fnpar.cluster.launcher.referee import Referee
+from fnpar.cluster.launcher.secret import Secret
+from fnpar.cluster.launcher.wire import Call, OtherVersion, Unproven
 
-_PATH = f"/fnpar/{VERSION}"
-_LONGEST_REPORT = 1 << 20
+_OTHER_VERSION = "Node 0 runs another version of fnpar; install the same on every host."
 
 
 class LocalLink:
@@ -42,68 +41,28 @@ class LocalLink:
         return self._clock
 
     @contextlib.contextmanager
-    def serving(self, address: Address) -> Iterator[None]:
+    def serving(self, server: socket.socket, secret: bytes) -> Iterator[None]:
         """Answers the other nodes for the block's duration, and until they know the outcome."""
+        with Door(server, secret, self._respond).open():
+            yield
+            while self._referee.order.action == "exit" and not self._all_know():
+                time.sleep(self.interval)
+            time.sleep(0.1)  # For the last answer to leave.
+
+    def _respond(self, message: bytes) -> bytes:
         try:
-            server = _Server(address.resolved()[0], self)
-        except OSError as error:
-            raise UsageError(
-                f"Cannot listen on --coordinator {address}: {error.strerror}. "
-                "It must be a free port on the host with --node-rank 0."
-            ) from None
-        with server:
-            threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-            try:
-                yield
-                while self._referee.order.action == "exit" and not self._all_know():
-                    time.sleep(self.interval)
-                time.sleep(0.1)  # For the last answer to leave.
-            finally:
-                server.shutdown()
+            report = Report.from_json(json.loads(message))
+        except (KeyError, TypeError, ValueError):
+            return _encoded(Order("exit", code=USAGE_CODE, news=[_OTHER_VERSION]))
+        return _encoded(self.exchange(report))
 
     def _all_know(self) -> bool:
         with self._lock:
             return self._referee.all_know(self._now())
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-    request_queue_size = 1024
-
-    def __init__(self, address: Address, link: LocalLink) -> None:
-        self.address_family, self.link = address.family, link
-        super().__init__(address, _Handler)
-
-
-class _Handler(http.server.BaseHTTPRequestHandler):
-    server: _Server
-    timeout = 10
-
-    def handle(self) -> None:
-        with contextlib.suppress(OSError):  # The caller gave up, and will call again.
-            super().handle()
-
-    def do_POST(self) -> None:
-        try:
-            length = int(self.headers["Content-Length"])
-            if not 0 <= length <= _LONGEST_REPORT:
-                raise ValueError(length)
-            body = self.rfile.read(length)
-            report = Report.from_json(json.loads(body)) if self.path == _PATH else None
-        except (KeyError, TypeError, ValueError):
-            return self.send_error(http.HTTPStatus.BAD_REQUEST)
-        if report is None:
-            problem = "Node 0 runs another version of fnpar; install the same on every host."
-            order = Order("exit", code=USAGE_CODE, news=[problem])
-        else:
-            order = self.server.link.exchange(report)
-        self.send_response(http.HTTPStatus.OK)
-        self.end_headers()
-        self.wfile.write(json.dumps(dataclasses.asdict(order)).encode())
-
-    def log_message(self, format: str, *args: object) -> None:
-        pass
+class _NoSecret(ConnectionError):
+    """Node 0 is there, but this host does not see the file that it has made."""
 
 
 @dataclasses.dataclass
@@ -111,17 +70,18 @@ class RemoteLink:
     """Another node's link. While node 0 is out of reach it gives orders of its own."""
 
     address: Address
+    secret: Secret
     stall_timeout: float
     join_timeout: float
     interval: float = 0.1
-    _order: Order = dataclasses.field(default_factory=Order)
+    _order: Order | None = None
     _failing_since: float | None = None
 
     def exchange(self, report: Report) -> Order:
         try:
-            order = self._post(report)
-        except (OSError, http.client.HTTPException, TypeError, ValueError) as error:
-            return self._alone(report, error)
+            order = self._call(report)
+        except OSError as error:
+            return self._refused(error) or self._alone(report, error)
         if order.action == "taken":
             if self._failing_for() < 2 * FRESH_SECONDS:
                 return Order()
@@ -130,24 +90,46 @@ class RemoteLink:
         self._order, self._failing_since = order, None
         return order
 
-    def _post(self, report: Report) -> Order:
-        connection = http.client.HTTPConnection(*self.address, timeout=FRESH_SECONDS)
-        with contextlib.closing(connection):
-            connection.request("POST", _PATH, json.dumps(dataclasses.asdict(report)).encode())
-            return Order(**json.load(connection.getresponse()))
+    def _call(self, report: Report) -> Order:
+        with self.address.call(FRESH_SECONDS) as line:
+            call = Call(line, self.address.port, time.monotonic() + FRESH_SECONDS)
+            call.hear_greeting()
+            if (secret := self.secret.value()) is None:
+                raise _NoSecret(f"This host lacks the job's secret. {self.secret.remedy}")
+            call.prove(secret)
+            call.send(b"report", _encoded(report))
+            try:
+                return Order(**json.loads(call.receive(b"order")))
+            except (TypeError, ValueError):
+                raise OtherVersion from None
+
+    def _refused(self, error: OSError) -> Order | None:
+        """Once this launcher is in the job, no word of an unproven peer can end it."""
+        if self._order or not isinstance(error, Unproven | OtherVersion):
+            return None
+        differs = f"Node 0 at {self.address} has another secret. {self.secret.remedy}"
+        problem = differs if isinstance(error, Unproven) else _OTHER_VERSION
+        return Order("exit", code=USAGE_CODE, news=[problem])
 
     def _failing_for(self) -> float:
         self._failing_since = self._failing_since or time.monotonic()
         return time.monotonic() - self._failing_since
 
-    def _alone(self, report: Report, error: Exception) -> Order:
-        lost, news = self._failing_for(), self._order.news
-        if (report.signal or self._order.action == "stop") and not report.running:
-            return Order("exit", code=128 + (report.signal or signal.SIGTERM), news=news)
+    def _alone(self, report: Report, error: OSError) -> Order:
+        lost, last = self._failing_for(), self._order or Order()
+        if (report.signal or last.action == "stop") and not report.running:
+            return Order("exit", code=128 + (report.signal or signal.SIGTERM), news=last.news)
         if report.running and lost < self.stall_timeout + FRESH_SECONDS:
-            return self._order
+            return last
+        if isinstance(error, _NoSecret):  # It may yet appear: NFS remembers an absence for a while.
+            action = "wait" if lost < self.join_timeout else "exit"
+            return Order(action, code=USAGE_CODE, news=[str(error)])
         if lost < self.join_timeout:
             waiting = [f"Waiting for node 0 at {self.address}."] if lost > FRESH_SECONDS else []
-            return Order(news=[*news, *waiting])
+            return Order(news=[*last.news, *waiting])
         problem = f"Node 0 has not answered at {self.address} for {self.join_timeout:g} s: {error}"
-        return Order("exit", code=1, news=[*news, problem])
+        return Order("exit", code=1, news=[*last.news, problem])
+
+
+def _encoded(message: Report | Order) -> bytes:
+    return json.dumps(dataclasses.asdict(message)).encode()

@@ -2,13 +2,15 @@
 
 import dataclasses
 import signal
+from collections.abc import Iterable
 from typing import Any
 
-VERSION = 1
 USAGE_CODE = 2
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # After a stop, how long the last process may outlive the first.
 STRAGGLER_SECONDS = 60.0
+# A launcher that has not reported for this long is left out of the next attempt.
+FRESH_SECONDS = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +77,8 @@ class Report:
         cut_short: Whether it has killed any that was still running.
         signal: The signal by which it was asked to stop.
         replicas: The replicas and data-axis devices that its ranks declared.
+        can_pause: Whether it has rank 0, which trains, and would save on request.
+        paused: Whether any of its ranks has ended well for a pause.
     """
 
     node: int
@@ -88,11 +92,22 @@ class Report:
     cut_short: bool = False
     signal: int | None = None
     replicas: tuple[int, int] | None = None
+    can_pause: bool = False
+    paused: bool = False
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Report":
         exits = [Exit(**entry) for entry in fields["exits"]]
         return dataclasses.replace(cls(**fields), exits=exits)
+
+
+def name_nodes(nodes: Iterable[int]) -> str:
+    numbers = sorted(set(nodes))
+    return f"node{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
+
+
+def count_processes(count: int) -> str:
+    return f"{count} process{'es' if count > 1 else ''}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +120,7 @@ class Order:
         seats: For each rank of the attempt, its node and its slot there.
         port: The port of the attempt's JAX coordinator.
         restarts: The attempts before this one.
+        pause: Whether to ask rank 0 for a pause, after which the job is to grow.
         code: What to exit with.
         news: All that the referee has had to tell the user.
     """
@@ -114,5 +130,6 @@ class Order:
     seats: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     port: int = 0
     restarts: int = 0
+    pause: bool = False
     code: int = 0
     news: list[str] = dataclasses.field(default_factory=list)

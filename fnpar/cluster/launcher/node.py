@@ -10,7 +10,9 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from fnpar.cluster import notes
 from fnpar.cluster.addresses import Address
 from fnpar.cluster.job import say
 from fnpar.cluster.launcher.link import LocalLink, RemoteLink
@@ -42,6 +44,8 @@ class Node:
     _identity: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     _ranks: list[Rank] = dataclasses.field(default_factory=list)
     _attempt: str = ""
+    _declared: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _asked_for_pause: bool = False
     _inbox: list[int] = dataclasses.field(default_factory=list)
     _signal: int | None = None
     _asked_to_stop: bool = False
@@ -65,6 +69,7 @@ class Node:
                         self._attempt = order.attempt
                         if not self._asked_to_stop:
                             self._stop(signal.SIGTERM)
+                    self._follow_rank_0(pause=order.pause)
                     time.sleep(link.interval)
                 return 128 + signal.SIGINT
             finally:
@@ -103,9 +108,24 @@ class Node:
         for rank in self._ranks:
             rank.send(number)
 
+    def _follow_rank_0(self, *, pause: bool) -> None:
+        """Learns whether the job can grow, and passes on the request to pause for that."""
+        if self.node or self.nodes == 1 or not self._ranks:
+            return
+        path = self._ranks[0].notes_path
+        if "can_pause" not in self._declared:
+            self._declared = notes.read(path)
+        if pause != self._asked_for_pause:
+            self._asked_for_pause = pause
+            notes.ask_for_pause(path, wanted=pause)
+
     def _report(self) -> Report:
         ended = [rank for rank in self._ranks if not rank.is_running()]
-        declared = (rank.notes for rank in self._ranks if "replicas" in rank.notes)
+        paused = [rank for rank in ended if _has_paused(rank)]
+        failures = (rank.failure() for rank in ended if rank not in paused)
+        signals = (rank.notes["signal"] for rank in paused if "signal" in rank.notes)
+        all_notes = (self._declared, *(rank.notes for rank in self._ranks))
+        declared = (found for found in all_notes if "replicas" in found)
         return Report(
             node=self.node,
             nodes=self.nodes,
@@ -113,16 +133,19 @@ class Node:
             identity=self._identity,
             attempt=self._attempt,
             running=len(ended) < len(self._ranks),
-            exits=[failure for rank in self._ranks if (failure := rank.failure())],
+            exits=list(filter(None, failures)),
             ended=any(not rank.has_stopped_with_all() for rank in ended),
             cut_short=any(rank.cut_short for rank in self._ranks),
-            signal=self._signal,
-            replicas=next(((notes["replicas"], notes["devices"]) for notes in declared), None),
+            signal=self._signal or next(signals, None),
+            replicas=next(((found["replicas"], found["devices"]) for found in declared), None),
+            can_pause="can_pause" in self._declared,
+            paused=bool(paused),
         )
 
     def _start(self, order: Order) -> None:
         self._kill()
         self._ranks, self._attempt, self._asked_to_stop = [], order.attempt, False
+        self._declared, self._asked_for_pause = {}, False
         for number, (node, slot) in enumerate(order.seats):
             if node != self.node:
                 continue
@@ -146,3 +169,10 @@ class Node:
             if line and line != told:
                 say(line)
         self._news = news
+
+
+def _has_paused(rank: Rank) -> bool:
+    """Whether a rank that has ended did so for a pause, as it would after SIGTERM."""
+    failure = rank.failure()
+    ended_well = failure is None or failure.status == 128 + signal.SIGTERM
+    return "paused" in rank.notes and ended_well and not rank.cut_short
