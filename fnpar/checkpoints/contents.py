@@ -14,14 +14,18 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, is_per_replica
 from fnpar.checkpoints.manifest import Leaf, Manifest, Member
+from fnpar.sparse import is_stored, is_table
 from fnpar.step import TrainState, is_state, place, require_in_range
+
+TABLES = "tables"
+"""The item that holds the rows of sparse tables, if there are any."""
 
 _SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """The arrays of one Orbax checkpoint within a step."""
+    """The arrays of one folder within a step."""
 
     values: list[Any]
     leaves: list[Leaf]
@@ -91,32 +95,50 @@ def describe(state: PyTree) -> list[Member]:
 
 
 def split(state: PyTree, only: Sequence[str] = ()) -> dict[str, Item]:
-    """The parameters, and all other leaves, or those of the fields `only`."""
-    pairs, fields = jax.tree.leaves_with_path(state), _fields(state)
-    rest = [i for i, field in enumerate(fields) if _home(field, only) == "state"]
+    """The parameters, the tables' rows, and all other leaves, or those of the fields `only`."""
+    pairs, paths = jax.tree.leaves_with_path(state), _paths(state)
+    rest = [i for i, path in enumerate(paths) if _home(path, only) == "state"]
+    rows = [i for i, path in enumerate(paths) if _home(path, only) == TABLES]
 
     def other_fields(member: Any) -> dict[str, PyTree]:
         children = jax.tree.leaves_with_path(member, is_leaf=lambda child: child is not member)
         named = {_key(key): child for (key,), child in children if child is not None}
         if not named["tables"]:
             del named["tables"]
-        return {field: child for field, child in named.items() if _home(field, only) == "state"}
+        return {field: child for field, child in named.items() if _home([field], only) == "state"}
 
     positions = {old: new for new, old in enumerate(rest)}
     numbered = jax.tree.unflatten(jax.tree.structure(state), map(positions.get, range(len(pairs))))
     numbered = jax.tree.map(other_fields, numbered, is_leaf=is_state)
-    return {
+    items = {
         "params": params_item(jax.tree.map(lambda s: s.params, state, is_leaf=is_state)),
         "state": _item(
-            "state", [pairs[i] for i in rest], numbered, [fields[i] for i in rest], only
+            "state", [pairs[i] for i in rest], numbered, [paths[i][0] for i in rest], only
         ),
     }
+    return items | ({TABLES: _tables_item(state, [pairs[i] for i in rows], only)} if rows else {})
+
+
+def _tables_item(state: PyTree, pairs: list[Any], only: Sequence[str]) -> Item:
+    """Its leaves have the table's size for their length, since padding depends on the devices."""
+    tables = {path: x for path, x in jax.tree.leaves_with_path(state, is_table) if is_table(x)}
+    leaves = []
+    for number, (path, value) in enumerate(pairs):
+        end = next(i for i in range(len(path)) if path[:i] in tables)
+        table, is_slots = (
+            tables[path[:end]].table,
+            _key(path[end + 1]) not in ("values", "optimizer"),
+        )
+        leaf = _leaf("state", path, value, str(number))
+        leaf["shape"] = [table.size, *(() if is_slots else value.shape[1:])]
+        leaves.append(leaf)
+    return Item([value for _, value in pairs], leaves, None, [TABLES] * len(pairs), only)
 
 
 def join(template: PyTree, items: dict[str, list[Any]], only: Sequence[str] = ()) -> PyTree:
     """The inverse of `split`, for the items' values."""
     values = {name: iter(item) for name, item in items.items()}
-    homes = (_home(field, only) for field in _fields(template))
+    homes = (_home(path, only) for path in _paths(template))
     pairs = zip(jax.tree.leaves(template), homes, strict=True)
     leaves = [next(values[home]) if home else leaf for leaf, home in pairs]
     return jax.tree.unflatten(jax.tree.structure(template), leaves)
@@ -178,7 +200,9 @@ def match(saved: Manifest, items: dict[str, Item], *, where: object) -> dict[str
     arrays: dict[str, list[str]] = {}
     differences, remedy = [], "Restore into the model that was saved, or use another folder."
     for name, item in items.items():
-        stored = (x for x in saved.leaves[name] if not item.only or x["path"][0] in item.only)
+        stored = (
+            x for x in saved.leaves.get(name, ()) if not item.only or _home(x["path"], item.only)
+        )
         theirs = {tuple(leaf["path"]): leaf for leaf in stored}
         arrays[name] = []
         for ours in item.leaves:
@@ -205,15 +229,20 @@ def match(saved: Manifest, items: dict[str, Item], *, where: object) -> dict[str
     raise UsageError(f"The checkpoint {where} does not fit:{listing}\n{remedy}")
 
 
-def _fields(state: PyTree) -> list[str]:
-    """The field of a `TrainState` that each leaf is in."""
-    members = train_states(state).values()
-    return [_key(path[0]) for member in members for path, _ in jax.tree.leaves_with_path(member)]
+def _paths(state: PyTree) -> list[list[str]]:
+    """The first keys of each leaf within its `TrainState`."""
+    pairs = (x for one in train_states(state).values() for x in jax.tree.leaves_with_path(one))
+    return [list(map(_key, path[:4])) for path, _ in pairs]
 
 
-def _home(field: str, only: Sequence[str]) -> str | None:
-    """The item that holds a field, if any does."""
-    return "params" if field == "params" else "state" if not only or field in only else None
+def _home(path: Sequence[str], only: Sequence[str]) -> str | None:
+    """The item that holds a leaf of a `TrainState`, if any does. `only` leaves out optimizers."""
+    if path[0] == "params":
+        return "params"
+    is_rows = path[0] == "tables" and "stored" in path[2:3]
+    if only and (path[0] not in only or (is_rows and path[3] in ("optimizer", "seen"))):
+        return None
+    return TABLES if is_rows else "state"
 
 
 def _leaf(root: str, path: Sequence[Any], value: Any, array: str) -> Leaf:
@@ -234,6 +263,8 @@ def _key(key: Any) -> str:
 def _plain(node: PyTree, spell: Callable[[Any], str]) -> PyTree:
     if node is None or isinstance(node, int):
         return node
+    if is_stored(node):
+        return None
     if is_per_replica(node):  # It shows as a leading axis.
         return _plain(node.value, spell)
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)

@@ -193,7 +193,12 @@ class _Attempt:
         for item, names in self._names.items():
             keys = {name: f"{item}/{name}" for name in names if f"{item}/{name}" not in left}
             templates = [values[key] for key in keys.values()]
-            found = arrays.read(self._folder / item, list(keys), templates, self._park)
+            if item == contents.TABLES:  # Their checksums must do as proof that they can be read.
+                files = arrays.find_pieces(self._folder, self._files)
+                pairs = zip(keys, templates, strict=True)
+                found = [files[x] if self._park else files[x].read(like) for x, like in pairs]
+            else:
+                found = arrays.read(self._folder / item, list(keys), templates, self._park)
             values.update(zip(keys.values(), found, strict=True))
             self.values[item] = [values[f"{item}/{name}"] for name in names]
 

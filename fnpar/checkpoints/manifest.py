@@ -17,7 +17,7 @@ from fnpar import _formats
 from fnpar._errors import UsageError
 
 FILE = "manifest.json"
-ITEMS = ("params", "state")  # The Orbax checkpoints beside it.
+ITEMS = ("params", "state", "tables")  # The folders beside it. The first two are Orbax's.
 
 # Every version starts with these bytes, a digest of all that follows it, and the version. That is
 # how a newer format is told from a flipped bit in the version's number.
@@ -57,7 +57,7 @@ class Manifest:
     members: list[Member]
     extra: Any
     metrics: dict[str, float]
-    leaves: dict[str, list[Leaf]]  # By item: "params" and "state".
+    leaves: dict[str, list[Leaf]]  # By item.
     files: dict[str, File]
     # The rest is new in format 2.
     run: str | None = None  # The same in a step and in those that went on from it.

@@ -18,7 +18,7 @@ from etils import epath
 from fnpar import _compat
 from fnpar.checkpoints import arrays, checksums, paths
 from fnpar.checkpoints.author import Author
-from fnpar.checkpoints.contents import Item
+from fnpar.checkpoints.contents import TABLES, Item
 from fnpar.checkpoints.manifest import File, Manifest
 from fnpar.checkpoints.sharing import Plan
 from fnpar.checkpoints.store import Store
@@ -53,11 +53,12 @@ class Draft:
 
     def __init__(self, folder: epath.Path, items: dict[str, Item], plan: Plan) -> None:
         self.folder = folder
-        self._writers: list[arrays.Writer] = []
+        self._writers: list[arrays.Writer | arrays.PieceWriter] = []
         self._error: Exception | None = None
         try:
             for name, item in items.items():
-                self._writers.append(plan.writer(folder / name, item))
+                writer = arrays.PieceWriter if name == TABLES else plan.writer
+                self._writers.append(writer(folder / name, item))
         except Exception as error:  # Whatever it is, the other processes have to hear of it.
             self._error = error
 

@@ -51,8 +51,8 @@ def read_snapshot(
         step: Read this step and no other.
         best: The metric that ranks the steps. It is ignored if no step has it.
         best_mode: "min" or "max".
-        weights_only: Read `params`, `model_state` and `extras` alone. Every replica's optimizer
-            may be far more than one machine holds.
+        weights_only: Read `params`, `model_state`, `extras` and the tables' `weights` alone. Every
+            replica's optimizer may be far more than one machine holds.
 
     Returns:
         None if nothing was ever saved there.
@@ -61,7 +61,7 @@ def read_snapshot(
         UsageError: If the given or the best step is damaged, no step is sound, or the template
             does not fit.
     """
-    store, only = Store(directory), ("model_state", "extras") if weights_only else ()
+    store, only = Store(directory), ("model_state", "extras", "tables") if weights_only else ()
 
     def as_saved(saved: Manifest) -> TrainState:
         state = template(saved.members[0]["replicas"])

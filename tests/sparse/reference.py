@@ -3,14 +3,14 @@
 import collections
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 import fnpar
 from fnpar import sparse
 
-WIDTH = 3
+REPLICAS, BATCH, WIDTH = 8, 512, 3
+ROWS = sparse.Table(rows=5003, width=WIDTH, optimizer=sparse.adagrad(0.1))
 MEAN = fnpar.strategies.mean(optax.sgd(0.1))
 
 
@@ -59,18 +59,16 @@ class Dictionary:
 
 def state_of(table, devices=4, *, strategy=MEAN, mesh=None, make=fnpar.TrainState.create, **more):
     mesh = mesh or fnpar.make_mesh(jax.devices()[:devices])
-    return make({"w": jnp.ones(WIDTH)}, strategy, mesh=mesh, tables={"t": table}, **more)
+    more = {"mesh": mesh, "replicas": REPLICAS, "tables": {"t": table}} | more
+    return make({"w": np.ones(WIDTH, np.float32)}, strategy, **more)
 
 
 @fnpar.parallelize
 def given_step(state, batch):
     """Applies the batch's gradients, and reports the rows that it read."""
     rows = state.tables["t"].lookup(batch["ids"])
-    dense = (
-        {"w": batch["dense"][0]} if "dense" in batch else jax.tree.map(jnp.ones_like, state.params)
-    )
-    change = batch["ids"], batch["grads"], *([batch["importance"]] if "importance" in batch else [])
-    weight = batch["weight"][0] if "weight" in batch else None
+    change = [batch[name] for name in ("ids", "grads", "importance") if name in batch]
+    dense, weight = {"w": batch["dense"][0]}, batch["weight"][0]
     state = state.apply_gradients(dense, tables={"t": change}, weight=weight)
     return state, {"rows": fnpar.PerReplica(rows)}
 
@@ -78,7 +76,8 @@ def given_step(state, batch):
 def batch_of(ids, random, *, keyed=False):
     """Gradients are positive, so that no sum of them cancels to mere rounding."""
     grads = random.uniform(0.1, 1, (*ids.shape, WIDTH)).astype(np.float32)
-    return {"ids": sparse.keys(ids) if keyed else ids, "grads": grads}
+    others = {"dense": np.ones_like(grads), "weight": np.ones(len(ids), np.float32)}
+    return {"ids": sparse.keys(ids) if keyed else ids, "grads": grads, **others}
 
 
 def arrays(tree):

@@ -17,6 +17,7 @@ from etils import epath
 
 from fnpar._errors import UsageError
 from fnpar.checkpoints.arrays.errors import os_errors, to_the_end, unlogged
+from fnpar.checkpoints.arrays.pieces import Pieces
 
 # Orbax holds what it reads up to three times on the way to the devices, so it gets little at once.
 _ELEMENTS_AT_ONCE = 1 << 23
@@ -88,6 +89,8 @@ def placed(value: Any, template: Any) -> Any:
     """What `read` gave, where the template is and with the parts of its type that storage drops."""
     if isinstance(template, np.ndarray | np.generic):
         return value
+    if isinstance(value, Pieces):
+        return value.read(template)
     if isinstance(value, _Parked | _Later):
         value = value.to_devices()
     if _is_key(template):

@@ -16,6 +16,7 @@ from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica
 from fnpar.checkpoints import arrays, contents
 from fnpar.checkpoints.warm import matching
+from fnpar.checkpoints.warm import tables as sparse_tables
 from fnpar.checkpoints.warm.source import Path, Source
 from fnpar.cluster import watchdog
 from fnpar.step import TrainState, is_state
@@ -29,6 +30,7 @@ def warm_start(
     params: bool | str = True,
     model_state: bool | str = True,
     extras: bool | str = False,
+    tables: bool | Sequence[str] = True,
     optimizer: bool | str = False,
     step: bool | str | int = False,
     donate: bool = False,
@@ -50,8 +52,10 @@ def warm_start(
         params: The parameters. The strategy's state is made anew from them.
         model_state: The model's state, if the state has any.
         extras: The state's `extras`.
+        tables: The sparse tables, or a list of some, from those of the same names and sizes in a
+            checkpoint of fnpar's. The arrays of a table that are not read are shared with `state`.
         optimizer: The state of one Optax optimizer of the same kind. If each new replica has
-            its own optimizer, each gets a copy.
+            its own optimizer, each gets a copy. The tables' optimizers are read with it.
         step: The step: a number named "step", or else the one in the folder's name. It may also
             be given as a number. The optimizer's schedules go on from there.
         donate: Delete the arrays of `state` once the checkpoint has been read, so that the devices
@@ -66,6 +70,11 @@ def warm_start(
     for name, key in keys.items():
         if not isinstance(key, bool | str):
             raise UsageError(f"{name} is {key!r}; use True, False or a key in the checkpoint.")
+    names = list(state.tables) * tables if isinstance(tables, bool) else tables
+    if not isinstance(names, list | tuple) or not set(names) <= state.tables.keys():
+        raise UsageError(
+            f"tables is {tables!r}; use True, False or a list of some of {list(state.tables)}."
+        )
     trees = {
         name: _optimizer(state) if name == "optimizer" else getattr(state, name)
         for name, key in keys.items()
@@ -84,12 +93,18 @@ def warm_start(
         if "params" in roots:
             used = {x for paths in found.values() for x in paths} | {counter}
             matching.require_used(source, roots["params"], used)
+        later = {x: sparse_tables.find(source, state, x, optimizer=bool(optimizer)) for x in names}
         read = {name: _read(source, found[name], trees[name], park=donate) for name in trees}
         if donate:
             replaced = [getattr(state, name) for name in trees if name != "optimizer"]
             contents.delete(contents.live_arrays((replaced, state.strategy_state)))
         values = {name: jax.tree.map(arrays.placed, read[name], trees[name]) for name in trees}
-    return _assembled(state, values, number, donate=donate)
+        rows = {
+            name: later[name](number, donate) if name in later else sparse_tables.at_step(x, number)
+            for name, x in state.tables.items()
+        }
+    dense = _assembled(dataclasses.replace(state, tables={}), values, number, donate=donate)
+    return dataclasses.replace(dense, tables=rows)
 
 
 def read_params(path: epath.PathLike, params: PyTree) -> PyTree:
