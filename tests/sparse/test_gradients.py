@@ -8,7 +8,7 @@ import pytest
 
 import fnpar
 from fnpar import sparse
-from tests.sparse.reference import WIDTH, state_of
+from tests.sparse.reference import MEAN, WIDTH, state_of
 from tests.sparse.test_updates import mesh_of
 
 RANDOM = np.random.default_rng(4)
@@ -92,3 +92,39 @@ def test_two_states_keep_their_own_tables():
     )
     (_, student), _ = step((state_of(TABLE), state_of(blank)), np.arange(48))
     np.testing.assert_allclose(student.tables["t"].lookup(range(48)), START[:48], rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_statistic_of_all_replicas_sends_rows_their_weighted_gradient(parts):
+    """A microbatch's rows have the parameter's shape, but those of an idle replica stay its own."""
+    ids, real = (
+        np.arange(4 * parts * 3),
+        np.repeat([[1, 1, 1], [1, 0, 0], [0] * 3, [1, 1, 0]], parts, 0),
+    )
+    real = real.ravel()
+
+    def losses(w, rows, centre):
+        return (jnp.tanh(rows @ w - centre) ** 2).sum(-1)
+
+    def loss_fn(w, batch, key, rows):
+        centre = jax.lax.psum((rows["t"] @ w).sum(0), "data") / 12
+        return (losses(w, rows["t"], centre) * batch[1]).sum() / jnp.maximum(batch[1].sum(), 1)
+
+    @fnpar.parallelize
+    def step(state, batch):
+        options = {"microbatches": parts, "count": lambda part: part[1].sum()}
+        found = fnpar.gradients(loss_fn, state, batch, **options, tables={"t": batch[0]})
+        return state.apply_gradients(found.grads, tables=found.tables, weight=found.weight), {}
+
+    def whole(w, table):
+        rows = table[ids].reshape(4, parts, 3, WIDTH)
+        each = losses(w, rows, (rows @ w).mean((0, 2), keepdims=True))
+        return each.ravel() @ real / real.sum()
+
+    start = {"mesh": mesh_of(2), "replicas": 4, "tables": {"t": TABLE}}
+    state, _ = step(fnpar.TrainState.create(START[-3:], MEAN, **start), (ids, real))
+    of_w, of_rows = map(np.array, jax.grad(whole, (0, 1))(START[-3:], START))
+    of_rows[ids.reshape(4, -1)[2]] = 0
+    np.testing.assert_allclose(state.params, START[-3:] - 0.1 * of_w, atol=1e-6)
+    np.testing.assert_allclose(state.tables["t"].to_numpy()[1], START - 0.1 * of_rows, atol=1e-6)

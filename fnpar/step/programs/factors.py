@@ -30,17 +30,21 @@ UNCLEAR: Product = ((None, 0),)
 _ALIKE = "fnpar_weighed_alike"
 _weigh_p = Primitive("fnpar_weigh")
 _weigh_p.multiple_results = True
-_weigh_p.def_abstract_eval(lambda *_, weighted: [])
-mlir.register_lowering(_weigh_p, lambda *_, weighted: [])
+_weigh_p.def_abstract_eval(lambda *_, **params: [])
+mlir.register_lowering(_weigh_p, lambda *_, **params: [])
 ad.primitive_jvps[_weigh_p] = lambda primals, _, **params: (_weigh_p.bind(*primals, **params), [])
-batching.fancy_primitive_batchers[_weigh_p] = lambda *_, weighted: ([], [])
+batching.fancy_primitive_batchers[_weigh_p] = lambda *_, **params: ([], [])
 
 
-def weigh(grads: PyTree, weight: Any) -> PyTree:
-    """Notes in the traced program that these gradients count by `weight`, or else all alike."""
+def weigh(grads: PyTree, weight: Any, of_rows: PyTree = None) -> PyTree:
+    """Notes in the traced program that these gradients count by `weight`, or else all alike.
+
+    So do those `of_rows` of sparse tables, which stand for other rows on each replica.
+    """
     weight = weight if isinstance(weight, jax.core.Tracer) else None  # A constant is alike on all.
     leaves = jax.tree.leaves((weight, grads))
-    _weigh_p.bind(*map(jnp.asarray, leaves), weighted=weight is not None)
+    operands = map(jnp.asarray, leaves + jax.tree.leaves(of_rows))
+    _weigh_p.bind(*operands, weighted=weight is not None, dense=len(leaves))
     return grads
 
 
@@ -57,14 +61,25 @@ def gives_weight(equation: Equation) -> bool:
     return equation.primitive is _weigh_p and equation.params["weighted"]
 
 
+def dense_operands(equation: Equation) -> Sequence[Any]:
+    """Those of `weigh`'s mark, without the rows' gradients."""
+    return equation.invars[: equation.params["dense"]]
+
+
 class Factors:
     """Those of a program without jitted functions, whose results at `outputs` weigh `OUTER`.
 
-    The inputs at `shared` are the same on all replicas, so what they scale keeps its weight.
+    The inputs at `shared` are the same on all replicas, so what they scale keeps its weight. The
+    results at `of_rows` lead only to the gradients of a sparse table's rows.
     """
 
     def __init__(
-        self, jaxpr: Any, scope: Scope, outputs: Collection[int], shared: Collection[int] = ()
+        self,
+        jaxpr: Any,
+        scope: Scope,
+        outputs: Collection[int],
+        shared: Collection[int] = (),
+        of_rows: Collection[int] = (),
     ) -> None:
         self.of: dict[Equation, Product | None] = {}
         """None where an equation leads to no gradient that has a weight."""
@@ -72,6 +87,7 @@ class Factors:
         """For what a backward pass follows, the weight of that pass."""
         self._jaxpr, self.scope = jaxpr, scope
         self._reached: dict[Var, Product | None] = {}
+        self._dense = set(jaxprs.variables(jaxpr.outvars[i] for i in outputs if i not in of_rows))
         self.makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
         self.given: dict[Equation, Product | None] = {}
         """The weight that was last given before each equation."""
@@ -90,6 +106,10 @@ class Factors:
         self._reach([jaxpr.outvars[i] for i in outputs], OUTER)
         backward = None if _has_backward_pass(jaxpr, scope) else OUTER
         for equation in reversed(jaxpr.eqns):
+            if equation.primitive is _weigh_p:
+                self._dense.update(jaxprs.variables(dense_operands(equation)))
+            elif self._dense.intersection(equation.outvars):
+                self._dense.update(jaxprs.variables(equation.invars))
             own = scope.of(equation)
             if own.transpositions or not own.is_differentiated:
                 self._visit(equation, own)
@@ -105,7 +125,8 @@ class Factors:
         return [i for i, var in enumerate(equation.outvars) if var in self._reached]
 
     def leads_to_gradient(self, var: Var) -> bool:
-        return var in self._reached
+        """To that of a parameter, which all replicas share."""
+        return var in self._reached and var in self._dense
 
     def _weight(self, equation: Equation, before: Product | None) -> Product | None:
         if not gives_weight(equation):

@@ -21,7 +21,14 @@ from fnpar._errors import UsageError
 from fnpar.collectives import ASSUMED_WEIGHT
 from fnpar.step.programs import idle, jaxprs, means
 from fnpar.step.programs.derivatives import Scope, is_collective_in_loss, scoped, site
-from fnpar.step.programs.factors import UNCLEAR, Factors, Product, gives_weight, is_weighed_alike
+from fnpar.step.programs.factors import (
+    UNCLEAR,
+    Factors,
+    Product,
+    dense_operands,
+    gives_weight,
+    is_weighed_alike,
+)
 from fnpar.step.programs.jaxprs import Equation, Jaxpr, Values
 from fnpar.step.programs.replicas import is_over_replicas
 
@@ -42,7 +49,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], shared: Collection[int]) -> Values:
     whole = _Whole(
         means.divisions(jaxpr),
         {site(x) for x, scope in found if scope.is_differentiated and not scope.is_backward},
-        {var.aval.shape for x, _ in found if gives_weight(x) for var in x.invars},
+        {var.aval.shape for x, _ in found if gives_weight(x) for var in dense_operands(x)},
     )
     return _Correction(whole, jaxpr, Factors(jaxprs.opened(jaxpr), Scope(), (), shared)).run(args)
 
@@ -165,7 +172,10 @@ class _Correction:
             program = jaxprs.opened(body)
             fits = len(program.outvars) == len(equation.outvars)
             wanted = self._factors.outputs(equation) if fits and weight is not None else ()
-            inner = _Correction(self._whole, body, Factors(program, scope, wanted), weight)
+            rows = [i for i in wanted if not self._factors.leads_to_gradient(equation.outvars[i])]
+            inner = _Correction(
+                self._whole, body, Factors(program, scope, wanted, (), rows), weight
+            )
             if passing is None:
                 return inner.run(args)
             # A branch lacks its equation's first operand.

@@ -37,7 +37,7 @@ def stepped(
     inputs.require_like(model_state, state.model_state, "model_state", check_dtypes=False)
     tables.require_tables(state, rows)
     rows = dict(rows or {})
-    weigh((grads, [x[1:2] for x in rows.values() if isinstance(x, tuple | list)]), weight)
+    weigh(grads, weight, [x[1:2] for x in rows.values() if isinstance(x, tuple | list)])
     if callable(gradient := extra_args.get("grad_fn")):
         extra_args = extra_args | {"grad_fn": lambda *args: weigh(gradient(*args), weight)}
     losses = {name: x for name in ("value_fn", "obj_fn") if callable(x := extra_args.get(name))}
