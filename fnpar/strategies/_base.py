@@ -218,16 +218,26 @@ class Poll(NamedTuple):
 
 
 def poll(
-    faulty: jax.Array, weight: jax.Array | None, axes: Axes, report: jax.Array | None = None
+    faulty: jax.Array,
+    weight: jax.Array | None,
+    axes: Axes,
+    report: jax.Array | None = None,
+    *,
+    after: jax.Array | None = None,
 ) -> Poll:
-    """One small round, which also carries any vector that each replica has to `report`."""
+    """One small round, which also carries any vector that each replica has to `report`.
+
+    It waits for the scalar `after`, which should come of the exchange. A poll needs the whole
+    backward pass, so an exchange that XLA queued behind it would overlap with none of that.
+    """
     active = jnp.bool_(True) if weight is None else weight > 0
     own = jnp.stack([any_shard(faulty), active]).astype(jnp.float32)
     with jax.named_scope(collectives.WHOLE_LEAVES):  # A report may differ by shard; no vote does.
-        rows = axes.all_rows(own if report is None else jnp.concatenate([own, report]))
+        unread = None if after is None else after.astype(jnp.float32)[None]
+        rows = axes.all_rows(jnp.concatenate([x for x in (own, report, unread) if x is not None]))
         votes = typed_like(rows[:, :2], own) > 0
         culprit = jnp.where(votes[:, 0].any(), votes[:, 0].argmax(), -1)
-    return Poll(culprit.astype(jnp.int32), votes[:, 1].any(), rows[:, 2:])
+    return Poll(culprit.astype(jnp.int32), votes[:, 1].any(), rows[:, 2 : None if after is None else -1])
 
 
 def judge(
@@ -248,9 +258,11 @@ def select(keep: Any, new: PyTree, old: PyTree) -> PyTree:
     def one(new: Any, old: Any) -> Any:
         if new is old:
             return old
-        if jax.dtypes.issubdtype(dtype := jax.typeof(old).dtype, jax.dtypes.prng_key):
-            return jnp.where(keep, new, old)
-        return jnp.where(keep, jnp.asarray(new, dtype), old)
+        if not jax.dtypes.issubdtype(dtype := jax.typeof(old).dtype, jax.dtypes.prng_key):
+            new = jnp.asarray(new, dtype)
+        if keep is True and jax.typeof(new) == jax.typeof(old):
+            return new
+        return jnp.where(keep, new, old)
 
     return jax.tree.map(one, new, old)
 

@@ -3,16 +3,82 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from fnpar._trees import PyTree
+from fnpar.collectives import WHOLE_LEAVES
+from fnpar.strategies import _base as base
+from fnpar.strategies._probes import TracedStep, safe_size
 
+Path = tuple[Any, ...]
+Step = tuple[PyTree, PyTree]
+"""An optimizer's updates and its new state."""
 Change = tuple[Any, Any]
 """An array before the step, or None, and after it."""
+
+
+def guarded_step(
+    update: Callable[[PyTree, PyTree, PyTree], Step],
+    arguments: tuple[PyTree, PyTree, PyTree],
+    size: Any,
+    judge: Callable[[jax.Array], base.Outcome],
+    adjust: Callable[[TracedStep, PyTree, PyTree], Step] | None = None,
+) -> tuple[PyTree, PyTree, base.Outcome]:
+    """Steps a shared optimizer, or gives zeros and its old state, so that it can work in place.
+
+    Args:
+        update: The optimizer's.
+        arguments: The gradients, its state and the parameters.
+        size: At least the gradients' `magnitude`.
+        judge: From whether the step is finite to whether it is applied.
+        adjust: From the traced step, its updates and its state to the two that count.
+    """
+    grads, old, _ = arguments
+
+    def typed(grads: PyTree, old: PyTree, params: PyTree) -> Step:
+        updates, new = update(grads, old, params)
+        return updates, base.same_on_shards(base.select(True, new, old), old)
+
+    def step() -> Step:
+        return adjust(traced, *traced.run(*arguments)) if adjust else traced.run(*arguments)
+
+    def skip() -> Step:
+        return jax.tree.map(jnp.zeros_like, tried[0]), old
+
+    traced = TracedStep(typed, *arguments)
+    tried, limit = step(), None if adjust else proved_limit(traced)
+    outcome = judge(size <= limit if limit else stays_finite(grads, tried[0], old, tried[1]))
+    if not limit and traced.is_cheap:  # The try is then never stored.
+        return *lax.cond(outcome.applied, step, skip), outcome
+    return *base.select(outcome.applied, tried, skip()), outcome
+
+
+def magnitude(tree: PyTree) -> jax.Array:
+    """A bound on the tree's values in float32, which is not finite if one of them is not.
+
+    It is the largest sum of a leaf's absolute values, since XLA finds sums fastest.
+    """
+    with jax.named_scope(WHOLE_LEAVES):  # Where leaves are shards, any one's verdict counts.
+        sums = [_absolute_sum(x) for x in jax.tree.leaves(tree) if _is_float(x)]
+        return jnp.stack(sums).max() if sums else jnp.float32(0)
+
+
+def proved_limit(step: TracedStep) -> float | None:
+    """The `magnitude` of gradients up to which the optimizer can never overflow, if one is known.
+
+    With it, a step is judged before it is taken, and the state is not read for that.
+    """
+    if any(jax.typeof(x).dtype == jnp.float64 for x in jax.tree.leaves(step.grads)):
+        return None  # Its range is far beyond that of a magnitude.
+    owner = _owners(step.grads)
+    leaves = jax.tree.leaves_with_path(step.state)
+    return safe_size(step, [path[: len(path) - len(owner(path, x) or ())] for path, x in leaves])
 
 
 def stays_finite(grads: PyTree, updates: PyTree, old: PyTree, new: PyTree) -> jax.Array:
@@ -22,21 +88,44 @@ def stays_finite(grads: PyTree, updates: PyTree, old: PyTree, new: PyTree) -> ja
     need not store them first. A value that was not finite before is a placeholder, such as the
     best loss so far, and a line search notes a failed try as infinite on purpose.
     """
-    shapes = {path: jnp.shape(x) for path, x in jax.tree.leaves_with_path(grads)}
+    owner = _owners(grads)
     groups: dict[Any, list[Change]] = {}
 
-    def add(path: tuple[Any, ...], before: Any, after: Any) -> None:
-        ends = (path[i:] for i in range(len(path) + 1))
-        own = next((end for end in ends if shapes.get(end) == jnp.shape(after)), len(groups))
-        groups.setdefault(own, []).append((before, after))
+    def add(path: Path, before: Any, after: Any) -> None:
+        own = owner(path, after)
+        groups.setdefault(len(groups) if own is None else own, []).append((before, after))
 
     for path, x in (*jax.tree.leaves_with_path(grads), *jax.tree.leaves_with_path(updates)):
         add(path, None, x)
     states = (jax.tree.leaves_with_path(state, is_leaf=_is_search) for state in (old, new))
     for (path, before), (_, after) in zip(*states, strict=True):
-        if not _is_search(after) and jnp.issubdtype(jax.typeof(before).dtype, jnp.inexact):
+        if not _is_search(after) and _is_float(before):
             add(path, before, after)
     return jnp.array(list(map(_are_finite, groups.values())), bool).all()
+
+
+def _owners(grads: PyTree) -> Callable[[Path, Any], Path | None]:
+    """From a leaf of the state to the parameter whose path ends its own, and has its shape."""
+    shapes = {path: jnp.shape(x) for path, x in jax.tree.leaves_with_path(grads)}
+
+    def owner(path: Path, x: Any) -> Path | None:
+        ends = (path[i:] for i in range(len(path) + 1))
+        return next((end for end in ends if shapes.get(end) == jnp.shape(x)), None)
+
+    return owner
+
+
+def _is_float(x: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
+@jax.jit
+def _absolute_sum(x: jax.Array) -> jax.Array:
+    total = jnp.sum(jnp.abs(x.astype(jnp.promote_types(x.dtype, jnp.float32))))
+    most = jnp.finfo(jnp.float32).max
+    if total.dtype == jnp.float64:
+        total = jnp.where(jnp.isfinite(total), jnp.minimum(total, most), total)
+    return total.astype(jnp.float32)
 
 
 @jax.jit  # So that parameters of one shape are traced once.

@@ -9,17 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from fnpar._trees import PyTree
-from fnpar.collectives import Axes, AxisName
+from fnpar.collectives import Axes, AxisName, on_cpu
 from fnpar.rules import Rule, require_rule
 from fnpar.strategies import _base as base
 from fnpar.strategies import _refusals as refusals
 from fnpar.strategies._average import Average
 from fnpar.strategies._base import Exchange, Strategy, Update
-from fnpar.strategies._finite import stays_finite
-from fnpar.strategies._probes import TracedStep
+from fnpar.strategies._finite import guarded_step, magnitude
 
 
 class SynchronousState(NamedTuple):
@@ -27,8 +25,8 @@ class SynchronousState(NamedTuple):
     rule: PyTree
 
 
-Adjust = Callable[[TracedStep, PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
-"""`(step, updates, optimizer's state, rule's state)` gives the updates and state that count."""
+Adjust = Callable[..., tuple[PyTree, PyTree]]
+"""`(step, updates, optimizer's state, by=rule's state)` gives the updates and state that count."""
 
 
 def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy:
@@ -41,10 +39,10 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
     >>> fnpar.strategies.synchronous(optax.sgd(0.1), fnpar.rules.adasum())
     <Strategy synchronous(adasum)>
     """
-    return build(optimizer, rule, lambda step, updates, state, _: (updates, state))
+    return build(optimizer, rule)
 
 
-def build(optimizer: optax.GradientTransformation, rule: Rule, adjust: Adjust) -> Strategy:
+def build(optimizer: optax.GradientTransformation, rule: Rule, adjust: Adjust | None = None) -> Strategy:
     shared = base.as_optimizer(optimizer)
     require_rule(rule)
 
@@ -67,35 +65,25 @@ def build(optimizer: optax.GradientTransformation, rule: Rule, adjust: Adjust) -
         axes = Axes.of(axis_name)
         check(state, grads, axes.size)
         weight = base.check_inputs(grads, params, weight, axes)
-        # The exchange does not wait for the verdict, which needs the whole backward pass.
-        faulty = base.is_faulty(base.all_finite((grads, extra_args)), weight)
-        culprit, active, _ = base.poll(faulty, weight, axes)
         if weight is not None:
             grads = base.zero_unless(weight > 0, grads)
+        size = magnitude(grads)
+        faulty = base.is_faulty(jnp.isfinite(size) & base.all_finite(extra_args), weight)
         with jax.named_scope("fnpar/combine"):
             mixed, rule_state = rule.combine(grads, state.rule, axis_name=axis_name, weight=weight)
+        # What bounds the replicas' gradients bounds their mean.
+        is_mean = rule.name == "mean"
+        found = None if is_mean and on_cpu() else magnitude(mixed)
+        poll = base.poll(faulty, weight, axes, size[None], after=found)
         extra_args = _shared_arguments(extra_args, weight, axes)
-
-        def plain(grads: PyTree, old: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
-            updates, new = shared.update(grads, old, params, **extra_args)
-            return updates, base.same_on_shards(base.select(True, new, old), old)
-
-        def step() -> tuple[PyTree, PyTree]:
-            updates, new = traced.run(mixed, state.optimizer, params)
-            return adjust(traced, updates, new, rule_state)
-
-        def skip() -> tuple[PyTree, PyTree]:
-            return jax.tree.map(jnp.zeros_like, tried[0]), state.optimizer
-
         with jax.named_scope("fnpar/optimizer"):
-            traced = TracedStep(plain, mixed, state.optimizer, params)
-            tried = step()
-            is_finite = stays_finite(mixed, tried[0], state.optimizer, tried[1])
-            outcome = base.judge(culprit, active, is_finite, weight)
-            if traced.is_cheap:  # The try is then never stored, and the branch works in place.
-                updates, new = lax.cond(outcome.applied, step, skip)
-            else:
-                updates, new = base.select(outcome.applied, tried, skip())
+            updates, new, outcome = guarded_step(
+                functools.partial(shared.update, **extra_args),
+                (mixed, state.optimizer, params),
+                poll.reports.sum() if is_mean else found,
+                lambda is_finite: base.judge(poll.culprit, poll.active, is_finite, weight),
+                adjust and functools.partial(adjust, by=rule_state),
+            )
         rule_state = base.select(outcome.applied, rule_state, state.rule)
         outcome = outcome._replace(exchange=Exchange(grads, mixed))
         return updates, SynchronousState(new, rule_state), outcome
