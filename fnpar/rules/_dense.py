@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Literal, get_args
 
 import jax
@@ -42,7 +43,12 @@ def mean(*, wire: Wire | None = None, min_size: int = 1024, warmup_steps: int = 
     ) -> tuple[PyTree, PyTree]:
         if weight is None:
             return collectives.mean(tree, axis_name), state
-        tree, weights = _by_largest_weight(tree, weight, axis_name)
+        if all(jnp.result_type(x).itemsize >= 4 for x in jax.tree.leaves(tree)):
+            # With nothing left to do after the all-reduce, XLA needs no second buffer.
+            return collectives.sum(
+                _by_weight(tree, weight, axis_name, jnp.sum)[0], axis_name
+            ), state
+        tree, weights = _by_weight(tree, weight, axis_name, jnp.max)
         undiluted = ratio(weights.max() * len(weights), weights.sum())
         return scaled(collectives.mean(tree, axis_name), undiluted), state
 
@@ -59,7 +65,7 @@ def sum() -> Rule:
         tree: PyTree, state: PyTree, *, axis_name: AxisName, weight: jax.Array | None = None
     ) -> tuple[PyTree, PyTree]:
         if weight is not None:
-            tree, _ = _by_largest_weight(tree, weight, axis_name)
+            tree, _ = _by_weight(tree, weight, axis_name, jnp.max)
         return collectives.sum(tree, axis_name), state
 
     return Rule(name="sum", combine=combine, by_slices=True)
@@ -154,13 +160,13 @@ def _require_no_warm_up(warmup_steps: int) -> None:
         raise UsageError(f"warmup_steps={warmup_steps} delays a narrower format; give wire= too.")
 
 
-def _by_largest_weight(
-    tree: PyTree, weight: jax.Array, axis_name: AxisName
+def _by_weight(
+    tree: PyTree, weight: jax.Array, axis_name: AxisName, whole: Callable[[jax.Array], jax.Array]
 ) -> tuple[PyTree, jax.Array]:
-    """`tree` scaled by its weight over the largest weight, and all the weights."""
+    """`tree` scaled by its weight over the `whole` of the weights, and all the weights."""
     axes = Axes.of(axis_name)
     # Scaling would make these two mistakes invisible to the collective.
     require_floats(tree, "A weighted rule", complex_too=True)
     axes.require_varying(tree)
     weights = all_weights(weight, axes)
-    return scaled(tree, ratio(jnp.asarray(weight, jnp.float32), weights.max())), weights
+    return scaled(tree, ratio(jnp.asarray(weight, jnp.float32), whole(weights))), weights

@@ -18,7 +18,7 @@ from fnpar.strategies._base import (
     require_strategy,
     select,
 )
-from fnpar.strategies._local import local, unguarded
+from fnpar.strategies._local import forgetting, local, unguarded
 from fnpar.strategies._named import (
     adasum,
     bmuf,

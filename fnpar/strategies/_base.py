@@ -237,7 +237,9 @@ def poll(
         rows = axes.all_rows(jnp.concatenate([x for x in (own, report, unread) if x is not None]))
         votes = typed_like(rows[:, :2], own) > 0
         culprit = jnp.where(votes[:, 0].any(), votes[:, 0].argmax(), -1)
-    return Poll(culprit.astype(jnp.int32), votes[:, 1].any(), rows[:, 2 : None if after is None else -1])
+    return Poll(
+        culprit.astype(jnp.int32), votes[:, 1].any(), rows[:, 2 : None if after is None else -1]
+    )
 
 
 def judge(

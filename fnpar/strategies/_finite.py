@@ -55,8 +55,10 @@ def guarded_step(
     tried, limit = step(), None if adjust else proved_limit(traced)
     outcome = judge(size <= limit if limit else stays_finite(grads, tried[0], old, tried[1]))
     if not limit and traced.is_cheap:  # The try is then never stored.
-        return *lax.cond(outcome.applied, step, skip), outcome
-    return *base.select(outcome.applied, tried, skip()), outcome
+        updates, new = lax.cond(outcome.applied, step, skip)
+    else:
+        updates, new = base.select(outcome.applied, tried, skip())
+    return updates, new, outcome
 
 
 def magnitude(tree: PyTree) -> jax.Array:

@@ -19,9 +19,7 @@ from fnpar.collectives import Axes, AxisName, Mask
 from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule
 from fnpar.strategies._base import Strategy, Update, as_optimizer
-from fnpar.strategies._local import build
-from fnpar.strategies._period import Period
-from fnpar.strategies._safeguard import Safeguard
+from fnpar.strategies._local import Period, Safeguard, build
 from fnpar.strategies._synchronous import synchronous
 
 
@@ -54,7 +52,7 @@ def adasum(
     The lead is cut back where it would leave less than `s` in the direction of `a`. The step is
     then shortened to at most `max(trust sqrt(period) |parameters|, s)`, before any `outer`
     optimizer sees it. So replicas that agree still take one replica's step. `m` takes as much
-    memory as the parameters, and is split like them. Like a momentum, it outlasts a `replace`.
+    memory as the parameters, and is split like them. A `replace` of a leaf clears its `m`.
 
     `period` and `outer` are those of `local`; the other options, of `fnpar.collectives.adasum`.
     For a model that scans over its layers, mark their leaves with `stacked`.

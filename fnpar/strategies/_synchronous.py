@@ -42,7 +42,9 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
     return build(optimizer, rule)
 
 
-def build(optimizer: optax.GradientTransformation, rule: Rule, adjust: Adjust | None = None) -> Strategy:
+def build(
+    optimizer: optax.GradientTransformation, rule: Rule, adjust: Adjust | None = None
+) -> Strategy:
     shared = base.as_optimizer(optimizer)
     require_rule(rule)
 

@@ -20,7 +20,7 @@ from fnpar.step.state.fields import Fields, State
 from fnpar.step.state.model_state import for_each_replica, pooled
 from fnpar.step.state.updating import synchronized
 from fnpar.step.state.views import compiled
-from fnpar.strategies import copy_leaves, shifted
+from fnpar.strategies import copy_leaves, forgetting, shifted
 
 
 def replaced(state: State, changes: dict[str, PyTree]) -> State:
@@ -58,10 +58,11 @@ def _with_params(state: State, params: PyTree) -> State:
         if isinstance(phase, jax.core.Tracer) or phase > 0:
             state = compiled(synchronized, state)
             params = _mixed(changed, params, state.params)
-    new = dataclasses.replace(state, params=params)
+    marks = flatten(params)[1].unflatten(changed)
+    strategy_state = forgetting(state.strategy_state, marks)
+    new = dataclasses.replace(state, params=params, strategy_state=strategy_state)
     if not copy_leaves(state.strategy.init, state.params):
         return new
-    marks = flatten(params)[1].unflatten(changed)
     return compiled(_rebased, new, state.params, marks)
 
 

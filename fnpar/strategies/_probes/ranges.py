@@ -259,7 +259,9 @@ def _candidates(term: _Term, operands: list[tuple[float, float]]) -> list[float]
 _EXACT = {"number", "select_n", "max", "min", "neg", "abs", "sign", "floor", "sin", "cos"}
 # Each is monotonic in each operand on either side of 0.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("abs", "exp", "floor", "log", "sign", "sqrt", "square")},
+    **{
+        name: getattr(np, name) for name in ("abs", "exp", "floor", "log", "sign", "sqrt", "square")
+    },
     **{name: getattr(operator, name) for name in ("add", "mul", "neg", "pow", "sub")},
     **{"convert_element_type": float, "div": np.divide, "max": max, "min": min},
     "rsqrt": lambda x: 1 / np.sqrt(x) if x else math.nan,

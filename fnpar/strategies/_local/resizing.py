@@ -10,9 +10,12 @@ import optax
 from optax import contrib
 
 from fnpar import collectives
-from fnpar._trees import PyTree
-from fnpar.rules import Rule, ratio
+from fnpar._trees import PerReplica, PyTree
+from fnpar.rules import Rule, inherit, ratio
 from fnpar.strategies._base import distance, offset
+from fnpar.strategies._local.safeguard import Guarded
+from fnpar.strategies._local.state import LocalState, Pending, forgetting
+from fnpar.strategies._local.syncing import Sync
 
 # The fields in which an optimizer holds progress that the parameters do not show yet.
 _UNAPPLIED = {
@@ -22,7 +25,30 @@ _UNAPPLIED = {
 }
 
 
-def pooled_optimizers(states: PyTree, weights: jax.Array | None) -> PyTree:
+def resized(sync: Sync, state: LocalState, replicas: int) -> LocalState:
+    """Optimizers are inherited; mid-period, all go on from where the old ones would meet."""
+    old = state.pending.value if state.pending else None
+    pooled = PerReplica(_pooled(state.optimizer.value, old.weight if old else None))
+    new = inherit(state._replace(optimizer=pooled, rule=()), replicas)
+    new = new._replace(rule=sync.rule.resize(state.rule, replicas))
+    if old is None:  # A safeguard that rests does not keep its average up to date.
+        return forgetting(new, not sync.needs_guard(replicas))
+    common = _common_move(old.displacement, old.weight, sync.rule, replicas)
+    if sync.safeguard and isinstance(new.rule, Guarded):
+        rule = sync.safeguard.resize(new.rule, old.displacement, old.weight, common)
+        new = new._replace(rule=rule)
+    displacement = jax.tree.map(
+        lambda x, like: jnp.broadcast_to(x, (replicas, *x.shape)).astype(like.dtype),
+        common,
+        old.displacement,
+    )
+    none = jnp.zeros(replicas, jnp.int32)
+    weight = jnp.full(replicas, old.weight.sum() / replicas)
+    pending = Pending(displacement, weight, none.at[0].set(old.skipped.sum(dtype=jnp.int32)), none)
+    return new._replace(pending=PerReplica(pending))
+
+
+def _pooled(states: PyTree, weights: jax.Array | None) -> PyTree:
     """The replicas' states, in which each has the mean of what would be lost with a replica."""
 
     def pool(x: jax.Array) -> jax.Array:
@@ -34,13 +60,13 @@ def pooled_optimizers(states: PyTree, weights: jax.Array | None) -> PyTree:
         if type(node) not in _UNAPPLIED:
             return node
         field = _UNAPPLIED[type(node)]
-        inner = type(node)(*pooled_optimizers(tuple(node), weights))
+        inner = type(node)(*_pooled(tuple(node), weights))
         return inner._replace(**{field: jax.tree.map(pool, getattr(node, field))})
 
     return jax.tree.map(one, states, is_leaf=lambda node: type(node) in _UNAPPLIED)
 
 
-def common_move(moves: PyTree, weights: jax.Array, rule: Rule, replicas: int) -> PyTree:
+def _common_move(moves: PyTree, weights: jax.Array, rule: Rule, replicas: int) -> PyTree:
     """The move that, made by all of `replicas`, syncs to where these moves would have."""
     if "adasum" in rule.name:
         return _adasum(moves, weights, rule)

@@ -10,7 +10,7 @@ from optax import contrib
 
 from fnpar._trees import PyTree
 from fnpar.strategies import _base as base
-from fnpar.strategies._noise import is_key
+from fnpar.strategies._local.noise import is_key
 
 _TIMED_WRAPPERS = (
     optax.ConditionallyMaskState,

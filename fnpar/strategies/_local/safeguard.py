@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from typing import NamedTuple
 
 import jax
@@ -39,6 +38,19 @@ class Guarded(NamedTuple):
     """How much a resize in this period has added to each layer's squared move; None at period 1."""
 
 
+class Dots(NamedTuple):
+    values: jax.Array
+    """For each layer, a column: the squares of the result, the average and the parameters, and
+    the product of the first two."""
+    layers: list[int]
+    """How many belong to each leaf."""
+
+    def longest(self) -> jax.Array:
+        """The result's largest square, which is not finite if any of it is not."""
+        with jax.named_scope(WHOLE_LEAVES):
+            return self.values[0].max(initial=0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Safeguard:
     trust: float
@@ -65,32 +77,30 @@ class Safeguard:
         added = self.report(common, None)[1:] - _typical(jax.vmap(self.report)(moves, weights))
         return state._replace(excess=state.excess + added.astype(jnp.float32))
 
-    def __call__(
-        self, combined: PyTree, state: Guarded, params: PyTree, reports: jax.Array
-    ) -> tuple[PyTree, Guarded, jax.Array]:
-        """The step for the rule's result `combined`, the state, and whether that result is finite.
-
-        `reports` has every replica's `report`.
-        """
-        leaves, structure = flatten(combined)
+    def dots(self, combined: PyTree, state: Guarded, params: PyTree) -> Dots:
+        """What it must know of the rule's result `combined`."""
         marks = stacked_leaves(self.stacked, combined)
-        earlier, weights = jax.tree.leaves(state.recent), jax.tree.leaves(params)
-        if not leaves:
-            return combined, state, jnp.bool_(True)
+        leaves = map(jax.tree.leaves, (combined, state.recent, params))
+        with jax.named_scope(WHOLE_LEAVES):
+            dots = sum_over_layers(list(map(_dots, *leaves, marks)), marks)
+            return Dots(jnp.concatenate(dots, 1), [x.shape[1] for x in dots])
+
+    def __call__(
+        self, combined: PyTree, state: Guarded, dots: Dots, reports: jax.Array
+    ) -> tuple[PyTree, Guarded]:
+        """The step and the state. `reports` has every replica's `report`."""
+        leaves, structure = flatten(combined)
         with jax.named_scope(WHOLE_LEAVES):
             typical = _typical(reports)
             if state.excess is not None:
                 typical = jnp.maximum(typical - state.excess, 0)
-            dots = sum_over_layers(list(map(_dots, leaves, earlier, weights, marks)), marks)
-            joined = jnp.concatenate(dots, 1)
             # Or XLA would work the factors out again for every value that they multiply.
-            factors = jax.lax.optimization_barrier(_factors(joined, typical, self.trust))
-            ends = itertools.accumulate(x.shape[1] for x in dots[:-1])
-            steps = map(_mixed, leaves, earlier, jnp.split(factors, list(ends), 1))
+            factors = jax.lax.optimization_barrier(_factors(dots.values, typical, self.trust))
+            own = jax.lax.split(factors, dots.layers, 1)
+            steps = map(_mixed, leaves, jax.tree.leaves(state.recent), own)
             step = structure.unflatten(map(typed_like, steps, leaves))
         recent = jax.tree.map(lambda a, b: a / 2 + b / 2, state.recent, combined)
-        state = Guarded(state.rule, recent, jax.tree.map(jnp.zeros_like, state.excess))
-        return step, state, jnp.isfinite(joined[0]).all()
+        return step, Guarded(state.rule, recent, jax.tree.map(jnp.zeros_like, state.excess))
 
 
 def _typical(reports: jax.Array) -> jax.Array:

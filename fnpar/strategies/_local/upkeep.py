@@ -13,6 +13,7 @@ from fnpar._trees import PyTree
 from fnpar.collectives import Axes
 from fnpar.strategies._average import has_iterates, map_iterates
 from fnpar.strategies._base import mean_around
+from fnpar.strategies._local.schedules import cleared
 from fnpar.strategies._probes import (
     Bounds,
     Copy,
@@ -23,7 +24,6 @@ from fnpar.strategies._probes import (
     within_bounds,
 )
 from fnpar.strategies._refusals import unknown
-from fnpar.strategies._schedules import cleared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,26 +54,46 @@ class Upkeep:
         anchors = [copy for copy in copies if not copy.follows]
         return cls(init, resets, find_bounds(step), anchors, followers)
 
-    def __call__(
+    def bounded(
         self,
         updates: PyTree,
-        state: PyTree,
         params: PyTree,
         moved: PyTree,
         weight: jax.Array | None,
         axes: Axes,
-    ) -> tuple[PyTree, PyTree]:
-        """The shared `updates`, and the `state` of the optimizer whose own move was `moved`."""
-        if params is None:
-            return updates, cleared(state, self.init(updates)) if self.resets else state
+        applied: jax.Array,
+    ) -> PyTree:
+        """The shared `updates`, within the bounds of the optimizer whose own move was `moved`.
+
+        Those of a sync that is not `applied` stay zero, wherever the parameters lie.
+        """
 
         def anywhere(flags: jax.Array) -> jax.Array:
-            return axes.all_rows(flags & (weight is None or weight > 0)).any(0)
+            return axes.all_rows(flags & (weight is None or weight > 0)).any(0) | ~applied
+
+        if params is None:
+            return updates
+        return within_bounds(self.bounds, updates, params, moved, anywhere)
+
+    def changes(self, state: PyTree) -> bool:
+        return bool(self.resets or self.followers or has_iterates(state))
+
+    def __call__(
+        self,
+        state: PyTree,
+        updates: PyTree,
+        params: PyTree,
+        moved: PyTree,
+        weight: jax.Array | None,
+        axes: Axes,
+    ) -> PyTree:
+        """The `state` of the optimizer whose own move was `moved`, after the shared `updates`."""
+        if params is None:
+            return cleared(state, self.init(updates)) if self.resets else state
 
         def shared(z: PyTree, origin: PyTree) -> PyTree:
             return axes.varying(mean_around(origin, z, weight, axes))
 
-        updates = within_bounds(self.bounds, updates, params, moved, anywhere)
         if self.followers:
             ends = (optax.apply_updates(params, move) for move in (moved, updates))
             state = shifted(self.init, state, [copy.leaf for copy in self.followers], *ends)
@@ -82,4 +102,4 @@ class Upkeep:
             state = map_iterates(shared, state, self.init(params))
         if self.resets:  # Some optimizers remember where they start, and would go back there.
             state = cleared(state, self.init(optax.apply_updates(params, updates)))
-        return updates, state
+        return state
