@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         gradients,
         make_mesh,
         parallelize,
+        pipeline,
     )
     from fnpar.strategies import distributed_optimizer, state_specs
 
@@ -63,6 +64,7 @@ __all__ = [
     "make_mesh",
     "models",
     "parallelize",
+    "pipeline",
     "rules",
     "should_stop",
     "sparse",
@@ -95,6 +97,7 @@ _HOMES = {
     "local_rows": "loop",
     "make_mesh": "step",
     "parallelize": "step",
+    "pipeline": "step",
     "should_stop": "cluster",
     "state_specs": "strategies",
     "warm_start": "checkpoints",

@@ -57,6 +57,7 @@ EVERY_JAX = (
     "tests/step/programs/test_weights.py::test_the_gradient_is",
     "tests/step/test_gradients.py",
     "tests/step/test_parallelize.py",
+    "tests/step/test_pipelines.py",
     "tests/step/test_state.py",
     "tests/test_docs.py",
     "tests/test_layers.py",

@@ -58,6 +58,7 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
         "Strategy": state.strategy.name,
         "Devices": f"{devices:,}",
         "Mesh": meshes.describe(mesh),
+        **({"Pipeline": stages} if (stages := meshes.describe_pipeline(config)) else {}),
         "Replicas": f"{state.replicas:,} ({state.layout.per_device:,} on each device)",
         "Steps": f"{last_step(config, epoch_size):,} of {config.batch_size:,} examples",
         "Parameters": f"{parameters:,}",

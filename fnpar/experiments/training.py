@@ -95,6 +95,8 @@ class Experiment:
         say(self.workload.outline())
         if self.shapes.layout.params:
             say(f"Mesh: {meshes.describe(mesh)}.")
+        if stages := meshes.describe_pipeline(self.config):
+            say(f"Pipeline: {stages}.")
         if warning := meshes.warning(self.config):
             say(warning)
         if strategy.kernel == "auto" and self.kernel == "xla" and kernels.unavailable_reason():

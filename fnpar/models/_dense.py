@@ -10,13 +10,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
 
-AXIS = "model"
+from fnpar.step import restricted
+
+AXIS, STAGE = "model", "stage"
 BATCH = PartitionSpec.UNCONSTRAINED
 DEVIATION = 0.02
 MAX_LAYERS = 1024
 
 
-def param(value: jax.Array, *spec: str | None, stacked: bool = False) -> nnx.Param:
+def param(value: jax.Array, *spec: Any, stacked: bool = False) -> nnx.Param:
     """Annotated only: `TrainState.create` does the splitting, so a model needs no mesh.
 
     A `stacked` value has a leading axis of layers, which `spec` leaves out.
@@ -31,8 +33,7 @@ def split_as(x: jax.Array, *spec: Any) -> jax.Array:
     axes = jax.sharding.get_abstract_mesh().auto_axes
     if not axes:
         return x
-    spec = tuple(None if part == AXIS and AXIS not in axes else part for part in spec)
-    return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
+    return jax.lax.with_sharding_constraint(x, restricted(PartitionSpec(*spec), axes))
 
 
 def normal(rngs: nnx.Rngs, shape: Sequence[int], deviation: float = DEVIATION) -> jax.Array:

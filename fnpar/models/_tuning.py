@@ -33,7 +33,9 @@ class Adapted(nnx.Module):
 
     def __init__(self, base: Any, rank: int, scale: float, rngs: nnx.Rngs) -> None:
         stack, inputs, outputs = _axes(base)
-        marks = {"stacked": True} if stack else {}
+        marks: dict[str, Any] = {"stacked": True} if stack else {}
+        if stack and (stage := base.kernel.out_sharding[0]):
+            marks |= {"out_sharding": (stage,), "eager_sharding": False}
         bound = 1 / math.sqrt(math.prod(inputs))
         down = jax.random.uniform(
             rngs.params(), (*stack, *inputs, rank), jnp.float32, -bound, bound

@@ -13,10 +13,11 @@ from fnpar.step.meshes import make_mesh
 from fnpar.step.metrics import Unreduced, exact, reduce_steps
 from fnpar.step.microbatches import gradients
 from fnpar.step.parallel import ParallelStep, donates, parallelize, unreduced, without_waiting
+from fnpar.step.pipelines import Schedule, pipeline
 from fnpar.step.precision import Precision
 from fnpar.step.programs import strays_so_far
 from fnpar.step.replicate import map_examples
-from fnpar.step.sharding import fully_sharded
+from fnpar.step.sharding import fully_sharded, restricted
 from fnpar.step.state import (
     TrainState,
     is_state,
@@ -32,6 +33,7 @@ __all__ = [
     "Layout",
     "ParallelStep",
     "Precision",
+    "Schedule",
     "TrainState",
     "Unreduced",
     "checksum",
@@ -47,9 +49,11 @@ __all__ = [
     "memory",
     "nearest_multiples",
     "parallelize",
+    "pipeline",
     "place",
     "reduce_steps",
     "require_in_range",
+    "restricted",
     "states_in",
     "strays_so_far",
     "unreduced",

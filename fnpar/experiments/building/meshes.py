@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -13,16 +15,18 @@ from fnpar._trees import PyTree
 from fnpar.collectives import axes_of
 from fnpar.experiments.config import Config
 from fnpar.experiments.wording import show
-from fnpar.step import DATA_AXIS, fully_sharded, make_mesh, nearest_multiples
+from fnpar.step import DATA_AXIS, Schedule, fully_sharded, make_mesh, nearest_multiples
 
 
 def axis_sizes(config: Config, devices: int) -> dict[str, int]:
     """The mesh's axes. "model", which talks most, comes last and so gets neighbouring devices."""
-    fsdp, model, replicas = config.mesh.fsdp, config.mesh.model, config.run.replicas
-    span = fsdp * model
+    section, span, replicas = config.mesh, config.mesh.span, config.run.replicas
     if span == 1:
         return {DATA_AXIS: devices}
-    product = f"A replica spans mesh.fsdp x mesh.model = {fsdp} x {model} = {span} devices"
+    sizes = {"stage": section.stage} if section.stage > 1 else {}
+    sizes |= {"fsdp": section.fsdp, "model": section.model}
+    names, factors = " x ".join(f"mesh.{x}" for x in sizes), " x ".join(map(str, sizes.values()))
+    product = f"A replica spans {names} = {factors} = {span} devices"
     if devices % span:
         raise UsageError(
             f"{product}, but the job has {devices}; use {nearest_multiples(devices, span)} devices "
@@ -35,7 +39,7 @@ def axis_sizes(config: Config, devices: int) -> dict[str, int]:
             f"run.replicas is {replicas}; use {nearest_multiples(replicas, data)}, or change "
             "[mesh]."
         )
-    return {DATA_AXIS: data, "fsdp": fsdp, "model": model}
+    return {DATA_AXIS: data, **sizes}
 
 
 def real_mesh(config: Config, devices: int) -> Mesh:
@@ -49,23 +53,56 @@ def describe(mesh: Mesh | AbstractMesh) -> str:
 def specs(config: Config, params: PyTree, frozen: PyTree) -> dict[str, Any]:
     """For `TrainState.create`: the model's own annotations, and full sharding on top of them."""
     section = config.mesh
-    if section.fsdp * section.model == 1:
+    if section.span == 1:
         return {}
     trees = {"param_specs": params} | ({"extras_specs": frozen} if frozen else {})
     given = {name: nnx.get_partition_spec(tree) for name, tree in trees.items()}
-    if section.model > 1 and not any("model" in axes_of(x) for x in jax.tree.leaves(given)):
-        raise UsageError(
-            f"mesh.model is {section.model}, but the model {show(config.model.name)} has no "
-            'parameter annotated with the axis "model"; use mesh.fsdp, which needs no annotations.'
-        )
+    for axis, size in {"stage": section.stage, "model": section.model}.items():
+        if size > 1 and not any(axis in axes_of(x) for x in jax.tree.leaves(given)):
+            raise UsageError(
+                f"mesh.{axis} is {size}, but the model {show(config.model.name)} has no parameter "
+                f'annotated with the axis "{axis}"; use mesh.fsdp, which needs no annotations.'
+            )
     return {name: fully_sharded("fsdp", x) if section.fsdp > 1 else x for name, x in given.items()}
+
+
+def schedule(config: Config) -> Schedule:
+    """Unless the config counts its microbatches, the least idle one that keeps `fsdp` busy."""
+    section, rows = config.mesh, config.microbatch_size
+    if section.stage == 1:
+        return Schedule(1, 1, 1)
+    if (count := section.microbatches) and rows % count:
+        raise UsageError(
+            f"A replica works on {rows} examples at a time, which do not split into "
+            f"mesh.microbatches = {count}; use a count that divides {rows}, or leave it out."
+        )
+    each = rows // math.gcd(rows, section.fsdp)
+    counts = [count] if count else range(1, min(each, 4 * section.stage) + 1)
+    fitting = (Schedule(section.stage, n, section.repeats) for n in counts if count or not each % n)
+    return min(fitting, key=lambda x: x.idle_share)
+
+
+def pipeline_arguments(config: Config) -> dict[str, int]:
+    """For a model's factory."""
+    return {f"pipeline_{name}": x for name, x in dataclasses.asdict(schedule(config)).items()}
+
+
+def describe_pipeline(config: Config) -> str | None:
+    if (own := schedule(config)).stages == 1:
+        return None
+    kind = f"circular with {own.repeats} repeats" if own.repeats > 1 else "GPipe"
+    return (
+        f"{own.stages} stages, {own.microbatches} microbatch{'es' * (own.microbatches > 1)}, "
+        f"{kind}; idle share {own.idle_share:.0%}"
+    )
 
 
 def warning(config: Config) -> str | None:
     """What is right but wasteful, if anything."""
-    if config.microbatch_size % config.mesh.fsdp == 0:
+    rows = config.microbatch_size // schedule(config).microbatches
+    if rows % config.mesh.fsdp == 0:
         return None
     return (
-        f"Warning: a replica works on {config.microbatch_size} examples at a time, which do not "
+        f"Warning: a replica works on {rows} examples at a time, which do not "
         f"split over mesh.fsdp = {config.mesh.fsdp} devices, so each of those holds them all."
     )

@@ -199,6 +199,7 @@ class Task:
             "rngs": rngs,
             "load_weights": load_weights,
             "defer_weights": defer,
+            **meshes.pipeline_arguments(self._config),
         }
         with nnx.use_eager_sharding(False):  # Annotations must not need a mesh to be made.
             model = factories.call("model", self._section, self._factory, **supplied)

@@ -52,7 +52,7 @@ def _require_room_for_layers(config: Config, description: Table) -> None:
     shallow = {"model": config.model.model_copy(update={"layers": 1}), "lora": None, "freeze": None}
     params, _ = Task(config.model_copy(update=shallow), description).shapes
     size = layers * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(params["blocks"]))
-    each, device = size // (config.mesh.fsdp * config.mesh.model), jax.local_devices()[0]
+    each, device = size // config.mesh.span, jax.local_devices()[0]
     memory.require_room(f"A model of {layers:,} layers", each, jax.sharding.Mesh([device], "data"))
 
 

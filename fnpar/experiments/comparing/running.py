@@ -76,7 +76,7 @@ def compare(config: Config, out: str) -> list[Table]:
 
 def _experiment(workload: Workload, config: Config) -> Experiment:
     """On as many devices as the replicas fill evenly. With several processes all must take part."""
-    devices, span = jax.device_count(), config.mesh.fsdp * config.mesh.model
+    devices, span = jax.device_count(), config.mesh.span
     if jax.process_count() == 1 and devices % span == 0:
         assert config.run.replicas
         devices = span * math.gcd(devices // span, config.run.replicas)

@@ -79,6 +79,19 @@ class Mesh(Section):
     """The devices over which parameters, gradients, optimizer state and microbatches are split."""
     model: Count = 1
     """The devices for tensor parallelism, by the model's Flax annotations."""
+    stage: Count = 1
+    """The stages of a pipeline, each of which has its own layers on `fsdp x model` devices."""
+    microbatches: Count | None = None
+    """The parts in which each of `run.microbatches` flows through the stages.
+
+    More leave the stages less idle. By default, up to four for each stage.
+    """
+    repeats: Count = 1
+    """Above 1, the circular schedule: a microbatch goes round the stages so many times."""
+
+    @property
+    def span(self) -> int:
+        return self.stage * self.fsdp * self.model
 
 
 class Precision(Section):

@@ -18,6 +18,7 @@ from fnpar.models._llama import files
 from fnpar.models._llama.architecture import Architecture
 from fnpar.models._llama.network import Llama
 from fnpar.models._pretrained import Source, filled
+from fnpar.step import Schedule
 
 _PADDING = 1024  # Vocabularies are rounded up beyond their tokenizers': Qwen2's by 399.
 
@@ -37,6 +38,9 @@ def llama(
     rope_theta: float | None = None,
     remat: bool = False,
     attention: Implementation = "auto",
+    pipeline_stages: int = 1,
+    pipeline_microbatches: int | None = None,
+    pipeline_repeats: int = 1,
     load_weights: bool = True,
     defer_weights: bool = False,
 ) -> nnx.Module:
@@ -68,6 +72,10 @@ def llama(
         attention: "auto" takes NVIDIA's fused attention, which stores no scores, where cuDNN has
             it: in bfloat16 and float16 on Ampere and later GPUs, for heads of up to 128 values.
             "xla" never does. "cudnn" is "auto", but an error where an NVIDIA GPU would fall back.
+        pipeline_stages: Above 1, the layers run in `fnpar.pipeline`, and are annotated for a mesh
+            axis "stage" of this size. In a config, `[mesh]` gives this and the next two.
+        pipeline_microbatches: The most into which a batch is cut; by default, four for each stage.
+        pipeline_repeats: Above 1, the circular schedule with so many laps.
         load_weights: If false, only config.json is read, and the weights are random.
         defer_weights: Leave the weights in their files until `TrainState.create`, which reads each
             device's shards alone. The model cannot be called before that.
@@ -96,8 +104,15 @@ def llama(
         source.require_context(architecture.context, input_shape)
         source.require_vocabulary(vocabulary, classes, padding=min(_PADDING, vocabulary // 4))
 
+    schedule = None
+    if (stages := positive_int("pipeline_stages", pipeline_stages)) > 1:
+        count = 4 * stages if pipeline_microbatches is None else pipeline_microbatches
+        repeats = positive_int("pipeline_repeats", pipeline_repeats)
+        schedule = Schedule(stages, positive_int("pipeline_microbatches", count), repeats)
+        schedule.require_layers(architecture.layers)
+
     def build(rngs: nnx.Rngs) -> Llama:
-        return Llama(architecture, remat=remat, attention=attention, rngs=rngs)
+        return Llama(architecture, remat=remat, attention=attention, schedule=schedule, rngs=rngs)
 
     if source is None or not load_weights:
         return build(nnx.Rngs(0) if rngs is None else rngs)

@@ -1,4 +1,4 @@
-"""Llama's layers, which are stacked and run by a scan."""
+"""Llama's layers, which are stacked and run by a scan or a pipeline."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from jax import lax
 
 from fnpar._errors import UsageError
 from fnpar.models._attention import Cache, Implementation, attend, is_fusable
-from fnpar.models._dense import AXIS, BATCH, DEVIATION, Dense, normal, param, split_as
+from fnpar.models._dense import AXIS, BATCH, DEVIATION, STAGE, Dense, normal, param, split_as
 from fnpar.models._llama.architecture import Architecture
+from fnpar.step import Schedule, pipeline
 
 Turns = tuple[jax.Array, jax.Array]
 """The cosines and sines of the rotary angles, as `[length, 1, head_size / 2]`."""
@@ -75,21 +76,36 @@ class Blocks(nnx.Module):
 
 class Llama(nnx.Module):
     def __init__(
-        self, sizes: Architecture, *, remat: bool, attention: Implementation, rngs: nnx.Rngs
+        self,
+        sizes: Architecture,
+        *,
+        remat: bool,
+        attention: Implementation,
+        schedule: Schedule | None,
+        rngs: nnx.Rngs,
     ) -> None:
         self.architecture, self.remat, self.attention = sizes, remat, attention
         # Split by token, the logits need no exchange. Real vocabularies are padded to allow that.
-        self.table_spec = (None, AXIS) if sizes.vocabulary % 64 else (AXIS, None)
+        self.table_spec: tuple[Any, Any] = (None, AXIS) if sizes.vocabulary % 64 else (AXIS, None)
+        if schedule and sizes.vocabulary % math.lcm(64, 16 * schedule.stages) == 0:
+            self.table_spec = (STAGE, AXIS), None  # Or every stage would compute all logits.
         shape = (sizes.vocabulary, sizes.width)
         self.tokens = param(normal(rngs, shape), *self.table_spec)
         self.blocks = Blocks(sizes, rngs)
+        self.schedule = schedule
+        for weight in nnx.to_flat_state(nnx.state(self.blocks)).leaves if schedule else ():
+            weight.set_metadata(out_sharding=(STAGE, *weight.out_sharding[1:]))
         self.norm = RMSNorm((sizes.width,), sizes.epsilon)
         self.output = None if sizes.tied else param(normal(rngs, shape), *self.table_spec)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = self._embedded(tokens)
         layer = self.layer(x.shape[1])
-        x, _ = lax.scan(lambda x, block: (layer(block, x), None), x, self.blocks)
+        if self.schedule and isinstance(rows := x.shape[0], int) and rows:
+            count = max(n for n in range(1, self.schedule.microbatches + 1) if rows % n == 0)
+            x = pipeline(layer, self.blocks, x, count, STAGE, repeats=self.schedule.repeats)
+        else:
+            x, _ = lax.scan(lambda x, block: (layer(block, x), None), x, self.blocks)
         return self._logits(x)
 
     def layer(self, length: int) -> Callable[[Blocks, jax.Array], jax.Array]:

@@ -8,8 +8,9 @@ what one replica's code cannot know, `tables` gathers the faults of lookups, and
 from fnpar.step.programs.bounds import bounds, carried, high_bits
 from fnpar.step.programs.factors import weigh, weighed_alike
 from fnpar.step.programs.forms import Call, with_auto_axes
+from fnpar.step.programs.jaxprs import everywhere
 from fnpar.step.programs.program import Program
-from fnpar.step.programs.streams import is_stream, with_own_streams
+from fnpar.step.programs.streams import is_stream, salted, with_own_streams
 from fnpar.step.programs.tables import strays_so_far
 
 __all__ = [
@@ -17,8 +18,10 @@ __all__ = [
     "Program",
     "bounds",
     "carried",
+    "everywhere",
     "high_bits",
     "is_stream",
+    "salted",
     "strays_so_far",
     "weigh",
     "weighed_alike",

@@ -38,7 +38,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], salts: Sequence[Any], fixed: Collecti
         given = list(map(read, equation.invars))
         drawn = {i for i in uses[equation] if equation.invars[i] in stored}
         results = jaxprs.bind(
-            equation, [_salted(x, salts) if i in drawn else x for i, x in enumerate(given)]
+            equation, [salted(x, salts) if i in drawn else x for i, x in enumerate(given)]
         )
         for i, var in enumerate(equation.outvars):
             # A key that a scanned model hands back is the stored one again.
@@ -56,25 +56,25 @@ def with_own_streams(function: Callable[..., Any], *shapes: Any) -> Callable[...
     if not are_drawn(jaxpr):
         return lambda _, *args: function(*args)
 
-    def salted(salt: jax.Array, *args: Any) -> Any:
+    def numbered(salt: jax.Array, *args: Any) -> Any:
         leaves = jax.tree.leaves(args)
         return jax.tree.unflatten(
             jax.tree.structure(results), run(jaxpr, leaves, [salt], range(len(leaves)))
         )
 
-    return salted
+    return numbered
 
 
 def is_stream(node: Any) -> bool:
     return "flax.nnx" in sys.modules and isinstance(node, sys.modules["flax.nnx"].RngKey)
 
 
-def _salted(key: jax.Array, salts: Sequence[Any]) -> jax.Array:
+def salted(key: jax.Array, salts: Sequence[Any]) -> jax.Array:
     """`key` may be an array of keys, or of their bits."""
     with jax.named_scope(_SCOPE):
         if key.dtype == jnp.uint32:
             return key ^ jax.random.bits(
-                _salted(jax.random.key(0), salts), key.shape[-1:], key.dtype
+                salted(jax.random.key(0), salts), key.shape[-1:], key.dtype
             )
         for salt in salts:
             key = jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), salt).reshape(key.shape)
