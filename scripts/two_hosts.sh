@@ -13,6 +13,7 @@ work=$(mktemp -d)
 hosts=("fnpar-$$-0" "fnpar-$$-1")
 launchers=()
 export JAX_PLATFORMS=cpu FNPAR_STALL_TIMEOUT=${FNPAR_STALL_TIMEOUT:-5}
+export FNPAR_SECRET_FILE=$work/secret
 
 clean_up() {
   local status=$?

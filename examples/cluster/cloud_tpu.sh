@@ -5,7 +5,7 @@
 #   examples/cluster/cloud_tpu.sh TPU_NAME ZONE digits --set run.replicas=32 --out gs://BUCKET/run
 #
 # Every worker needs fnpar and jax[tpu]. Each runs one process, which drives all of its chips, so
-# there is no launcher. Run the same command again to resume.
+# there is no launcher, and no secret to hand out. Run the same command again to resume.
 set -euo pipefail
 
 name=$1 zone=$2

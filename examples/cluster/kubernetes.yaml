@@ -1,9 +1,11 @@
 # Status: NOT RUN on a cluster. The variables that it sets are tested in tests/cluster/.
 #
+#   openssl rand -hex 32 | kubectl create secret generic fnpar --from-file=secret=/dev/stdin
 #   kubectl apply -f examples/cluster/kubernetes.yaml
 #
 # Put in an image that has fnpar, and a claim on a ReadWriteMany volume. Each pod runs a launcher,
-# so that all restart together, and a pod that Kubernetes replaces joins again.
+# so that all restart together, and a pod that Kubernetes replaces joins again. The launchers
+# prove the secret to each other.
 #
 # To do without the launcher, run `fnpar train` as the command, and set FNPAR_PROCESSES to the
 # number of pods and FNPAR_COORDINATOR to fnpar-0.fnpar:29500.
@@ -17,7 +19,7 @@ spec:
   selector:
     job-name: fnpar
 ---
-# The coordinator has no authentication, so only the job's own pods may call it.
+# The ports of JAX and NCCL have no authentication, so only the job's own pods may call them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -61,13 +63,25 @@ spec:
               exec fnpar launch -n 4 --nodes 2 --node-rank "$JOB_COMPLETION_INDEX"
               --coordinator fnpar-0.fnpar:29500 --log-dir /runs/logs
               -- fnpar train digits --out /runs/digits
+          env:
+            - name: FNPAR_SECRET
+              valueFrom:
+                secretKeyRef:
+                  name: fnpar
+                  key: secret
           resources:
             limits:
               nvidia.com/gpu: 4
           volumeMounts:
             - name: runs
               mountPath: /runs
+            - name: shared-memory
+              mountPath: /dev/shm
       volumes:
         - name: runs
           persistentVolumeClaim:
             claimName: YOUR_CLAIM
+        - name: shared-memory # NCCL needs more than the 64 MiB that a container gets.
+          emptyDir:
+            medium: Memory
+            sizeLimit: 8Gi
