@@ -60,11 +60,13 @@ class Cluster:
             if node == 0 and order.pause and trains and self.saves:
                 self._paused = order.attempt
             paused = self._paused == order.attempt
+            # A rank with a mistake has another config too.
+            replicas = 7 if host.code == 2 else self.replicas
             report = dataclasses.replace(
                 report,
                 running=not (paused or host.code),
                 exits=[Exit(order.seats.index((node, 0)), host.code, 1)] if host.code else [],
-                replicas=(self.replicas, len(order.seats)) if trains else None,
+                replicas=(replicas, len(order.seats)) if trains or host.code else None,
                 can_pause=trains and self.saves and node == 0,
                 paused=paused,
             )
@@ -147,14 +149,14 @@ def test_a_host_that_dies_while_joining_costs_no_restart_and_waits_ever_longer(m
 
 
 def test_a_newcomer_with_a_mistake_ends_no_job_and_waits_until_it_is_mended():
-    job = Cluster(1, restarts=0)
+    job = Cluster(2, restarts=0)
     job.run(5)
-    job.add(1, code=2)
-    assert job.run(200) == [1, 2, 1]
-    assert "Rank 1 exited with code 2.\nThe join of node 1 has failed." in job.news
-    job.add(1)
-    assert job.run(15) == [1, 2, 1, 2]
-    job.hosts[1].code = 2  # It is a member now.
+    job.add(2, code=2)
+    assert job.run(200) == [2, 3, 2]
+    assert "Rank 2 exited with code 2.\nThe join of node 2 has failed." in job.news
+    job.add(2)
+    assert job.run(15) == [2, 3, 2, 3]
+    job.hosts[2].code = 2  # It is a member now.
     job.run(2)
     assert (job.referee.order.action, job.referee.order.code) == ("exit", 2)
 

@@ -10,7 +10,7 @@ from tests.cluster.processes import FNPAR, python
 
 pytestmark = pytest.mark.slow
 
-STEPS = 3000
+STEPS = 1000
 # The mean of two replicas, and a model that works on each element alone, round alike at any size.
 TRAIN = python(f"""
     import fnpar

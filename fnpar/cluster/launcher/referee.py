@@ -36,6 +36,7 @@ class _Attempt:
         players: The identity of each launcher that has a rank in it.
         started: When it was ordered.
         grown: Whether it followed a pause.
+        trial: Whether it has newcomers, and has not yet trained with them.
         grows_from: When it may be paused, once its ranks have said that they can be.
         deadline: When to give up on the ranks that outlive a stop.
         invited: The nodes for whose sake it was asked to pause.
@@ -45,6 +46,7 @@ class _Attempt:
     players: dict[int, str] = dataclasses.field(default_factory=dict)
     started: float = 0.0
     grown: bool = False
+    trial: bool = False
     grows_from: float | None = None
     deadline: float | None = None
     invited: set[int] = dataclasses.field(default_factory=set)
@@ -90,7 +92,8 @@ class Referee:
             self._seating.renew(report.node)
         self._roster.enter(now, report)
         self._signal = self._signal or report.signal
-        if report.replicas and report.attempt == self.order.attempt:
+        # A newcomer may have another config, or another number of devices.
+        if report.replicas and report.attempt == self.order.attempt and not self._attempt.trial:
             self._seating.fit = (*report.replicas, len(self.order.seats))
         if self.order.action == "wait":
             self._prepare(now)
@@ -171,7 +174,8 @@ class Referee:
         # Only a job that says when it trains can show that a trial has gone well.
         self._seating.seat(now, seats, trial=self._resumes)
         players = {node: self._roster.reports[node].identity for node, _ in seats}
-        self._attempt, self._since = _Attempt(players, now, grown=self._ending == "pause"), None
+        grown, trial = self._ending == "pause", bool(self._seating.on_trial)
+        self._attempt, self._since = _Attempt(players, now, grown, trial), None
         self._change(
             action="run",
             attempt=uuid.uuid4().hex,
@@ -187,7 +191,7 @@ class Referee:
         attempt, roster, size = self._attempt, self._roster, len(self.order.seats)
         if first.can_pause and first.attempt == self.order.attempt and attempt.grows_from is None:
             self._seating.pass_trial()
-            self._resumes = True
+            self._resumes, attempt.trial = True, False
             # A job that has just grown trains for at least as long as that has taken.
             attempt.grows_from = now + (now - attempt.started) * attempt.grown
         present = roster.present(now)
