@@ -43,7 +43,9 @@ def training(panel: Panel, axis: str, metrics: Sequence[tuple[str, str]]) -> Ite
     for split, name in metrics:
         columns = {run: getattr(run, split).get(name) for run in panel.runs}
         scale = {"metric": name, "ceiling": ceiling if name == "loss" else math.inf}
-        yield from _chart(f"{split.title()} {name}", panel, columns.get, axis, **scale)
+        yield from _chart(
+            f"{split.title()} {numbers.metric(name)}", panel, columns.get, axis, **scale
+        )
 
 
 def over_training(

@@ -49,6 +49,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def metric(name: str) -> str:
+    return "AUC" if name == "auc" else name
+
+
 def is_fraction(name: str, low: float, high: float) -> bool:
     """Whether a metric is an accuracy to show in percent, rather than one logged in percent."""
     return name.endswith("accuracy") and low >= 0 and high <= 1

@@ -12,7 +12,17 @@ import jinja2
 import matplotlib.style
 
 from fnpar import __version__
-from fnpar.reporting import canvas, curves, layers, numbers, plots, scaling, settings, tables
+from fnpar.reporting import (
+    canvas,
+    curves,
+    embeddings,
+    layers,
+    numbers,
+    plots,
+    scaling,
+    settings,
+    tables,
+)
 from fnpar.reporting.runs import Run
 
 # What XML or UTF-8 cannot hold, and what would reverse the text around it.
@@ -37,6 +47,7 @@ def render(runs: Sequence[Run]) -> str:
         differing=settings.differing,
         digest=_digest,
         lack=curves.lack,
+        metric=numbers.metric,
         percent="{:.1%}".format,
         prefixed=lambda text, prefix: prefix + text,
         tally=lambda items: collections.Counter(items).most_common(),
@@ -48,7 +59,9 @@ def render(runs: Sequence[Run]) -> str:
     panels = settings.find_panels(found)
     with matplotlib.style.context(["default", plots.STYLE]):
         templates.globals.update(curves=curves, layers=layers, scaling=scaling, tables=tables)
-        templates.globals.update(canvas=canvas.Canvas(), colours=plots.COLOURS)
+        templates.globals.update(
+            canvas=canvas.Canvas(), embeddings=embeddings, colours=plots.COLOURS
+        )
         page = templates.get_template("page.html").render(
             runs=runs, settings=found, panels=panels, title=title, version=__version__
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from fnpar.reporting import files
 from fnpar.reporting.files import Record, is_count, number
 
 FILES = ("metrics.jsonl", "events.jsonl", "config.toml", "summary.json")
+
+COUNTS = ("hits", "misses", "admissions", "evictions")  # Of a keyed table.
 
 _ENDINGS = {"finish": "finished", "early_stop": "stopped early", "stop": "interrupted"}
 _CLOCK = ("step", "examples", "seconds")
@@ -140,6 +143,10 @@ class Run:
         self.orthogonality = {} if alone else _columns(records, lambda x: x.get("orthogonality"))
         self.noise_scale = self.training.pop("noise_scale", None)
         self.validation.pop("examples", None)
+        self.tables: dict[str, dict[str, Column]] = {}
+        for name in list(self.training):
+            if match := re.fullmatch(rf"tables/(.+)/({'|'.join(COUNTS)})", name, re.DOTALL):
+                self.tables.setdefault(match[1], {})[match[2]] = self.training.pop(name)
 
     def _bytes_sent(self) -> np.ndarray:
         """By one device, up to each step. Each launch has its own rate."""

@@ -35,8 +35,11 @@ class Series(Pen):
 
 
 def choose_metric(settings: Sequence[Setting]) -> str:
-    scored = (run.evaluation for setting in settings for run in setting.runs if run.ended)
-    return "accuracy" if any("accuracy" in evaluation for evaluation in scored) else "loss"
+    """A recommender is judged by its AUC, since most of its examples are often of one class."""
+    runs = [run for setting in settings for run in setting.runs if run.ended]
+    if runs and all("auc" in run.evaluation and "tables.width" in run.config for run in runs):
+        return "auc"
+    return "accuracy" if any("accuracy" in run.evaluation for run in runs) else "loss"
 
 
 def find_series(settings: Sequence[Setting], metric: str) -> list[Series]:
@@ -46,7 +49,7 @@ def find_series(settings: Sequence[Setting], metric: str) -> list[Series]:
     """
     strategies = grouped(settings, lambda setting: setting.apart_from(REPLICAS, RATE))
     names = labels([dict(strategy) for strategy in strategies])
-    sign = 1 if metric == "accuracy" else -1
+    sign = -1 if metric == "loss" else 1
     series = []
     for index, (name, members) in enumerate(zip(names, strategies.values(), strict=True)):
         traits = members[0].traits
@@ -76,7 +79,9 @@ def charts(settings: Sequence[Setting]) -> Iterator[tuple[str, Chart]]:
         series = find_series(members, metric)
         worthwhile = comparison or any(len(line.points) > 1 for line in series)
         if worthwhile and any(point.values for line in series for point in line.points):
-            title = f"Final validation {metric}" + (f": {comparison}" if comparison else "")
+            title = f"Final validation {numbers.metric(metric)}" + (
+                f": {comparison}" if comparison else ""
+            )
             yield metric, Chart(title, series, functools.partial(draw, series, metric))
 
 
@@ -85,7 +90,7 @@ def draw(series: Sequence[Series], metric: str, plot: Plot) -> None:
     points = [point for line in series for point in line.points]
     plot.vertical([value for point in points for value in point.values], metric, intervals=7)
     plot.by_replicas([point.replicas for point in points])
-    worst = plot.axes.get_ylim()[metric != "accuracy"]
+    worst = plot.axes.get_ylim()[metric == "loss"]
     for line in series[::-1]:
         points, tips = sorted(line.points, key=lambda point: point.replicas), {}
         for index, point in enumerate(points):
