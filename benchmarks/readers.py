@@ -53,6 +53,13 @@ def parquet(path, rows):
     return "table", {"label": "y"}
 
 
+def ids(path, rows):
+    numbers = np.random.default_rng(0).integers(2**63, size=rows).tolist()
+    lines = (f"{number},i{number:x},{number % 2}\n" for number in numbers)
+    path.write_text("".join(["user,item,y\n", *lines]))
+    return "table", {"label": "y", "ids": ["user", "item"]}
+
+
 def images(path, rows):
     np.save(path.with_suffix(".npy"), np.arange(rows) % 10)
     # Half zeros, so that they compress about as real ones do.
@@ -118,6 +125,7 @@ CASES = {
     "csv": (csv, 30_000, "rows of 10 columns"),
     "csv.gz": (csv_gz, 30_000, "rows of 10 columns"),
     "parquet": (parquet, 30_000, "rows of 10 columns"),
+    "ids": (ids, 200_000, "rows of 2 new ids"),
     "npy": (saved_by(np.save), 60_000, "images"),
     "npz": (saved_by(np.savez), 60_000, "images"),
     "npz-compressed": (saved_by(np.savez_compressed), 15_000, "images"),
@@ -142,7 +150,9 @@ def read(factory, options, library):
     print(private_bytes("self"), flush=True)
     start = time.process_time()
     dataset = getattr(data, factory)(**options)
-    dataset.train["inputs"][np.arange(8)]
+    inputs = dataset.train["inputs"]
+    for array in inputs["ids"].values() if isinstance(inputs, dict) else [inputs]:
+        array[np.arange(8)]
     print(time.process_time() - start, private_bytes("self"))
 
 

@@ -88,7 +88,7 @@ def _table(section):
     for key, field in section.model_fields.items():
         default = "unset" if field.default is None else "required"
         if field.default is not None and not field.is_required():
-            default = f"`{json.dumps(field.default)}`"
+            default = f"`{json.dumps(field.default, default=dict)}`"
         literals = [k for k in _alternatives(field) if typing.get_origin(k) is typing.Literal]
         choices = ", ".join(f'`"{x}"`' for kind in literals for x in typing.get_args(kind))
         meaning = _meaning(section, key) + (choices and f" One of {choices}.")

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
     runs = comparing.compare(config, out)
     if jax.process_index() == 0:
-        print(comparing.table(runs))
+        print(comparing.table(runs, recommender=config.tables is not None))
         print(f"For the curves: fnpar report {shlex.quote(out)}")
     return 0
 

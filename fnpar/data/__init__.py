@@ -9,7 +9,7 @@ from fnpar.data._arrays import arrays, digits, fashion_mnist
 from fnpar.data._clicks import clicks
 from fnpar.data._dataset import Dataset, describe, is_language
 from fnpar.data._files import decode
-from fnpar.data._inputs import IDS, check_limits, count
+from fnpar.data._inputs import IDS, are_ids, are_keys, check_limits, count, table_ids
 from fnpar.data._labels import LEFT_OUT
 from fnpar.data._preprocessing import read_inputs
 from fnpar.data._tables import table
@@ -31,6 +31,7 @@ __all__ = [
     "digits",
     "fashion_mnist",
     "table",
+    "table_ids",
     "text",
     "tokens",
 ]

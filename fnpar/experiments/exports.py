@@ -70,7 +70,9 @@ class Saved:
         if not earlier:
             weights, source, reason = _from_checkpoint(self.folder, config, self.task, step)
         elif step in (None, earlier["step"]):
-            like = _named(*self.task.shapes)
+            tables = _template(config, self.task, 1).tables if config.tables else {}
+            params, model_state = self.task.shapes
+            like = _named(params, model_state, tables)
             weights = exporting.read_weights(self.folder, like, config.model.name)
             source, reason = earlier, f"anew for JAX {jax.__version__}"
         else:
@@ -90,7 +92,8 @@ def export_folder(name: str, out: str | None, step: int | None) -> str:
     if not saved.earlier:
         files[descriptions.FILE] = descriptions.at_step(folder, source["step"])
 
-    def forward(weights: PyTree, inputs: jax.Array) -> jax.Array:
+    def forward(weights: PyTree, inputs: PyTree) -> jax.Array:
+        inputs = task.embeddings.lookup(weights.get("tables", {}), inputs)
         outputs = task.forward(weights["params"], weights["model_state"], inputs)
         if not description["classes"]:
             outputs = outputs.reshape(outputs.shape[0], *description["label_shape"])
@@ -119,13 +122,10 @@ def _from_checkpoint(
     folder: exporting.Folder, config: Config, task: Task, step: int | None
 ) -> tuple[PyTree, Table, str]:
     """The weights, their "step" and "eval", and why it is that step."""
-    strategy, metric = build_strategy(config), config.run.keep_best
-
-    def template(replicas: int) -> TrainState:
-        return task.abstract_state(strategy, meshes.real_mesh(config, 1), replicas)
-
+    metric, template = config.run.keep_best, functools.partial(_template, config, task)
+    shapes = template(1)
     # Finishing a period that is half done takes the optimizers' state, and so does an average.
-    whole = strategy.period > 1 or template(1).keeps_average
+    whole = shapes.strategy.period > 1 or shapes.keeps_average
     read = functools.partial(
         read_snapshot,
         folder / "checkpoints",
@@ -137,7 +137,7 @@ def _from_checkpoint(
     try:
         saved = read(template)
     except SharedDamage:
-        frozen = task.initial_state(template(1), config.run.seed).extras
+        frozen = task.initial_state(shapes, config.run.seed).extras
         saved = read(lambda replicas: dataclasses.replace(template(replicas), extras=frozen))
         print("Warning: the frozen weights are damaged, and were loaded anew.", file=sys.stderr)
     if saved is None:
@@ -153,8 +153,12 @@ def _from_checkpoint(
         reason = f"the newest sound checkpoint{unranked}"
     state = saved.state.for_evaluation() if whole else saved.state
     source = {"step": saved.step, "eval": saved.metrics or None}
-    return _named(*variables(state)), source, reason
+    return _named(*variables(state), state.tables), source, reason
 
 
-def _named(params: PyTree, model_state: PyTree) -> PyTree:
-    return {"params": params, "model_state": model_state}
+def _template(config: Config, task: Task, replicas: int) -> TrainState:
+    return task.abstract_state(build_strategy(config), meshes.real_mesh(config, 1), replicas)
+
+
+def _named(params: PyTree, model_state: PyTree, tables: PyTree) -> PyTree:
+    return {"params": params, "model_state": model_state} | ({"tables": tables} if tables else {})

@@ -44,14 +44,15 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
     config = resolve(config, devices=devices, epoch_size=epoch_size)
     sizes = meshes.axis_sizes(config, devices)
     mesh = make_mesh(gpus, **sizes) if gpus else AbstractMesh(tuple(sizes.values()), tuple(sizes))
-    state = task.abstract_state(build_strategy(config), mesh, config.run.replicas)
+    state = task.abstract_state(build_strategy(config), mesh, config.run.replicas, config.schedule)
     parameters = sum(math.prod(x.shape) for x in jax.tree.leaves(state.params))
     if parameters > _MOST_PARAMETERS:
         raise UsageError(
             f"The model has {parameters:,} parameters, and a plan goes up to {_MOST_PARAMETERS:,}; "
             "check the sizes in [model]."
         )
-    traffic = exchange_cost(state)
+    traffic = exchange_cost(state, task.embeddings.counts(config.data.batch_size_per_replica))
+    in_tables = sum(x.table.size * x.table.width for x in state.tables.values())
     marked = list(filter(is_per_replica, jax.tree.leaves(state, is_leaf=is_per_replica)))
     frozen = sum(x.size for x in jax.tree.leaves(state.extras))
     rows = {
@@ -61,12 +62,18 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
         **({"Pipeline": stages} if (stages := meshes.describe_pipeline(config)) else {}),
         "Replicas": f"{state.replicas:,} ({state.layout.per_device:,} on each device)",
         "Steps": f"{last_step(config, epoch_size):,} of {config.batch_size:,} examples",
-        "Parameters": f"{parameters:,}",
+        "Parameters": f"{parameters + in_tables:,}",
+        **({"  in sparse tables": f"{in_tables:,}"} if in_tables else {}),
         **({"Frozen parameters": f"{frozen:,}"} if frozen else {}),
         "State per device": _amount(_bytes(state, per_device=True)),
         **{label: _amount(size) for label, size in _working_copies(state).items()},
         "Checkpoint": _amount(_bytes(state, per_device=False)),
         "  parameters": _amount(_bytes(state.params, per_device=False)),
+        **(
+            {"  sparse tables": _amount(_bytes(state.tables, per_device=False))}
+            if in_tables
+            else {}
+        ),
         "  per-replica state": _amount(_bytes(marked, per_device=False)),
         "Sent per step and device": _amount(traffic.bytes),
         "Rounds per step": f"{traffic.rounds:g}",

@@ -78,7 +78,8 @@ class Experiment:
         self.workload = workload
         self.config = resolve(config, devices=devices, epoch_size=workload.epoch_size)
         strategy, mesh = build_strategy(self.config), meshes.real_mesh(config, devices)
-        self.shapes = workload.task.abstract_state(strategy, mesh, self.config.run.replicas)
+        replicas, schedule = self.config.run.replicas, self.config.schedule
+        self.shapes = workload.task.abstract_state(strategy, mesh, replicas, schedule)
         gradients = self.shapes.layout.per_device * memory.bytes_per_device(self.shapes.params)
         size = memory.bytes_per_device(self.shapes) + gradients
         memory.require_room("The state with its gradients", size, mesh)
@@ -200,6 +201,7 @@ class Experiment:
         planned = self._last_step or last_step(self.config, size, restored)
         with watchdog.excused("hashing the parameters"):
             params_sha256 = tree_sha256(state.params)
+        ids = self.workload.task.embeddings.counts(self.config.data.batch_size_per_replica)
         summary = {
             "format": _formats.RUN,
             "steps": int(state.step),
@@ -212,7 +214,7 @@ class Experiment:
             "processes": jax.process_count(),
             "kernel": self.kernel,
             "params_sha256": params_sha256,
-            "bytes_per_step": exchange_cost(state).bytes,
+            "bytes_per_step": exchange_cost(state, ids).bytes,
             "eval": evaluation,
         }
         if self.config.run.keep_best:

@@ -22,6 +22,7 @@ from fnpar._trees import PyTree
 from fnpar.data import count
 from fnpar.exporting import lowering, manifest
 from fnpar.exporting.manifest import Folder
+from fnpar.exporting.tables import served
 
 _VALUES_IN_A_BATCH = 1 << 21
 _LARGEST_BATCH = 1024
@@ -89,7 +90,7 @@ def read_source(folder: Folder) -> dict[str, Any] | None:
 
 def read_weights(folder: Folder, like: PyTree, model: str) -> PyTree:
     """In the structure of `like`, which has the shapes of the model called `model`."""
-    stored = _weights(folder)
+    stored, like = _weights(folder), served(like)
     wanted = dict(zip(lowering.names(like), jax.tree.leaves(like), strict=True))
     for name in sorted(wanted.keys() | stored.keys()):
         old, new = (x[name].shape if name in x else "missing" for x in (stored, wanted))

@@ -17,6 +17,7 @@ from fnpar.data import Dataset, describe
 from fnpar.exporting import lowering, manifest
 from fnpar.exporting.folder import destination, drafting
 from fnpar.exporting.lowering import Forward
+from fnpar.exporting.tables import served
 
 
 def export(
@@ -35,7 +36,9 @@ def export(
     Args:
         forward: `forward(weights, inputs)` gives a batch's outputs. An array that it closes over
             becomes a constant of the program.
-        weights: Any pytree of arrays, such as `state.for_evaluation().params`.
+        weights: Any pytree of arrays, such as `state.for_evaluation().params`. It may hold
+            `state.tables`, for `forward` to call `lookup` on. Their optimizer's state is left out,
+            and a row number that is out of range reads NaN.
         example: A batch of inputs, or its `jax.ShapeDtypeStruct`; or a dict or tuple of those. The
             length of the first axis is left open.
         directory: Where to write: a folder, or `gs://BUCKET/FOLDER`.
@@ -58,7 +61,7 @@ def write(
 ) -> None:
     """As `export`, given further files, and what to record of the weights' origin."""
     target, safetensors = destination(folder), manifest.libraries("Exporting")
-    flat, arrays = lowering.flatten(forward, weights)
+    flat, arrays = lowering.flatten(forward, served(weights))
     exported = lowering.lower(flat, arrays, example)
     try:
         program = exported.serialize()

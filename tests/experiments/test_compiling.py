@@ -66,6 +66,14 @@ def test_a_plan_counts_the_activations(rows, verdict):
 
 @pytest.mark.slow
 @needs_plugin
+@pytest.mark.parametrize(("devices", "verdict"), [(8, "no"), (16, "yes")])
+def test_a_plan_counts_each_devices_share_of_the_tables(devices, verdict):
+    config = load_config("dlrm_1t", ["data.columns=1", "tables.rows=1_400_000_000"])
+    assert planning.plan(config, devices, "h100")[0]["Fits"].startswith(f"{verdict}: it takes")
+
+
+@pytest.mark.slow
+@needs_plugin
 def test_pooling_and_its_derivative_compile_in_the_deterministic_mode():
     program = """
 import fnpar, jax, numpy as np

@@ -66,7 +66,7 @@ def table(
     skipped; every other row becomes an example, or is refused with its line.
 
     With `ids` or `bags`, the inputs are `{"values": array, "ids": {column: array}}`. The values are
-    those of the other columns, if there are any. Each array of ids suits a `fnpar.sparse.Table`.
+    those of the other columns, if there are any. `table_ids` gives the ids to sparse tables.
 
     Args:
         path: The file. All but Parquet may be compressed with gzip.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,9 @@ from fnpar import data, models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 from fnpar.experiments.building import lookups, meshes, tuning
+from fnpar.experiments.building.embeddings import Embeddings, with_rows
 from fnpar.experiments.building.scores import Scoring
-from fnpar.experiments.config import Config, Data, factories
+from fnpar.experiments.config import Config, Data, Schedule, factories
 from fnpar.experiments.wording import show
 from fnpar.loop import evaluate
 from fnpar.models import FromLinen
@@ -60,7 +61,7 @@ class Task:
     The model's `nnx.Param`s are the state's `params`, and its other variables, such as BatchNorm's,
     the `model_state`. Its random streams are not stored, but made from `state.key` at each step.
     Frozen weights are the state's `extras`; `shapes`, `initialize` and `forward` count them to the
-    `model_state`.
+    `model_state`. Sparse tables are outside the model: `forward` takes their rows among its inputs.
 
     The model is built under `jax.jit`. But a factory that takes `load_weights` has its values in
     files: it is traced with False for its shapes, and called outside `jax.jit` with True. If it
@@ -72,7 +73,9 @@ class Task:
         self._config, self._section, self._data = config, config.model, description
         self._precision = build_precision(config)
         self.scoring = Scoring(description, config.model.name)
+        self.embeddings = Embeddings(config.tables, self.example("input"))
         self._factory = factories.find("model", config.model.name, _choices())
+        _require_fit(self._factory, config.model.name, description["input_shape"])
         # Jitted, so that the model is built once however often its shapes are asked for.
         traced = jax.jit(self._initialize)
         self.shapes = traced.eval_shape(jax.eval_shape(jax.random.key, 0))
@@ -85,15 +88,22 @@ class Task:
             "precision": self._precision,
             **config.run.model_dump(include={"insight", "insight_every"}),
         }
-        example = {f"{part}s": self.example(part) for part in ("input", "label")}
-        jax.eval_shape(self._measure, *self.shapes, example)
+        jax.eval_shape(
+            self._measure, *self.shapes, self.embeddings.looked_up, self.example("label")
+        )
 
     def abstract_state(
-        self, strategy: Strategy, mesh: Mesh | AbstractMesh, replicas: int | None
+        self,
+        strategy: Strategy,
+        mesh: Mesh | AbstractMesh,
+        replicas: int | None,
+        schedule: Schedule | None = None,
     ) -> TrainState:
+        """`schedule` is for the sparse tables, once it has its length."""
+        tables = self.embeddings.tables(schedule or self._config.schedule)
         params, others = self.shapes[0], tuning.apart(self.shapes[1])
         return TrainState.abstract(
-            params, strategy, mesh=mesh, replicas=replicas, **others, **self._options
+            params, strategy, mesh=mesh, replicas=replicas, tables=tables, **others, **self._options
         )
 
     def initial_state(self, like: TrainState, seed: int) -> TrainState:
@@ -115,6 +125,7 @@ class Task:
             mesh=like.mesh,
             replicas=like.replicas,
             seed=seed,
+            tables={name: x.table for name, x in like.tables.items()},
             **others,
             **self._options,
         )
@@ -128,27 +139,34 @@ class Task:
             microbatches=self._config.run.microbatches,
             count=self.scoring.count if self.scoring.leaves_out else None,
             has_model_state=True,
+            tables=self.embeddings.ids(batch["inputs"]) or None,
         )
         state = state.apply_gradients(
-            result.grads, model_state=result.model_state, weight=result.weight, value=result.loss
+            result.grads,
+            model_state=result.model_state,
+            weight=result.weight,
+            tables=result.tables if state.tables else None,
+            value=result.loss,
         )
         scale = {"loss_scale": state.loss_scale.scale} if state.loss_scale else {}
         return state, {"loss": result.loss, **scale}
 
     def measure(self, state: TrainState, batch: PyTree) -> dict[str, Any]:
         """For `evaluate`."""
-        return self._measure(*tuning.variables(state), batch)
+        inputs = self.embeddings.lookup(state.tables, batch["inputs"])
+        return self._measure(*tuning.variables(state), inputs, batch["labels"])
 
     def evaluate(self, state: TrainState, split: Mapping[str, Any], size: int) -> dict[str, float]:
         """The scores over all labels of `split` that count, with `size` examples to a replica."""
         scores = evaluate(self.measure, state, dict(split), batch_size_per_replica=size)
         return self.scoring.completed(scores)
 
-    def input_limits(self) -> list[int | None]:
+    def input_limits(self) -> Any:
         """How many rows the model's embeddings have for each input, or for all of them."""
-        return lookups.input_limits(self.forward, self.shapes, self.example("input"))
+        limits = lookups.input_limits(self.forward, self.shapes, self.embeddings.looked_up)
+        return self.embeddings.limited(limits)
 
-    def forward(self, params: PyTree, model_state: PyTree, inputs: jax.Array) -> jax.Array:
+    def forward(self, params: PyTree, model_state: PyTree, inputs: PyTree) -> jax.Array:
         """The model's outputs as it is evaluated: without dropout, and on running statistics."""
         return self.model(self._cast(params), model_state)(self._cast(inputs))
 
@@ -162,16 +180,25 @@ class Task:
         return batch_like(self._data, part)
 
     def _loss(
-        self, frozen: PyTree, params: PyTree, batch: PyTree, key: jax.Array, model_state: PyTree
+        self,
+        frozen: PyTree,
+        params: PyTree,
+        batch: PyTree,
+        key: jax.Array,
+        model_state: PyTree,
+        rows: PyTree = None,
     ) -> tuple[jax.Array, PyTree]:
         model = self._assemble(params, tuning.together(model_state, frozen), key)
         model.train()
-        loss = self.scoring.loss(model(self._cast(batch["inputs"])), batch["labels"])
+        loss = self.scoring.loss(
+            model(self._cast(with_rows(batch["inputs"], rows))), batch["labels"]
+        )
         return loss, tuning.apart(_split(model)[3])["model_state"]
 
-    def _measure(self, params: PyTree, model_state: PyTree, batch: PyTree) -> dict[str, Any]:
-        outputs = self.forward(params, model_state, batch["inputs"])
-        return self.scoring.measure(outputs, batch["labels"])
+    def _measure(
+        self, params: PyTree, model_state: PyTree, inputs: PyTree, labels: jax.Array
+    ) -> dict[str, Any]:
+        return self.scoring.measure(self.forward(params, model_state, inputs), labels)
 
     def _cast(self, tree: PyTree) -> PyTree:
         return self._precision.cast(tree) if self._precision else tree
@@ -194,7 +221,7 @@ class Task:
     def _build(self, key: jax.Array, *, load_weights: bool, defer: bool = False) -> nnx.Module:
         name, targets, rngs = self._section.name, self._data["label_shape"], nnx.Rngs(key)
         supplied = {
-            "input_shape": tuple(self._data["input_shape"]),
+            **self.embeddings.supplied,
             "classes": self._data["classes"] or (targets[-1] if targets else 1),
             "rngs": rngs,
             "load_weights": load_weights,
@@ -204,14 +231,16 @@ class Task:
         with nnx.use_eager_sharding(False):  # Annotations must not need a mesh to be made.
             model = factories.call("model", self._section, self._factory, **supplied)
         if isinstance(model, linen.Module):
-            model = FromLinen(model, jnp.zeros_like(self.example("input")), rngs=rngs)
+            model = FromLinen(
+                model, jax.tree.map(jnp.zeros_like, self.embeddings.embedded), rngs=rngs
+            )
         if not isinstance(model, nnx.Module):
             raise UsageError(
                 f"model.name {show(name)} returned {type(model).__name__}, but must return a "
                 "flax.nnx.Module or a flax.linen.Module."
             )
         with nnx.use_eager_sharding(False):
-            return tuning.tuned(model, self._config, rngs)
+            return tuning.tuned(self.embeddings.around(model, rngs), self._config, rngs)
 
     def _assemble(self, params: PyTree, model_state: PyTree, key: jax.Array) -> Any:
         shapes, structure = jax.tree.flatten(self._streams)
@@ -224,6 +253,15 @@ class Task:
         # Copies belong to the current trace, so the model may update them under `grad`.
         return nnx.merge(
             self._graph, params, jax.tree.unflatten(structure, streams), model_state, copy=True
+        )
+
+
+def _require_fit(factory: factories.Factory, name: str, shape: Any) -> None:
+    taken = factories.parameters(factory).get("input_shape")
+    if taken and isinstance(shape, dict) and factories.mentions(taken.annotation, Sequence):
+        raise UsageError(
+            f"The model {show(name)} takes one array, but the data's inputs are a dict of "
+            f'{show(list(shape))}; for ids, use the model "dlrm".'
         )
 
 

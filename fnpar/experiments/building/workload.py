@@ -105,12 +105,17 @@ class Workload:
 
     def outline(self) -> str:
         """What was made of the data, lest a label of the wrong kind go unseen."""
-        data = self.dataset
+        data, stored = self.dataset, self.dataset.preprocessing or {}
         task = f"{data.classes:,} classes" if data.classes else "regression"
         if data.classes and data.class_names:
             task += f" {show(list(data.class_names))}"
+        features = stored.get("features", ()) if stored.get("kind") == "table" else ()
+        counts = ", ".join(
+            f"{show(x['name'])} {x['distinct']:,}" for x in features if "distinct" in x
+        )
+        ids = counts and f" Different ids: {counts}."
         train, held = (len(split["labels"]) for split in (data.train, data.validation))
         return (
             f"Data: {train:,} examples to train on and {held:,} held out, inputs of shape "
-            f"{list(data.input_shape)}, {task}."
+            f"{self.description['input_shape']}, {task}.{ids}"
         )

@@ -9,20 +9,28 @@ from collections.abc import Sequence
 from fnpar.experiments.config import Table
 from fnpar.experiments.wording import printable
 
+_METRICS = {  # Each with its caption, its factor and its format.
+    "auc": ("Validation AUC", 1, ".4f"),
+    "accuracy": ("Validation accuracy in percent", 100, ".2f"),
+    "loss": ("Validation loss", 1, "#.4g"),
+}
 
-def table(runs: Sequence[Table]) -> str:
-    """Markdown that also reads well as plain text. `runs` are the records of `compare.json`."""
-    classifier = any("accuracy" in (run["eval"] or ()) for run in runs)
+
+def table(runs: Sequence[Table], *, recommender: bool = False) -> str:
+    """Markdown that also reads well as plain text. `runs` are the records of `compare.json`.
+
+    A recommender is judged by its AUC, since most of its examples are often of one class.
+    """
+    known = {name for run in runs for name, x in (run["eval"] or {}).items() if x is not None}
+    metric = next((x for x in _METRICS if x in known and (recommender or x != "auc")), "loss")
+    caption, factor, form = _METRICS[metric]
     cells: dict[tuple[str, float, int], list[float | None]] = collections.defaultdict(list)
     for run in runs:
-        score = run["eval"] and (
-            100 * run["eval"]["accuracy"] if classifier else run["eval"]["loss"]
-        )
+        score = run["eval"] and factor * run["eval"][metric]
         cells[run["strategy"], run["learning_rate"], run["replicas"]].append(score)
     # A rate at which any seed diverged has no average: the survivors' would flatter it.
     scores = {key: [x for x in seeds if x is not None] for key, seeds in cells.items()}
     means = {key: statistics.fmean(x) for key, x in scores.items() if len(x) == len(cells[key])}
-    form = ".2f" if classifier else "#.4g"
 
     def text(strategy: str, rate: float, replicas: int) -> str:
         key = strategy, rate, replicas
@@ -32,7 +40,9 @@ def table(runs: Sequence[Table]) -> str:
             failed = cells[key].count(None)
             return f"{failed} of {len(cells[key])} diverged" if scores[key] else "diverged"
         rivals = [other for other in cells if other[::2] == key[::2]]
-        best = (max if classifier else min)(means[other] for other in rivals if other in means)
+        best = (min if metric == "loss" else max)(
+            means[other] for other in rivals if other in means
+        )
         spread = f" ±{statistics.stdev(scores[key]):{form}}" if len(scores[key]) > 1 else ""
         return (
             f"{means[key]:{form}}{spread}{' *' if len(rivals) > 1 and means[key] == best else ''}"
@@ -49,7 +59,6 @@ def table(runs: Sequence[Table]) -> str:
     rows.insert(1, ["-" * width for width in widths])
     lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
 
-    caption = "Validation accuracy in percent" if classifier else "Validation loss"
     if (seeds := len({run["seed"] for run in runs})) > 1:
         caption += f": mean and standard deviation over {seeds} seeds"
     if any(cell.endswith(" *") for row in rows for cell in row[2:]):

@@ -15,6 +15,7 @@ from fnpar.experiments.config.sections import (
     Optimizer,
     Schedule,
     Table,
+    Tables,
     better,
 )
 from fnpar.experiments.config.sources import (
@@ -36,6 +37,7 @@ __all__ = [
     "Optimizer",
     "Schedule",
     "Table",
+    "Tables",
     "better",
     "factories",
     "find_config",

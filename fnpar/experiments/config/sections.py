@@ -13,6 +13,7 @@ from fnpar import _formats
 Table = dict[str, Any]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Rows = Annotated[int, Field(ge=1, le=2**47)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Metric = Literal["loss", "accuracy", "auc"]
 
@@ -72,6 +73,32 @@ class Freeze(Section):
 
     "tokens", "*norm" and "blocks.query" are patterns; the last matches "blocks.query.kernel".
     """
+
+
+class RowOptimizer(Component):
+    learning_rate: Amount
+
+
+class Tables(Section):
+    rows: Rows | dict[str, Rows]
+    """The rows of every table, or of each as in `{ user = 5000, item = 300 }`.
+
+    For keys it is the capacity, which should be twice the number of keys that are to stay.
+    """
+    width: Annotated[int, Field(ge=1, le=65536)]
+    """The length of a row."""
+    optimizer: RowOptimizer = RowOptimizer(name="adagrad", learning_rate=0.05)
+    """The `name` of an optimizer of `fnpar.sparse`, and its arguments. `[schedule]` applies."""
+    init: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.01
+    """A row starts uniformly between this and its negative."""
+    combine: Literal["mean", "sum"] = "mean"
+    """How the rows of a bag become one."""
+    admit_after: Amount | None = None
+    """For keys, as in `fnpar.sparse.Table`: about how often one must occur to get a row."""
+    half_life: Annotated[float, Field(gt=0)] | None = None
+    """For keys, the updates in which the score that protects one from eviction halves."""
+    dense: bool = False
+    """Whether the rows are instead ordinary parameters, which `[optimizer]` trains."""
 
 
 class Mesh(Section):
@@ -171,6 +198,8 @@ class WarmStart(Section):
     """Likewise for the model's other variables, such as BatchNorm's statistics."""
     extras: bool | str = False
     """Likewise for frozen weights."""
+    tables: bool | list[str] = True
+    """Whether the sparse tables start from the checkpoint's, or which of them."""
     optimizer: bool | str = False
     """Likewise for the optimizer's state."""
     step: bool | str | Annotated[int, Field(ge=0, lt=2**31)] = False
@@ -207,6 +236,8 @@ class Config(Section):
     """The data set: a function of `fnpar.data`, and its arguments."""
     model: Component
     """The model: a function of `fnpar.models`, and its arguments."""
+    tables: Tables | None = None
+    """A sparse table for each of the data's ids. The model gets their rows in the ids' place."""
     lora: Lora | None = None
     """With this section, even an empty one, the model is frozen and gets adapters to train."""
     freeze: Freeze | None = None

@@ -49,8 +49,9 @@ def validate(section: type[_S], table: Any, *path: str) -> _S:
     while rest and (inner := _section_of(owner, name)):
         owner, path, (name, *rest) = inner, (*path, name), rest
     key = ".".join(filter(None, (*path, name)))
-    # Of a union's alternatives, the last has the widest type.
-    error = [e for e in errors if e["loc"][:2] == errors[0]["loc"][:2]][-1]
+    # Of a union's alternatives, the last has the widest type, but for a table.
+    alike = [e for e in errors if e["loc"][:2] == errors[0]["loc"][:2]]
+    error = ([e for e in alike if e["type"] != "dict_type"] or alike)[-1]
     problem = _explain(error, owner, key, name)
     others = [e["loc"] for e in errors if e["type"] == "missing" and e is not error]
     if error["type"] == "missing" and others and section is Config:

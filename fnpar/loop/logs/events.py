@@ -38,6 +38,8 @@ def log_event(directory: epath.Path, event: Event, step: int, states: Sequence[T
 def _bytes_per_step(states: Sequence[TrainState]) -> int | None:
     if states[0].mesh.size == 1:  # Nothing is sent, which spares tracing the exchange.
         return 0
+    if any(state.tables for state in states):  # Only the step knows how many ids it looks up.
+        return None
     try:
         with watchdog.excused("counting the exchange's bytes"):
             return sum(exchange_cost(state).bytes for state in states)

@@ -1,0 +1,176 @@
+"""Sparse tables from a config, through every command."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import fnpar
+from fnpar.data import describe
+from fnpar.experiments.building import Task, build_strategy, load_dataset
+from fnpar.experiments.config import load_config
+from tests.experiments.test_planning import sizes_in
+from tests.loop import toy
+from tests.loop.test_evaluation import by_pairs
+from tests.replicas import mesh_of
+from tests.reporting.support import parse, rows, section
+
+CONFIG = """
+model = {name="dlrm", bottom=[8], top=[]}
+tables = {rows={user=64, tags=32}, width=4, init=0.5, optimizer={name="adam", learning_rate=0.1}}
+optimizer = {name="sgd", learning_rate=0.5}
+schedule = {steps=40, decay="linear"}
+strategy = {name="mean"}
+run = {steps=30, replicas=2, insight=false, keep_best="auc", eval_every=15}
+[data]
+name = "table"
+path = "train.csv"
+validation_path = "held.csv"
+label = "y"
+ids = ["user"]
+bags = ["tags"]
+batch_size_per_replica = 16
+"""
+
+
+@pytest.fixture(autouse=True)
+def labels(cli):
+    """Writes the files. Odd users click, and the held-out file has users that are new."""
+    random = np.random.default_rng(0)
+    for name, count, users in (("train", 200, 12), ("held", 45, 14)):
+        ids = random.integers(users, size=count)
+        labels = np.where(random.random(count) < 0.1, -100, ids % 2)
+        tags = ("|".join(map(str, random.integers(9, size=size))) for size in ids % 3)
+        lines = map("{},{},{},{}\n".format, ids, tags, random.integers(5, size=count), labels)
+        Path(f"{name}.csv").write_text("".join(["user,tags,price,y\n", *lines]))
+    Path("a.toml").write_text(CONFIG)
+    return labels
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        pytest.param({"data__ids_as": "rows", "strategy__name": "adasum"}, marks=pytest.mark.slow),
+        pytest.param({"data__ids_as": "rows", "tables__dense": "true"}, marks=pytest.mark.slow),
+    ],
+)
+def test_an_export_predicts_as_the_run_evaluates(cli, labels, settings):
+    code, _, errors = cli("train", "a.toml", run__cpu_devices=2, **settings)
+    assert code == 0, errors
+    assert 'Different ids: "user" 12, "tags" 9.' in errors
+    assert cli("export", "runs/a")[0] == 0
+    assert not settings or cli("export", "runs/a/export")[0] == 0
+    assert cli("predict", "runs/a/export", "held.csv", "--out", "p.npy")[0] == 0
+    scores = json.loads(Path("runs/a/export/manifest.json").read_text())["source"]["eval"]
+    chances, labels = np.load("p.npy")[labels >= 0], labels[labels >= 0]
+    assert scores["auc"] == max(x["eval"]["auc"] for x in toy.records(Path("runs/a"))[14::15]) > 0.9
+    assert scores["auc"] == pytest.approx(by_pairs(chances[:, 1], labels, np.ones(len(labels))))
+    losses = -np.log(chances[np.arange(len(labels)), labels])
+    assert scores["loss"] == pytest.approx(losses.mean(), rel=1e-4)
+    weights = load_file("runs/a/export/weights.safetensors").values()
+    assert sum(x.size for x in weights if x.shape[1:] == (4,) and len(x) > 8) == (64 + 32) * 4
+
+    Path("new.csv").write_text("user,tags,price\n64,,1\n9007199254740993,,1\n,,1\n")
+    code, output, errors = cli("predict", "runs/a/export", "new.csv")
+    if settings:
+        assert (code, "is no row number" in errors) == (2, True)
+        return
+    assert len(set(output.splitlines()[1:])) == 1  # An unknown key is no id.
+    assert cli("report", "runs/a")[0] == 0
+    found = rows(section(parse(Path("report.html").read_text("utf-8")), "sparse-tables"))
+    assert {x["Table"]: (x["Admissions"], x["Evictions"]) for x in found} == {
+        "user": ("12", "0"),
+        "tags": ("9", "0"),
+    }
+
+
+@pytest.mark.slow
+def test_with_sgd_sparse_and_dense_embeddings_take_the_same_steps():
+    def start(*overrides):
+        common = ["data.ids_as=rows", "tables.optimizer.name=sgd", "run.microbatches=2"]
+        config = load_config("a.toml", [*common, "tables.optimizer.learning_rate=0.5", *overrides])
+        task = Task(config, describe(load_dataset(config.data)))
+        state = task.initial_state(task.abstract_state(build_strategy(config), mesh_of(2), 4), 0)
+        return task, state, load_dataset(config.data).train
+
+    (task, state, train), (dense_task, dense, _) = start(), start("tables.dense=true")
+    first = [state.tables[name].to_numpy()[1] for name in ("tags", "user")]
+    leaves = jax.tree.leaves((first, state.params))
+    dense = dense.replace(params=jax.tree.unflatten(jax.tree.structure(dense.params), leaves))
+    options = {"data": dict(train), "batch_size_per_replica": 8, "steps": 5}
+    dense = fnpar.fit(fnpar.parallelize(dense_task.train_step), dense, **options)
+    state = fnpar.fit(fnpar.parallelize(task.train_step), state, **options)
+    last = [state.tables[name].to_numpy()[1] for name in ("tags", "user")]
+    assert abs(last[1] - first[1]).max() > 0.01
+    for ours, theirs in zip(
+        *map(jax.tree.leaves, [(last, state.params), dense.params]), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_on_two_processes_and_a_comparison_goes_by_auc(cli):
+    code, output, _ = cli("compare", "a.toml", "--replicas", 2)
+    whole = summary("runs/a-compare/mean/replicas2-rate0.5-seed0")["eval"]
+    assert (code, f"{whole['auc']:.4f}" in output, "Validation AUC" in output) == (0, True, True)
+    assert cli("report", "runs/a-compare")[0] == 0
+    page = parse(Path("report.html").read_text("utf-8"))
+    assert f"{whole['auc']:.4g}" in rows(section(page, "auc-by-replica-count"))[0]["2 replicas"]
+    assert cli("train", "a.toml", run__steps=15)[0] == 0
+    own = [sys.executable, "-m", "fnpar"]
+    launch = [*own, "launch", "-n", "2", "--max-restarts", "0", "--", *own, "train", "a.toml"]
+    done = subprocess.run(launch, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert summary("runs/a")["processes"] == 2
+    assert summary("runs/a")["eval"] == pytest.approx(whole, rel=1e-4)
+
+
+def test_a_trillion_parameters_are_planned_from_shapes(cli):
+    rows = 4 * 10**9
+    code, output, _ = cli("plan", "dlrm_1t", "--devices", 1024, data__columns=2, tables__rows=rows)
+    assert code == 0
+    assert re.search(r"in sparse tables +1,024,000,000,000\n", output)
+    sizes = sizes_in(output)
+    assert 1 < sizes["sparse tables"] / (4 * 1024 * 10**9) < 1.05
+    assert sizes["State per device"] == pytest.approx(sizes["sparse tables"] / 1024, rel=0.01)
+    assert sizes["Sent per step and device"] > 1.99 * sizes["parameters"] + 2 * 2 * 256 * 128 * 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tables__rows": "{user=5}"}, 'tables.rows lacks ["tags"]'),
+        ({"tables__rows__usr": 5}, "did you mean user?"),
+        ({"tables__rows": 0}, "tables.rows is 0, but must be greater"),
+        ({"tables__dense": "true"}, 'set data.ids_as = "rows"'),
+        ({"tables__optimizer__name": "adamw"}, "did you mean adam?"),
+        ({"tables__optimizer__b3": 1}, "There is no key tables.optimizer.b3"),
+        ({"tables__rows": 9, "data__ids_as": "rows"}, "for 'user', but that table has 9 rows"),
+        (
+            {"data__ids": "[]", "data__bags": "[]", "data__ignore": '["tags"]'},
+            "the data has no ids",
+        ),
+        ({"model__name": "mlp"}, "takes one array"),
+    ],
+)
+def test_mistakes(cli, settings, message):
+    code, _, errors = cli("train", "a.toml", **settings)
+    assert (code, message in errors) == (2, True), errors
+
+
+def test_ids_need_tables_and_auc_needs_two_classes(cli):
+    Path("a.toml").write_text(re.sub("tables = .*", "", CONFIG))
+    assert "needs a [tables] section" in cli("train", "a.toml")[2]
+    errors = cli("train", "digits", model__hidden="[]", early_stopping__metric="auc")[2]
+    assert 'early_stopping.metric is "auc", which needs two classes' in errors
