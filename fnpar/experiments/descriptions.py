@@ -12,6 +12,7 @@ from etils import epath
 
 from fnpar import _formats
 from fnpar._errors import UsageError
+from fnpar.data import IDS
 from fnpar.experiments import folders, records, resuming
 from fnpar.experiments.config import Config, Table
 from fnpar.loop import changed_fields, jsonable
@@ -23,7 +24,7 @@ _EARLIER = re.compile(r"data-until-(\d+)\.json")
 # What gives a model's inputs and outputs their meaning. New data may differ in all the rest.
 _MEANING = ("input_shape", "label_shape", "classes", "class_names")
 _ENCODING = ("features", "labels", "tokenizer")
-_STATISTICS = ("mean", "scale", "digits", "distinct")
+_STATISTICS = ("mean", "scale", "digits", "distinct", "bag_size")
 
 
 def require_same(folder: epath.Path, description: Table, config: Config, remedy: str) -> None:
@@ -39,7 +40,9 @@ def require_same_meaning(folder: epath.Path, description: Table) -> None:
     """What new data must keep for the run's model to go on with it."""
 
     def meaning(record: Table) -> Table:
-        encoding = record["preprocessing"] or {}
+        encoding, shape = record["preprocessing"] or {}, record["input_shape"]
+        if isinstance(shape, dict) and IDS in shape:  # A bag of any size becomes one row.
+            record = record | {"input_shape": shape | {IDS: sorted(shape[IDS])}}
         return {key: record[key] for key in _MEANING} | {x: encoding.get(x) for x in _ENCODING}
 
     if earlier := _read(folder):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import sys
 from typing import Annotated, Any
 
@@ -99,7 +100,8 @@ def export_folder(name: str, out: str | None, step: int | None) -> str:
             outputs = outputs.reshape(outputs.shape[0], *description["label_shape"])
         return outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
 
-    exporting.write(forward, weights, task.example("input"), out, files=files, source=source)
+    example = batch_like(json.loads(files[descriptions.FILE]), "input")
+    exporting.write(forward, weights, example, out, files=files, source=source)
     return f"Exported step {source['step']}, {reason}, to {out}"
 
 

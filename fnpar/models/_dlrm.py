@@ -52,8 +52,8 @@ def dlrm(
     *,
     input_shape: Mapping[str, Any],
     classes: int,
-    embedding_width: int,
     rngs: nnx.Rngs,
+    embedding_width: int = 16,
     bottom: Sequence[int] = (64,),
     top: Sequence[int] = (64, 32),
 ) -> nnx.Module:
@@ -66,8 +66,8 @@ def dlrm(
     Args:
         input_shape: A `Dataset`'s, of which the values' shape and the names of the ids count.
         classes: The number of outputs.
-        embedding_width: The length of a row. In a config it is `tables.width`.
         rngs: The source of the initial weights.
+        embedding_width: The length of a row. In a config it is `tables.width`.
         bottom: The widths of the first network's hidden layers.
         top: Those of the second's.
     """

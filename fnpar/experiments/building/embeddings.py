@@ -42,10 +42,9 @@ class Embeddings:
     def supplied(self) -> dict[str, Any]:
         """For the model's factory."""
         shapes = jax.tree.map(lambda x: x.shape[1:], self.embedded)
-        return {
-            "input_shape": shapes,
-            "embedding_width": self._section.width,
-        }
+        return {"input_shape": shapes} | (
+            {"embedding_width": self._section.width} if self._ids else {}
+        )
 
     def around(self, model: nnx.Module, rngs: nnx.Rngs) -> nnx.Module:
         if not self._section.dense:

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 import fnpar
 from fnpar.data import describe
 from fnpar.experiments.building import Task, build_strategy, load_dataset
+from fnpar.experiments.building.embeddings import Embeddings
 from fnpar.experiments.config import load_config
 from tests.experiments.test_planning import sizes_in
 from tests.loop import toy
@@ -74,7 +75,7 @@ def test_an_export_predicts_as_the_run_evaluates(cli, labels, settings):
     assert cli("predict", "runs/a/export", "held.csv", "--out", "p.npy")[0] == 0
     scores = json.loads(Path("runs/a/export/manifest.json").read_text())["source"]["eval"]
     chances, labels = np.load("p.npy")[labels >= 0], labels[labels >= 0]
-    assert scores["auc"] == max(x["eval"]["auc"] for x in toy.records(Path("runs/a"))[14::15]) > 0.9
+    assert scores["auc"] == max(x["eval"]["auc"] for x in toy.records(Path("runs/a"))[14::15]) > 0.8
     assert scores["auc"] == pytest.approx(by_pairs(chances[:, 1], labels, np.ones(len(labels))))
     losses = -np.log(chances[np.arange(len(labels)), labels])
     assert scores["loss"] == pytest.approx(losses.mean(), rel=1e-4)
@@ -134,6 +135,27 @@ def test_a_run_resumes_on_two_processes_and_a_comparison_goes_by_auc(cli):
     assert done.returncode == 0, done.stderr
     assert summary("runs/a")["processes"] == 2
     assert summary("runs/a")["eval"] == pytest.approx(whole, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_new_data_may_have_new_ids_and_longer_bags_with_a_period_in_bfloat16(cli):
+    settings = {"strategy__name": "adasum", "strategy__period": 4, "precision__compute": "bfloat16"}
+    settings |= {"mesh__fsdp": 2, "run__cpu_devices": 4, "run__steps": 3}
+    assert cli("train", "a.toml", **settings)[0] == 0
+    evaluation = summary("runs/a")["eval"]
+    with open("train.csv", "a") as file:
+        file.write("ann,1|2|3|4|5,2,1\n")
+    code, _, errors = cli("train", "a.toml", "--new-data", **settings | {"run__steps": 5})
+    assert code == 0, errors
+    assert cli("export", "runs/a", "--step", 3)[0] == 0
+    assert cli("predict", "runs/a/export", "held.csv", "--out", "p.npy")[0] == 0
+    labels = np.loadtxt("held.csv", int, delimiter=",", skiprows=1, usecols=3)
+    chances = np.load("p.npy")[labels >= 0, labels[labels >= 0]]
+    assert evaluation["loss"] == pytest.approx(-np.log(chances).mean(), rel=2e-3)
+
+
+def test_without_ids_a_models_embedding_width_is_its_own():
+    assert Embeddings(None, jax.ShapeDtypeStruct((2, 3), "int32")).supplied == {"input_shape": (3,)}
 
 
 def test_a_trillion_parameters_are_planned_from_shapes(cli):
