@@ -82,6 +82,27 @@ def grouped_collective(collective: Any) -> Any:
     return jax.custom_batching.sequential_vmap(collective)
 
 
+def in_order(earlier: Any, later: Any) -> tuple[Any, Any]:
+    """Both as they are, but `earlier` is computed in full before the integers `later` are used.
+
+    If XLA cannot see that an array is read before it is overwritten, it copies the array. Before
+    JAX 0.12 a CPU's barriers are gone by then, but a loop that never runs is not.
+    """
+
+    def barrier(*trees: Any) -> Any:
+        return jax.lax.optimization_barrier(trees)
+
+    def loop(*trees: Any) -> Any:
+        def never(trees: Any) -> jax.Array:
+            return jax.tree.leaves(trees[1])[0].ravel()[:1].sum() ** 2 % 4 == 2
+
+        return jax.lax.while_loop(never, lambda x: jax.tree.map(lambda y: y + 1, x), trees)
+
+    if jax.__version_info__ >= (0, 12):
+        return barrier(earlier, later)
+    return jax.lax.platform_dependent(earlier, later, cpu=loop, default=barrier)
+
+
 def scan_operands(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a traced `scan`'s operands are fixed, and how many of the next are carried."""
     if "num_consts" in params:

@@ -9,8 +9,9 @@ says where each id lives, and `_exchange` carries ids there, where `_reading`, `
 
 from fnpar.sparse._building import abstract, checked, create
 from fnpar.sparse._ids import Bags, Keys, bags, keys, require_32_bits
-from fnpar.sparse._operations import carry_out, is_operation, stray_of
+from fnpar.sparse._operations import carry_out, is_operation, is_update
 from fnpar.sparse._optimizers import adagrad, adam, sgd
+from fnpar.sparse._pages import on_large_pages
 from fnpar.sparse._state import Change, TableState, change, is_table, require_in_range, stepped
 from fnpar.sparse._storage import is_stored, spread
 from fnpar.sparse._strays import OutOfRange, highest

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fnpar._compat import in_order
 from fnpar.sparse._addresses import Address, mix
-from fnpar.sparse._reading import local, take
+from fnpar.sparse._reading import local, put, take
 from fnpar.sparse._storage import Stored
 from fnpar.sparse._table import Table, geometry, uniform
 
@@ -29,6 +30,7 @@ def rescored(
     at = divmod(index, geometry(table).slots)
     scores, seen = (x.at[at].get(mode="fill", fill_value=0) for x in (stored.scores, stored.seen))
     scores = jnp.maximum(scores * jnp.exp2(-_halvings(table, seen, now)) + gains, _LEAST_SCORE)
+    scores, at = in_order(scores, at)
     return _written(stored, at, scores=scores, seen=now)
 
 
@@ -100,5 +102,5 @@ def _halvings(table: Table, seen: jax.Array, now: jax.Array) -> jax.Array:
 
 
 def _written(stored: Stored, at: tuple[jax.Array, jax.Array], **fields: jax.Array) -> Stored:
-    changes = {name: getattr(stored, name).at[at].set(x, mode="drop") for name, x in fields.items()}
+    changes = {name: put(getattr(stored, name), at, x) for name, x in fields.items()}
     return dataclasses.replace(stored, **changes)

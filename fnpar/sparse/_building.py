@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from fnpar._errors import UsageError
 from fnpar.sparse._addresses import MOST_ON_A_DEVICE
 from fnpar.sparse._ids import Keys
+from fnpar.sparse._pages import on_large_pages
 from fnpar.sparse._state import TableState
 from fnpar.sparse._storage import Counts, Stored, all_axes, spread
 from fnpar.sparse._table import Table, first_values, geometry
@@ -59,7 +60,7 @@ def create(name: str, table: Table, mesh: Any, seed: np.ndarray) -> TableState:
         shape = _rows_on_each(table, mesh.size) * mesh.size, table.width
         values = jax.make_array_from_callback(shape, split, functools.partial(_part, table, shape))
         stored = dataclasses.replace(stored, values=values)
-    return dataclasses.replace(state, stored=stored)
+    return dataclasses.replace(state, stored=on_large_pages(stored))
 
 
 def _is_given(table: Table) -> bool:

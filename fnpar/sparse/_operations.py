@@ -3,6 +3,9 @@
 A step is traced for one replica, but a table belongs to devices. So the trace only records these
 two, and `carry_out` later pools the ids of a device's replicas for one exchange over the mesh.
 Their operands are the note of a stray id, the arrays with an entry for each id, and the table.
+
+A lookup hands its note on once it has read the table, and an update waits for the note that it is
+given. So the notes also tell XLA that it may overwrite the table.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 from jax.sharding import PartitionSpec
 
+from fnpar._compat import in_order
 from fnpar._errors import UsageError
 from fnpar._trees import flatten
 from fnpar.sparse._addresses import NOWHERE, Address
@@ -54,9 +58,8 @@ def is_operation(equation: Any) -> bool:
     return equation.primitive in (_lookup_p, _update_p)
 
 
-def stray_of(equation: Any, values: Sequence[Any]) -> tuple[tuple[str, Table], jax.Array]:
-    """An operation's table, and its note of a row number that is out of range."""
-    return (equation.params["name"], equation.params["table"]), values[0]
+def is_update(equation: Any) -> bool:
+    return equation.primitive is _update_p
 
 
 def carry_out(equation: Any, values: Sequence[Any], *_: Any) -> list[jax.Array]:
@@ -66,36 +69,42 @@ def carry_out(equation: Any, values: Sequence[Any], *_: Any) -> list[jax.Array]:
 
     @jax.custom_batching.custom_vmap
     def operation(own: Any, held: Any) -> Any:
-        return function(own, held)
+        return function(*own, held)
 
     @operation.def_vmap
     def pooled(size: int, batched: Any, own: Any, held: Any) -> Any:
         _require_unmapped(any(jax.tree.leaves(batched[1])))
         own = jax.tree.map(lambda x, has: _pooled(x, 0 if has else None, size), own, batched[0])
-        results = function(own, held)
+        results = function(*own, held)
         if is_lookup:
-            return results.reshape(size, len(results) // size, table.width), True
+            return tuple(x.reshape(size, len(x) // size, *x.shape[1:]) for x in results), (
+                True,
+                True,
+            )
         return results, jax.tree.map(lambda _: False, results)
 
+    each, held = equation.params["structure"].unflatten(values[1:])
     with jax.named_scope("fnpar/lookup" if is_lookup else "fnpar/update_rows"):
-        return jax.tree.leaves(operation(*equation.params["structure"].unflatten(values[1:])))
+        return jax.tree.leaves(operation((values[0], each), held))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _fetch(table: Table, address: Address, stored: Stored) -> jax.Array:
+def _fetch(table: Table, note: jax.Array, address: Address, stored: Stored) -> tuple[Any, Any]:
     def fetch(exchange: Exchange, address: Address, stored: Stored) -> tuple[jax.Array, None]:
         return exchange.fetch(stored, address), None
 
-    return _on_each_device(fetch, table, address, stored)[0][: len(address[0])]
+    return in_order(_on_each_device(fetch, table, address, stored)[0][: len(address[0])], note)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _push(table: Table, own: Any, held: tuple[Stored, Moment]) -> tuple[Stored, jax.Array]:
+def _push(table: Table, note: jax.Array, own: Any, held: tuple[Stored, Moment]) -> tuple[Any, Any]:
     def push(exchange: Exchange, own: Any, stored: Stored, moment: Moment) -> Any:
         step = functools.partial(write, table, moment, exchange.device)
         return exchange.push(stored, shuffled(table, own[0], moment), own[1], step)
 
-    return _on_each_device(push, table, own, *held)
+    (first, *rest), terms = own
+    first = jnp.where(note[0] > 1, NOWHERE, first)  # It never is, but XLA must wait to know.
+    return _on_each_device(push, table, ((first, *rest), terms), *held)
 
 
 def _on_each_device(
@@ -138,8 +147,8 @@ def _require_unmapped(is_mapped: bool) -> None:
 
 
 @_lookup_p.def_abstract_eval
-def _looked_up(_: Any, first: Any, *rest: Any, table: Table, **params: Any) -> list[Any]:
-    return [jax.core.ShapedArray((*first.shape, table.width), jnp.float32)]
+def _looked_up(note: Any, first: Any, *rest: Any, table: Table, **params: Any) -> list[Any]:
+    return [jax.core.ShapedArray((*first.shape, table.width), jnp.float32), note]
 
 
 @_update_p.def_abstract_eval
@@ -151,13 +160,13 @@ def _updated(_: Any, *operands: Any, structure: Any, **params: Any) -> list[Any]
 def _mapped_lookup(axis: Any, values: Any, dims: Any, **params: Any) -> Any:
     """Under a `vmap` of the user's own."""
     if all(dim is None for dim in dims):
-        return _lookup_p.bind(*values, **params), [None]
+        return _lookup_p.bind(*values, **params), [None, None]
     end = 1 + params["structure"].children()[0].num_leaves
     _require_unmapped(any(dim is not None for dim in dims[end:]))
     pairs = zip(values[:end], dims[:end], strict=True)
     notes, *address = (_pooled(x, dim, axis.size) for x, dim in pairs)
-    (rows,) = _lookup_p.bind(highest(notes.reshape(-1, 3)), *address, *values[end:], **params)
-    return [rows.reshape(axis.size, len(rows) // axis.size, rows.shape[1])], [0]
+    rows, note = _lookup_p.bind(highest(notes.reshape(-1, 3)), *address, *values[end:], **params)
+    return [rows.reshape(axis.size, len(rows) // axis.size, rows.shape[1]), note], [0, None]
 
 
 def _refuse_derivative(*_: Any, name: str, **params: Any) -> Any:

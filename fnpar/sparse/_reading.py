@@ -1,4 +1,4 @@
-"""Finding rows among those of one device."""
+"""Finding rows among those of one device, and indexing its arrays."""
 
 from __future__ import annotations
 
@@ -46,3 +46,13 @@ def local(
 
 def take(array: jax.Array, indices: jax.Array) -> jax.Array:
     return array.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def put(
+    array: jax.Array, at: tuple[jax.Array, ...], values: Any, *, add: bool = False
+) -> jax.Array:
+    """At distinct places. Those past the end are dropped, and made distinct too, for GPUs."""
+    first = jnp.where(at[0] < len(array), at[0], -1 - jnp.arange(len(at[0]), dtype=jnp.int32))
+    places = array.at[first, *at[1:]]
+    options: Any = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
+    return places.add(values, **options) if add else places.set(values, **options)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from fnpar._compat import in_order
 from fnpar.sparse import _admission as admission
 from fnpar.sparse._addresses import NOWHERE, Address, mix
 from fnpar.sparse._ids import Keys
-from fnpar.sparse._reading import locate, take
+from fnpar.sparse._reading import locate, put, take
 from fnpar.sparse._storage import Counts, Stored
 from fnpar.sparse._table import Table, first_values, geometry
 
@@ -62,6 +63,7 @@ def write(
         return _stepped(table, moment, stored, index, totals), jnp.zeros(len(Counts._fields), "i4")
 
     grads, occurrences, gains = totals[:, :-2], totals[:, -2].astype(jnp.int32), totals[:, -1]
+    index, address = in_order(index, address)
     is_found = index < length
     is_missing = (address[0] != NOWHERE) & ~is_found
     index = jnp.where(known, index, length)
@@ -85,19 +87,19 @@ def _stepped(
     grads: jax.Array,
     newcomers: tuple[jax.Array, jax.Array] | None = None,
 ) -> Stored:
-    arrays = stored.values, stored.optimizer
-    values, state = jax.tree.map(lambda x: take(x, index), arrays)
+    values = stored.values
+    state, index = in_order(jax.tree.map(lambda x: take(x, index), stored.optimizer), index)
     if newcomers:
         is_new, first = newcomers
-        values, state = jax.tree.map(
+        values = put(values, (jnp.where(is_new, index, len(values)),), first)
+        state = jax.tree.map(
             lambda new, old: jnp.where(jnp.expand_dims(is_new, range(1, old.ndim)), new, old),
-            (first, table.optimizer.init(len(index), table.width)),
-            (values, state),
+            table.optimizer.init(len(index), table.width),
+            state,
         )
     direction, state = table.optimizer.direction(grads, state)
-    values, state = jax.tree.map(
-        lambda x, rows: x.at[index].set(rows, mode="drop", wrap_negative_indices=False),
-        arrays,
-        (values - moment.rate * direction, state),
+    return dataclasses.replace(
+        stored,
+        values=put(values, (index,), -moment.rate * direction, add=True),
+        optimizer=jax.tree.map(lambda x, rows: put(x, (index,), rows), stored.optimizer, state),
     )
-    return dataclasses.replace(stored, values=values, optimizer=state)

@@ -24,6 +24,7 @@ from etils import epath
 from jax import lax
 
 from fnpar.checkpoints.contents import TABLES, Item
+from fnpar.sparse import on_large_pages
 
 _PIECE_BYTES = 32 << 20
 _THREADS = 4
@@ -96,7 +97,7 @@ class Pieces:
                 start = min(start, len(rows) - count)
                 piece = self._rows(rows[start : start + count], template)
                 shard = _overwritten(shard, piece, start).block_until_ready()
-        return shard
+        return on_large_pages(shard)
 
     def _rows(self, rows: range, template: Any) -> np.ndarray:
         found = np.zeros((len(rows), *template.shape[1:]), template.dtype)

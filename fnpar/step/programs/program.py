@@ -41,7 +41,7 @@ class Program:
         if mesh != layout.inner_mesh or any(map(translation.is_foreign, jaxprs.everywhere(jaxpr))):
             maps = InnerMaps(jaxpr, lambda: call.trace(mesh, mesh.shape[DATA_AXIS])[0])
             program = program.rewritten(jaxprs.rewriter(translation.Translation(maps)))
-        if tables.asks_for_strays(program.jaxpr):
+        if tables.matter(program.jaxpr):
             program = program.rewritten(tables.run)
         if weights.matter(program.jaxpr):
             corrected = functools.partial(weights.run, shared=call.shared)

@@ -1,11 +1,12 @@
-"""Brings to the end of a step the row numbers that its lookups and updates found out of range.
+"""Passes the notes of a step's lookups on to its updates, and to the end of the step.
 
-A lookup returns only rows, and may be deep in a loss or a loop, so its note is taken from the
-traced program.
+A note tells of a row number out of range, and that the table has been read. A lookup returns only
+rows, and may be deep in a loss or a loop, so its note is taken from the traced program.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,49 +24,66 @@ _strays_p.def_abstract_eval(lambda tables: jax.core.ShapedArray((len(tables), 3)
 
 
 def strays_so_far(tables: Sequence[sparse.TableState]) -> jax.Array:
-    """This replica's note for each table. It must be called in the traced function itself."""
+    """This replica's note for each table."""
     return _strays_p.bind(tables=tuple((x.name, x.table) for x in tables))
 
 
-def asks_for_strays(jaxpr: Jaxpr) -> bool:
-    return any(equation.primitive is _strays_p for equation in jaxprs.opened(jaxpr).eqns)
+def matter(jaxpr: Jaxpr) -> bool:
+    return bool(_tables(jaxpr))
 
 
 def run(jaxpr: Jaxpr, args: Sequence[Any]) -> Values:
-    (tables,) = (x.params["tables"] for x in jaxprs.opened(jaxpr).eqns if x.primitive is _strays_p)
+    tables = _tables(jaxpr)
 
-    def noting(body: Jaxpr, args: Sequence[Any]) -> Values:
+    def noting(before: jax.Array, body: Jaxpr, args: Sequence[Any]) -> Values:
         """The results, and then the notes. A `while` loop carries those as a last argument."""
         count = len(jaxprs.opened(body).invars)
-        notes = [jnp.zeros((1, len(tables), 3), jnp.uint32), *args[count:]]
+        notes = args[count] if len(args) > count else before
 
-        def merged() -> jax.Array:
-            return sparse.highest(jnp.concatenate([x.reshape(-1, len(tables), 3) for x in notes]))
+        def add(more: jax.Array) -> None:
+            nonlocal notes
+            notes = sparse.highest(jnp.concatenate([notes[None], more.reshape(-1, *notes.shape)]))
 
         def apply(equation: Equation, read: Callable[[Any], Any]) -> Values:
             values, name = list(map(read, equation.invars)), equation.primitive.name
             if equation.primitive is _strays_p:
-                return [merged()]
+                return [jnp.stack([notes[tables.index(x)] for x in equation.params["tables"]])]
             if sparse.is_operation(equation):
-                table, note = sparse.stray_of(equation, values)
-                notes.append(jnp.stack([note * (table == x) for x in tables]))
-            elif _uses_a_table(equation):
-                if name in ("shard_map", "custom_linear_solve"):
-                    raise UsageError(
-                        f"A table cannot be used inside {name}, since all devices use it "
-                        "together. Look the rows up before, and pass those in."
-                    )
-                carried = [merged()] if name == "while" else []
-                *results, inner = jaxprs.descend(equation, values + carried, noting)
-                notes.append(inner)
+                own = [x == _table_of(equation) for x in tables]
+                if sparse.is_update(equation):
+                    results = jaxprs.bind(equation, [notes[own.index(True)], *values[1:]])
+                else:
+                    results = jaxprs.bind(equation, values)
+                note = values[0] if sparse.is_update(equation) else results[1]
+                add(jnp.stack([note * is_own for is_own in own]))
                 return results
-            return jaxprs.bind(equation, values)
+            if not any(map(matter, jaxprs.bodies(equation))):
+                return jaxprs.bind(equation, values)
+            if name in ("shard_map", "custom_linear_solve"):
+                raise UsageError(
+                    f"A table cannot be used inside {name}, since all devices use it together. "
+                    "Look the rows up before, and pass those in."
+                )
+            values += [notes] if name == "while" else []
+            *results, inner = jaxprs.descend(equation, values, functools.partial(noting, notes))
+            add(inner)
+            return results
 
-        return [*jaxprs.evaluate(body, args[:count], apply), merged()]
+        results = jaxprs.evaluate(body, args[:count], apply)
+        return [*results, notes]
 
-    return noting(jaxpr, args)[:-1]
+    return noting(jnp.zeros((len(tables), 3), jnp.uint32), jaxpr, args)[:-1]
 
 
-def _uses_a_table(equation: Equation) -> bool:
-    inside = (x for body in jaxprs.bodies(equation) for x in jaxprs.everywhere(body))
-    return any(map(sparse.is_operation, inside))
+def _tables(jaxpr: Jaxpr) -> list[tuple[str, sparse.Table]]:
+    found = []
+    for equation in jaxprs.everywhere(jaxpr):
+        if equation.primitive is _strays_p:
+            found += equation.params["tables"]
+        elif sparse.is_operation(equation):
+            found.append(_table_of(equation))
+    return list(dict.fromkeys(found))
+
+
+def _table_of(equation: Equation) -> tuple[str, sparse.Table]:
+    return equation.params["name"], equation.params["table"]
