@@ -64,6 +64,7 @@ nav:
       - guides/checkpoints.md
       - guides/pods.md
       - guides/large-models.md
+      - guides/sparse-tables.md
       - guides/language-models.md
       - guides/insight.md
       - guides/existing-program.md

@@ -139,8 +139,8 @@ def h100(options):
     for kind in ("rows", "capacity"):
         size = 2**28 * options.devices
         state = make_state(options, kind, size, mesh=mesh, make=fnpar.TrainState.abstract)
-        program = compiling.compiled(train_step, state, make_batch(options, kind, 2**31))
-        needs = program.memory_analysis()
+        batch = jax.tree.map(jax.ShapeDtypeStruct.like, make_batch(options, kind, 2**31))
+        needs = compiling.compiled(train_step, state, batch).memory_analysis()
         print(
             f"{kind}={size:,}: each device holds {memory.bytes_per_device(state):,} bytes, "
             f"overwrites {needs.alias_size_in_bytes:,}, and needs {needs.temp_size_in_bytes:,} more"

@@ -126,7 +126,8 @@ class Checkpointer:
 
         It first waits for the previous save, and raises that one's error if it failed. A step
         that this run has already saved or restored is left as it is. Large arrays that have not
-        changed, such as frozen weights, are not written again.
+        changed, such as frozen weights, are not written again. On CPUs, sparse tables are written
+        before this returns, so that they need not be copied.
 
         Args:
             state: A `TrainState`, or a pytree of them, whose step is the highest of theirs.

@@ -102,5 +102,5 @@ def _halvings(table: Table, seen: jax.Array, now: jax.Array) -> jax.Array:
 
 
 def _written(stored: Stored, at: tuple[jax.Array, jax.Array], **fields: jax.Array) -> Stored:
-    changes = {name: put(getattr(stored, name), at, x) for name, x in fields.items()}
+    changes: Any = {name: put(getattr(stored, name), at, x) for name, x in fields.items()}
     return dataclasses.replace(stored, **changes)

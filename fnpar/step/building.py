@@ -125,7 +125,13 @@ class Recipe:
         if self.make_params:
             params = self.make_params(jax.random.wrap_key_data(values.seed, impl="threefry2x32"))
             require_arrays(params, "params")
-        _require_trainable(params)
+        # Without a parameter to say so, a replica cannot span devices.
+        if (
+            jax.tree.leaves(params)
+            or not self.tables
+            or self.layout.mesh.size > self.layout.devices
+        ):
+            _require_trainable(params)
         return cast_floats(params, jnp.float32) if self.precision else params
 
 

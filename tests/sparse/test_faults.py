@@ -208,3 +208,26 @@ def test_rows_get_the_mean_at_every_step_under_any_strategy(batch, name):
         state.replace(params={"w": np.ones(3)}),
     ):
         assert other.tables["t"].stored.values is state.tables["t"].stored.values
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mean", "adasum", "local_sgd"])
+def test_a_state_may_have_nothing_but_tables(batch, name, tmp_path):
+    @fnpar.parallelize
+    def step(state, batch):
+        return state.apply_gradients({}, tables={"t": (batch["ids"], batch["grads"])}), {}
+
+    strategy, mesh = (
+        STRATEGIES.get(name, lambda: reference.MEAN)(),
+        fnpar.make_mesh(jax.devices()[:2]),
+    )
+    state = fnpar.TrainState.create({}, strategy, mesh=mesh, replicas=REPLICAS, tables={"t": ROWS})
+    expected = Dictionary(state.tables["t"], reference.adagrad)
+    for _ in range(2):
+        expected.update(batch["ids"], batch["grads"] / REPLICAS, 0.1)
+    faulty = batch | {"grads": batch["grads"] * np.where(np.arange(BATCH), 1, np.nan)[:, None]}
+    state = fnpar.fit(step, state, iter([batch, batch, faulty]), directory=tmp_path, progress=False)
+    with fnpar.Checkpointer(tmp_path / "checkpoints") as checkpoints:
+        state = checkpoints.restore(state)
+    expected.require_like(state.tables["t"])
+    assert (state.health.skipped, state.health.replica) == (1, 0)

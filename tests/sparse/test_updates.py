@@ -85,3 +85,10 @@ def test_a_table_follows_the_dictionary(table, devices, axes):
 def test_a_mesh_may_have_explicit_axes(axes):
     with jax.set_mesh(mesh := mesh_of(4, explicit=True, **axes)):
         follow_the_dictionary(KEYS if axes else ROWS, mesh)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table", ["adam", "keys"])
+def test_jax_may_have_64_bit_types(table):
+    with jax.enable_x64():
+        follow_the_dictionary(TABLES[table], mesh_of(2))

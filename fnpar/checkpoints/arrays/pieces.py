@@ -52,11 +52,12 @@ class Writer:
     def wait(self) -> list[str]:
         def write(name: str) -> None:
             file: Any
+            piece = np.ascontiguousarray(pieces[name])
             with (self._folder / name).open("wb") as file:
                 np.lib.format.write_array_header_1_0(
-                    file, np.lib.format.header_data_from_array_1_0(pieces[name])
+                    file, np.lib.format.header_data_from_array_1_0(piece)
                 )
-                file.write(pieces[name].data.cast("B"))  # `np.save` hides why a write failed.
+                file.write(piece.data.cast("B"))  # `np.save` hides why a write failed.
 
         pieces, self._pieces = self._pieces, {}
         if pieces:

@@ -40,8 +40,10 @@ def require_tables(state: Fields, given: Any) -> None:
         )
 
 
-def proposed(state: Fields, given: Mapping[str, Any], grads: PyTree) -> tuple[Changes, PyTree]:
-    """This replica's changes, and its dense gradients: with a NaN if a change is unusable.
+def proposed(
+    state: Fields, given: Mapping[str, Any], grads: PyTree, weight: Any
+) -> tuple[Changes, PyTree, Any]:
+    """This replica's changes, dense gradients and weight: with a NaN if a change is unusable.
 
     So any strategy skips the update as it would for a dense gradient, and names the replica.
     """
@@ -50,7 +52,10 @@ def proposed(state: Fields, given: Mapping[str, Any], grads: PyTree) -> tuple[Ch
     if changes and (sizes := [(jnp.size(x), i) for i, x in enumerate(leaves) if jnp.size(x)]):
         i = min(sizes)[1]
         leaves[i] = jnp.where(_are_sound(changes), leaves[i], jnp.nan)
-    return changes, structure.unflatten(leaves)
+    elif changes:
+        weight = jnp.asarray(1 if weight is None else weight, jnp.float32)
+        weight = jnp.where(_are_sound(changes) | (weight == 0), weight, jnp.nan)
+    return changes, structure.unflatten(leaves), weight
 
 
 def stepped(

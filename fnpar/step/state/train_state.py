@@ -83,7 +83,8 @@ class TrainState(Fields):
             extras: Checkpointed but never exchanged: frozen weights, an EMA, a target network.
             extras_specs: As `param_specs`. Without it, an array of `extras` that is already split
                 over the mesh stays so, and a tree like `params` is split like them.
-            tables: Sparse tables by name, each a `fnpar.sparse.Table`.
+            tables: Sparse tables by name, each a `fnpar.sparse.Table`. With those, `params` may be
+                `{}`, unless a replica spans devices.
             precision: The type that `fnpar.gradients` computes in; `params` are kept in float32.
             seed: The root of `state.key`, and the key that a function of `params` is given.
             insight: Whether to keep running figures on how the replicas differ, in `state.insight`.

@@ -54,7 +54,7 @@ def _stepped(
     extra_args: dict[str, Any],
 ) -> State:
     assert state.in_step
-    changes, grads = tables.proposed(state, rows, grads)
+    changes, grads, marked = tables.proposed(state, rows, grads, weight)
     grads = state.layout.like_params(grads)
 
     def update(grads: PyTree) -> Update:
@@ -64,7 +64,7 @@ def _stepped(
                 state.strategy_state,
                 last_synced(state)[0],
                 axis_name=STEP_AXES,
-                weight=weight,
+                weight=marked,
                 **extra_args,
             )
 
