@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
 from fnpar.collectives._schedule import Reduction, Stage, plan
 from fnpar.collectives._shards import on_shards
 from fnpar.collectives._slices import Reducer
+from fnpar.collectives._stacks import Stacks
 from fnpar.kernels import KernelChoice
 
 # Up to this many bytes over all replicas, one round of latency outweighs the redundant traffic,
@@ -113,9 +115,6 @@ def _over_axes(
     kernel: KernelChoice,
 ) -> Leaves:
     def exchange(leaves: Leaves, counts: Counts) -> Leaves:
-        if counts is not None:
-            factor = member_factors(counts, group_size)[axes.index()]
-            leaves = [scale(leaf, factor) for leaf in leaves]
         on_device = functools.partial(
             combine, group_size=group_size, bucket_bytes=bucket_bytes, kernel=kernel
         )
@@ -135,39 +134,35 @@ def combine(
 ) -> Leaves:
     """The mean within runs of `group_size` replicas, then Adasum across the runs, leaf by leaf.
 
-    `counts` are those of all replicas, whose leaves `member_factors` has already scaled.
+    `counts` are those of all replicas.
     """
-    every = zip(leaves, count_layers(leaves, axes.stacked), strict=True)
-    layers = tuple(count for leaf, count in every if leaf.size)
-    devices, reducer = (
-        axes.devices,
-        Reducer(kernel, shards=Devices.along(axes.shards), layers=layers),
-    )
-    rows = [axes.local_rows(axes.varying(leaf)) for leaf in leaves if leaf.size]
+    devices = axes.devices
+    size = bucket_bytes or buckets.default_bucket_bytes(devices.size)
+    stacks = Stacks.of(leaves, count_layers(leaves, axes.stacked), size)
+    joined = axes.varying(stacks.join(leaves))
+    if counts is not None:
+        factor = member_factors(counts, group_size)[axes.index()]
+        joined = [scale(x, factor) for x in joined]
+    rows, layers = list(map(axes.local_rows, joined)), stacks.layers
+    reducer = Reducer(kernel, shards=Devices.along(axes.shards), layers=layers)
     if devices.size == 1:
-        flat = reduce_stacked(rows, counts, group_size, reducer)
+        return stacks.part(axes.invariant(reduce_stacked(rows, counts, group_size, reducer)))
+    # A mean needs no matrices, so it is never worth more than an all-reduce's bytes.
+    tree_bytes = axes.tree_bytes or sum(x.nbytes for x in leaves)
+    is_tiny = axes.size * tree_bytes <= GATHER_BYTES and group_size < axes.size
+    if is_tiny or not axes.contiguous:
+        exchange = functools.partial(_gather, counts=counts, axes=axes, group_size=group_size)
     else:
-        if not axes.contiguous or axes.size * sum(x.nbytes for x in leaves) <= GATHER_BYTES:
-            exchange = functools.partial(_gather, counts=counts, axes=axes, group_size=group_size)
-        else:
-            stages = plan(axes.rows, devices.size, group_size)
-            own = (
-                [None] * len(stages)
-                if counts is None
-                else by_stage(counts, stages, devices.index())
-            )
-            exchange = functools.partial(_exchange, counts=own, stages=stages, devices=devices)
-        flat = list(rows)
-        size = bucket_bytes or buckets.default_bucket_bytes(devices.size)
-        for bucket in buckets.assign(rows, size):
-            for_bucket = dataclasses.replace(reducer, layers=tuple(layers[i] for i in bucket))
-            results = exchange([rows[i] for i in bucket], reducer=for_bucket)
-            for i, result in zip(bucket, results, strict=True):
-                flat[i] = result
-    filled = iter(flat)
-    return axes.invariant(
-        [next(filled).reshape(x.shape) if x.size else jnp.zeros(x.shape, x.dtype) for x in leaves]
-    )
+        stages = plan(axes.rows, devices.size, group_size)
+        own = [None] * len(stages) if counts is None else by_stage(counts, stages, devices.index())
+        exchange = functools.partial(_exchange, counts=own, stages=stages, devices=devices)
+    flat = list(rows)
+    for bucket in buckets.assign(rows, size):
+        for_bucket = dataclasses.replace(reducer, layers=tuple(layers[i] for i in bucket))
+        results = exchange([rows[i] for i in bucket], reducer=for_bucket)
+        for i, result in zip(bucket, results, strict=True):
+            flat[i] = result
+    return stacks.part(axes.invariant(flat))
 
 
 def reduce_stacked(leaves: Leaves, counts: Counts, group_size: int, reducer: Reducer) -> Leaves:
@@ -245,22 +240,35 @@ def _deal(
 ) -> Leaves:
     """All-to-all, reduce the slices, run the later stages on the result, and all-gather."""
     (count, reductions), *later = stages
-    dtype, sharing = leaves[0].dtype, reducer.sharers.size
-    group = devices.split(count, sharing)
-    reducer = dataclasses.replace(reducer, sharers=devices.split(sharing * count))
+    dtype, group, layers = leaves[0].dtype, devices.split(count), reducer.layers
+    sizes = [leaf.shape[1] for leaf in leaves]
+    is_cut = len(leaves) == 1 < layers[0] and reducer.sharers.size == reducer.cutters.size == 1
+    if is_cut:
+        # A stack that travels alone is cut into runs of layers or of their cells, as it lies.
+        common = math.gcd(layers[0], count)
+        leaves = [buckets.fill_layers(leaves[0], layers[0], count // common)]
+        reducer = dataclasses.replace(
+            reducer, layers=(layers[0] // common,), cutters=group, cells=count // common
+        )
+    else:
+        stride = reducer.sharers.stride if reducer.sharers.size > 1 else group.stride
+        sharers = dataclasses.replace(group, size=reducer.sharers.size * count, stride=stride)
+        reducer = dataclasses.replace(reducer, sharers=sharers)
     with jax.named_scope("fnpar/all_to_all"):
-        parts, widths = buckets.stripe([to_wire(leaf) for leaf in leaves], count, reducer.layers)
+        parts, widths = buckets.stripe(list(map(to_wire, leaves)), count, [1] if is_cut else layers)
         dealt = group.all_to_all(parts)
     # XLA's CPU all-to-all fills a buffer for each sender, and joining them would be one more copy.
     pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, dealt.shape[2]),)
     (row,) = reducer.reduce([reducer.block(pieces, widths, dtype)], reductions, counts[0])
     if later:
         slices = buckets.split_columns(from_wire(row, dtype), widths)
-        row = lax.concatenate(_deal(slices, counts[1:], later, devices, reducer), 0)
+        others = devices.split(devices.size // count, count)
+        row = lax.concatenate(_deal(slices, counts[1:], later, others, reducer), 0)
     with jax.named_scope("fnpar/all_gather"):
-        whole = group.all_gather(to_wire(row.reshape(-1))).reshape(count, -1)
-        sizes = [leaf.shape[1] for leaf in leaves]
-        return buckets.unstripe(from_wire(whole, dtype), widths, sizes, reducer.layers)
+        whole = from_wire(group.all_gather(to_wire(row.reshape(-1))), dtype)
+        if is_cut:
+            return [whole.reshape(layers[0], -1)[:, : sizes[0] // layers[0]].reshape(-1)]
+        return buckets.unstripe(whole.reshape(count, -1), widths, sizes, layers)
 
 
 def without_derivative(function: Callable[..., Leaves]) -> Callable[..., Leaves]:

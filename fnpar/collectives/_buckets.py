@@ -62,13 +62,22 @@ def stripe(
     rows = len(leaves[0])
     cut = []
     for leaf, count in zip(leaves, layers, strict=True):
-        x = leaf.reshape(rows * count, -1)
-        if padding := -x.shape[1] % parts:
-            x = jnp.pad(x, ((0, 0), (0, padding)))
+        x = fill_layers(leaf, count, parts)
         if count > 1:
             x = x.reshape(rows, count, parts, -1).swapaxes(1, 2)
         cut.append(x.reshape(rows, parts, -1))
-    return lax.concatenate(cut, 2).swapaxes(0, 1), tuple(x.shape[2] for x in cut)
+    packed = lax.concatenate(cut, 2)
+    by_part = packed.reshape(parts, 1, -1) if rows == 1 else packed.swapaxes(0, 1)
+    return by_part, tuple(x.shape[2] for x in cut)
+
+
+def fill_layers(leaf: jax.Array, layers: int, multiple: int) -> jax.Array:
+    """Adds zeros to each layer of a `[rows, size]` leaf, up to a multiple of `multiple` values."""
+    if missing := -(leaf.shape[1] // layers) % multiple:
+        return jnp.pad(leaf.reshape(len(leaf) * layers, -1), ((0, 0), (0, missing))).reshape(
+            len(leaf), -1
+        )
+    return leaf
 
 
 def unstripe(

@@ -12,6 +12,7 @@ import jax
 from jax import lax
 
 from fnpar import _compat
+from fnpar.collectives._buckets import on_cpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +42,24 @@ class Devices:
         """The group's arrays, joined along their leading axis."""
         return self._within(functools.partial(lax.all_gather, tiled=True), x)
 
+    def share(self, x: jax.Array) -> jax.Array:
+        """`all_gather`, for a small array that a larger transfer waits for.
+
+        On an accelerator XLA would merge it with other gathers, and so make it wait for theirs.
+        """
+        if on_cpu() or self.size == 1:
+            return self.all_gather(x)
+        return self.all_to_all(lax.broadcast(x, [self.size])).reshape(-1, *x.shape[1:])
+
     def all_to_all(self, x: jax.Array) -> jax.Array:
         """Sends `x[i]` to the group's device `i`, and returns what each device sent here."""
         return self._within(functools.partial(lax.all_to_all, split_axis=0, concat_axis=0), x)
 
     def sum(self, leaves: list[jax.Array]) -> list[jax.Array]:
         return self._within(lax.psum, leaves)
+
+    def max(self, x: jax.Array) -> jax.Array:
+        return self._within(lax.pmax, x)
 
     def swap(self, x: jax.Array) -> jax.Array:
         """The partner's `x`, in groups of two."""

@@ -15,7 +15,7 @@ from fnpar.collectives._adasum import Leaves, combine
 from fnpar.collectives._axes import Axes, AxisName, names_replicas
 from fnpar.collectives._leaves import as_arrays, require_floats
 from fnpar.collectives._shards import on_shards
-from fnpar.collectives._slices import sum_rows
+from fnpar.kernels import sum_rows
 
 ASSUMED_WEIGHT = "fnpar_assumed_weight"
 """Marks a guess at the gradient's weight, which a step replaces where it can find the true one."""

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -17,7 +16,7 @@ from fnpar.collectives._buckets import from_wire
 from fnpar.collectives._counts import Counts, carried
 from fnpar.collectives._devices import ALONE, Devices
 from fnpar.collectives._schedule import Reduction
-from fnpar.kernels import Block, KernelChoice
+from fnpar.kernels import Block, KernelChoice, sum_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +30,10 @@ class Reducer:
     """Those among which each replica is split in the first place."""
     layers: tuple[int, ...] = ()
     """How many layers of one size lie side by side in each of the leaves at hand."""
+    cutters: Devices = ALONE
+    """Those that hold consecutive runs of one stack's cells, which then stand for `layers`."""
+    cells: int = 1
+    """How many such cells make a layer."""
 
     def block(self, pieces: Sequence[jax.Array], widths: Sequence[int], dtype: DTypeLike) -> Block:
         """The leaves at hand side by side. To the kernels, each of their layers is a leaf."""
@@ -44,7 +47,7 @@ class Reducer:
             kind, run = reduction
             if kind == "mean":
                 results = [_mean_of_runs(block, run) for block in blocks]
-            elif self.sharers.size == self.shards.size == 1:
+            elif self.sharers.size == self.shards.size == self.cells == 1:
                 with jax.named_scope("fnpar/adasum"):
                     results = kernels.adasum(blocks, counts, group=run, kernel=self.kernel)
             else:
@@ -69,13 +72,31 @@ class Reducer:
         with jax.named_scope("fnpar/gram"):
             partial = kernels.gram(blocks, kernel=self.kernel)
         with jax.named_scope("fnpar/solve"):
+            partials = self._by_layer(self.shards.share(partial[None]), len(blocks))
             weights = self._solve(
-                self.shards.all_gather(partial[None]), blocks, _by_leaf(counts, wholes, run)
+                partials, blocks, _by_leaf(counts, wholes, run, partials.shape[1])
             )
+            weights = self._by_cell(weights, len(blocks))
         with jax.named_scope("fnpar/weighted_sum"):
             rows = kernels.weighted_sum(weights, blocks, kernel=self.kernel)
         runs = len(blocks) // len(wholes)
         return [jnp.stack(rows[start : start + runs]) for start in range(0, len(rows), runs)]
+
+    def _by_layer(self, partials: jax.Array, blocks: int) -> jax.Array:
+        """From the matrices of this device's cells to those of all cells, as parts of layers."""
+        if self.cells == 1:
+            return partials
+        parts, _, words = partials.shape
+        every = self.cutters.share(partials.reshape(1, parts, blocks, -1, words))
+        every = jnp.moveaxis(every, 0, 2).reshape(parts, blocks, -1, self.cells, words)
+        return jnp.moveaxis(every, 3, 0).reshape(self.cells * parts, -1, words)
+
+    def _by_cell(self, weights: jax.Array, blocks: int) -> jax.Array:
+        if self.cells == 1:
+            return weights
+        words = weights.shape[1]
+        every = jnp.repeat(weights, self.cells, 0).reshape(blocks, self.cutters.size, -1, words)
+        return lax.dynamic_index_in_dim(every, self.cutters.index(), 1).reshape(-1, words)
 
     def _solve(self, partials: jax.Array, blocks: Sequence[Block], counts: Counts) -> jax.Array:
         wide = any(block.dtype == jnp.float64 for block in blocks)
@@ -83,7 +104,7 @@ class Reducer:
         (_, leaves, words), devices = partials.shape, self.sharers.size
         payload = sum(piece.nbytes for block in blocks for piece in block.pieces)
         if 1 in (leaves, devices) or devices * partials.nbytes <= payload // 32:
-            return solve(self.sharers.all_gather(partials), counts)
+            return solve(self.sharers.share(partials), counts)
         # Everyone's matrices would be a burden to everyone: each device solves some leaves.
         padded = jnp.pad(partials, ((0, 0), (0, -leaves % devices), (0, 0)))
         shares = padded.reshape(len(partials), devices, -1, words).swapaxes(0, 1)
@@ -91,19 +112,7 @@ class Reducer:
         if counts is not None:
             counts = jnp.pad(counts, ((0, -leaves % devices), (0, 0)))
             counts = counts.reshape(devices, -1, counts.shape[1])[self.sharers.index()]
-        return self.sharers.all_gather(solve(received, counts))[:leaves]
-
-
-def sum_rows(rows: jax.Array) -> jax.Array:
-    """The sum over a short leading axis, by adding halves.
-
-    That fuses into one pass in a fixed order, where XLA's CPU reduction is many times slower.
-    """
-    odd: list[jax.Array] = []
-    while (count := len(rows)) > 1:
-        first, second, *rest = lax.split(rows, [count // 2] * 2 + [1] * (count % 2))
-        rows, odd = first + second, odd + rest
-    return functools.reduce(jnp.add, odd, rows)[0]
+        return self.sharers.share(solve(received, counts))[:leaves]
 
 
 def _packed(
@@ -111,7 +120,7 @@ def _packed(
 ) -> Block:
     pairs = zip(widths, layers, strict=True)
     sizes = tuple(width // count for width, count in pairs for _ in range(count))
-    return Block(tuple(pieces), sizes, dtype, is_stack=len(layers) == 1 and layers[0] > 1)
+    return Block(tuple(pieces), sizes, dtype)
 
 
 def _mean_of_runs(block: Block, run: int) -> jax.Array:
@@ -124,12 +133,13 @@ def _mean_of_runs(block: Block, run: int) -> jax.Array:
     return (total / run).astype(block.dtype)
 
 
-def _by_leaf(counts: Counts, wholes: Sequence[Block], run: int) -> Counts:
+def _by_leaf(counts: Counts, wholes: Sequence[Block], run: int, leaves: int) -> Counts:
     """`[leaves, run]`, for the leaves of the blocks that `_runs` makes of `wholes`."""
     if counts is None:
         return None
     runs = jnp.pad(counts, (0, -len(counts) % run)).reshape(-1, run)
-    return runs[np.concatenate([np.arange(len(runs)).repeat(len(x.sizes)) for x in wholes])]
+    layers = [len(x.sizes) for x in wholes] if len(wholes) > 1 else [leaves // len(runs)]
+    return jnp.concatenate([jnp.repeat(runs, count, 0) for count in layers])
 
 
 def _runs(block: Block, run: int) -> list[Block]:

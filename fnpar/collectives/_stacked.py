@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from fnpar import kernels
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 from fnpar.collectives._adasum import Leaves, reduce_stacked, without_derivative
+from fnpar.collectives._buckets import default_bucket_bytes
 from fnpar.collectives._counts import Counts, as_counts, member_factors, scale
 from fnpar.collectives._layers import Mask, count_layers, stacked_leaves
 from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
 from fnpar.collectives._slices import Reducer
+from fnpar.collectives._stacks import Stacks
 from fnpar.kernels import KernelChoice
 
 
@@ -65,17 +66,15 @@ def _over_rows(
     leaves: Leaves, counts: Counts, layers: tuple[int, ...], group_size: int, kernel: KernelChoice
 ) -> Leaves:
     def reduce(leaves: Leaves, counts: Counts) -> Leaves:
-        rows = [_whole(leaf).reshape(len(leaf), -1) for leaf in leaves if leaf.size]
+        shapes = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in leaves]
+        stacks = Stacks.of(shapes, layers, default_bucket_bytes(1))
+        rows = jax.vmap(stacks.join)(list(map(_whole, leaves)))
         if counts is not None:
             counts = _whole(counts)
             factors = member_factors(counts, group_size)[:, None]
             rows = [scale(x, factors) for x in rows]
-        kept = tuple(count for leaf, count in zip(leaves, layers, strict=True) if leaf.size)
-        reduced = iter(reduce_stacked(rows, counts, group_size, Reducer(kernel, layers=kept)))
-        return [
-            next(reduced).reshape(x.shape[1:]) if x.size else jnp.zeros(x.shape[1:], x.dtype)
-            for x in leaves
-        ]
+        reducer = Reducer(kernel, layers=stacks.layers)
+        return stacks.part(reduce_stacked(rows, counts, group_size, reducer))
 
     return without_derivative(reduce)(leaves, counts)
 

@@ -1,6 +1,6 @@
 """Adasum's arithmetic on one device: XLA custom calls and their portable twins."""
 
-from fnpar.kernels.blocks import Block
+from fnpar.kernels.blocks import Block, sum_rows
 from fnpar.kernels.choice import (
     KernelChoice,
     compiling_for,
@@ -22,6 +22,7 @@ __all__ = [
     "require_known",
     "resolve",
     "solve",
+    "sum_rows",
     "unavailable_reason",
     "weighted_sum",
 ]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 # In the order of `Format` in native/formats.h.
@@ -22,16 +24,14 @@ class Block:
     Attributes:
         pieces: Arrays of shape `[r, m]`, which one below the other are the rows. Each has `dtype`
             or the unsigned integer type of that width. Results have the type of the first.
-        sizes: The number of columns of each leaf; they add up to `m`.
+        sizes: The number of columns of each leaf; they add up to `m`. The portable path works
+            on neighbours of one size together.
         dtype: What the bits mean: float32, bfloat16, float16 or float64.
-        is_stack: Whether the leaves are the layers of one array, and so of one size. The portable
-            path then reshapes the rows, as a stack may be too long for 32-bit offsets.
     """
 
     pieces: tuple[jax.Array, ...]
     sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: DTypeLike = dataclasses.field(metadata={"static": True})
-    is_stack: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def holding(self, *pieces: jax.Array) -> Block:
         """The same leaves with other rows."""
@@ -50,6 +50,18 @@ def count_leaves(blocks: Sequence[Block]) -> int:
     return sum(len(block.sizes) for block in blocks)
 
 
+def sum_rows(rows: jax.Array) -> jax.Array:
+    """The sum over a short leading axis, by adding halves.
+
+    That fuses into one pass in a fixed order, where XLA's CPU reduction is many times slower.
+    """
+    odd: list[jax.Array] = []
+    while (count := len(rows)) > 1:
+        first, second, *rest = lax.split(rows, [count // 2] * 2 + [1] * (count % 2))
+        rows, odd = first + second, odd + rest
+    return functools.reduce(jnp.add, odd, rows)[0]
+
+
 def partial_words(rows: int) -> int:
     """Two words for each entry of the upper triangle, and an exponent for each row."""
     return rows * (rows + 1) + rows
@@ -62,10 +74,7 @@ def weight_words(rows: int) -> int:
 
 def checked(blocks: Sequence[Block]) -> list[Block]:
     """`blocks` with hashable, canonical fields. Raises ValueError if they do not fit together."""
-    blocks = [
-        Block(tuple(b.pieces), tuple(map(int, b.sizes)), np.dtype(b.dtype), b.is_stack)
-        for b in blocks
-    ]
+    blocks = [Block(tuple(b.pieces), tuple(map(int, b.sizes)), np.dtype(b.dtype)) for b in blocks]
     for index, block in enumerate(blocks):
         dtype = np.dtype(block.dtype)
         if dtype not in DTYPES:
@@ -74,8 +83,6 @@ def checked(blocks: Sequence[Block]) -> list[Block]:
             )
         if min(block.sizes, default=0) < 0:
             raise ValueError(f"Block {index} has a negative size among {block.sizes}.")
-        if block.is_stack and len(set(block.sizes)) != 1:
-            raise ValueError(f"Block {index} is a stack, but its sizes {block.sizes} differ.")
         columns, wire = sum(block.sizes), np.dtype(f"u{dtype.itemsize}")
         for piece in block.pieces:
             if piece.ndim != 2 or piece.shape[1] != columns or piece.dtype not in (dtype, wire):

@@ -1,17 +1,19 @@
 """The kernels in plain JAX operations, for any back end.
 
-Arithmetic is in float32, or float64 for float64 blocks. To keep squares within that range, each
-row of each leaf is divided by its own power of two, and the exponents travel with the matrices.
+Arithmetic is in float32, or float64 for float64 blocks. A matrix is that of rows divided by powers
+of two, whose exponents travel with it. Long rows are read as they are, and scaled first only if
+their squares then turn out to lie beyond the range of the type.
 
-Under `kernel="auto"` this code is traced even where it will not run, so the work on a block sits
-in a `jit` that blocks of one shape share.
+Neighbouring leaves of one size are worked on together, so the program grows with the number of
+such runs. Under `kernel="auto"` it is traced even where it will not run, so the work on a block
+sits in a `jit` that blocks of one shape share.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,96 +21,75 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from fnpar.kernels.blocks import Block, count_leaves
+from fnpar.kernels.blocks import Block, count_leaves, sum_rows
 
 # Added to stored exponents, so that a word of zero stands for a row of zeros.
 _EXPONENT_OFFSET = 2048
-# A back end may add up a dot product term by term, which over millions of them loses digits.
-_TILE_COLUMNS = 2048
-_SMALL_BLOCK_COLUMNS = 1 << 15
-_GRID = 32
+# Up to this many products of values on the grid add up exactly in float32.
+_SHORT, _GRID = 4096, 32
+# With fewer rows, XLA's CPU back end adds up a matrix product term by term, slowly and inexactly.
+_MATMUL_ROWS = 4
 # A squared norm below this many roundings of the terms that made it is noise.
 _NOISE_ROUNDINGS = 2
+
+Run = list[jax.Array]
+"""Leaves of one size, as `[rows, leaves, size]` for each piece of their block."""
+Scaled = tuple[jax.Array, jax.Array]
+"""Matrices `[2, leaves, n, n]` as two terms to be added, and the rows' exponents `[leaves, n]`."""
 
 
 def gram(blocks: Sequence[Block]) -> jax.Array:
     # One float64 block widens all, as `solve` judges rounding noise by one precision.
     dtype = np.result_type(*{_working_dtype(block) for block in blocks})
-    matrices, exponents = zip(*(_block_gram(block, dtype) for block in blocks), strict=True)
-    matrix = jnp.concatenate(matrices)
-    first, second = np.triu_indices(matrix.shape[1])
-    upper = matrix[:, first, second]
-    # In float32 the two terms travel apart, so that a sum over slices is rounded only once.
-    if upper.dtype == jnp.float64:
-        upper = upper.sum(axis=-1)
-    words = lax.bitcast_convert_type(upper, jnp.uint32).reshape(len(matrix), 2 * len(first))
-    return jnp.concatenate([words, jnp.concatenate(exponents).astype(jnp.uint32)], axis=1)
+    terms, exponents = zip(*(x for block in blocks for x in _block_gram(block, dtype)), strict=True)
+    return _to_words(jnp.concatenate(terms, 1), jnp.concatenate(exponents))
 
 
 def solve(
     partials: jax.Array, counts: jax.Array | None = None, *, rows: int, wide: bool
 ) -> jax.Array:
-    first, second = np.triu_indices(rows)
-    words = partials[..., :-rows].reshape(*partials.shape[:2], len(first), 2)
-    if wide:
-        upper = lax.bitcast_convert_type(words, jnp.float64)[..., None]
-    else:
-        upper = lax.bitcast_convert_type(words, jnp.float32)
-    exponents = partials[..., -rows:].astype(jnp.int32)
-    largest = exponents.max(axis=0)
-    scale = _power_of_two(exponents - largest[None], upper.dtype)
-    terms = (upper * scale[..., first, None] * scale[..., second, None]).sum(axis=0)
-    upper = terms[..., 0] if wide else terms[..., 0] + terms[..., 1]
-    place = np.zeros((rows, rows), np.int32)
-    place[first, second] = place[second, first] = np.arange(len(first))
-    weights, shifts = _solve_tree(upper[:, place], largest, counts)
+    weights, shifts = _solve_tree(*_added(partials, rows, wide), counts)
     # Two float32 halves serve blocks of any dtype, so `weighted_sum` need not be told `wide`.
     high = lax.reduce_precision(weights, exponent_bits=8, mantissa_bits=23)
     halves = jnp.concatenate([high, weights - high], axis=1).astype(jnp.float32)
-    return jnp.concatenate(
-        [lax.bitcast_convert_type(halves, jnp.uint32), shifts.astype(jnp.uint32)], axis=1
-    )
+    return jnp.concatenate([_view(halves, jnp.uint32), shifts.astype(jnp.uint32)], axis=1)
 
 
 def weighted_sum(
     weights: jax.Array, blocks: Sequence[Block], *, overwrite: bool = False
 ) -> list[jax.Array]:
     del overwrite  # XLA reuses the memory of its own operations unasked.
-    # A weight may lie beyond the range of the type, so it is applied as two factors.
-    high, low, shifts = jnp.split(weights, 3, axis=1)
-    factors = {}
-    for dtype in dict.fromkeys(_working_dtype(block) for block in blocks):
-        value = sum(lax.bitcast_convert_type(x, jnp.float32).astype(dtype) for x in (high, low))
-        shift = shifts.astype(jnp.int32)
-        lift = jnp.minimum(shift, jnp.finfo(dtype).maxexp - 2)
-        both = [_power_of_two(lift, dtype), value * _power_of_two(shift - lift, dtype)]
-        factors[dtype] = jnp.stack(both, axis=1)
-    results, start = [], 0
-    for block in blocks:
-        stop = start + len(block.sizes)
-        own = lax.slice_in_dim(factors[_working_dtype(block)], start, stop)
-        results.append(_block_sum(own, block))
-        start = stop
-    return results
+    return list(map(_block_sum, lax.split(weights, [len(x.sizes) for x in blocks]), blocks))
 
 
 def adasum(
     blocks: Sequence[Block], counts: jax.Array | None = None, *, group: int
 ) -> list[jax.Array]:
-    if group == blocks[0].rows:
-        return [lax.expand_dims(x, [0]) for x in _whole_tree(blocks, counts)]
-    if counts is not None:
-        counts = jnp.pad(counts, (0, -len(counts) % group)).reshape(-1, group)
-    results = jax.vmap(_whole_tree)([_in_groups(block, group) for block in blocks], counts)
-    return [_view(x, block.pieces[0].dtype) for x, block in zip(results, blocks, strict=True)]
+    runs, odd = divmod(blocks[0].rows, group)
+    if (runs, odd) == (1, 0):
+        return [x[None] for x in _whole_tree(blocks, counts)]
+    rows = [
+        x.holding(jnp.concatenate([_view(y, x.pieces[0].dtype) for y in x.pieces])) for x in blocks
+    ]
+    whole = jax.tree.map(
+        lambda x: x[: runs * group].reshape(runs, group, *x.shape[1:]), (rows, counts)
+    )
+    results = lax.map(lambda run: _whole_tree(*run), whole)
+    if not odd:
+        return results
+    last = _whole_tree(*jax.tree.map(lambda x: x[runs * group :], (rows, counts)))
+    return [jnp.concatenate([x, y[None]]) for x, y in zip(results, last, strict=True)]
 
 
 def pair(
     blocks: Sequence[Block], swapped: jax.Array, counts: jax.Array | None = None
 ) -> list[jax.Array]:
-    if counts is not None:
-        counts = jnp.where(swapped, counts[::-1], counts)
-    return _whole_tree([_in_order(block, swapped) for block in blocks], counts)
+    def in_order(step: int) -> list[jax.Array]:
+        ordered = [block.holding(*block.pieces[::step]) for block in blocks]
+        rows = _whole_tree(ordered, None if counts is None else counts[::step])
+        return [_view(x, block.pieces[0].dtype) for x, block in zip(rows, blocks, strict=True)]
+
+    return lax.cond(swapped, lambda: in_order(-1), lambda: in_order(1))
 
 
 def _whole_tree(blocks: Sequence[Block], counts: jax.Array | None) -> list[jax.Array]:
@@ -118,18 +99,124 @@ def _whole_tree(blocks: Sequence[Block], counts: jax.Array | None) -> list[jax.A
     return weighted_sum(solve(gram(blocks)[None], counts, rows=blocks[0].rows, wide=wide), blocks)
 
 
+def _runs(block: Block, dtype: DTypeLike) -> list[Run]:
+    shapes = [(len(list(same)), size) for size, same in itertools.groupby(block.sizes)]
+    widths = [leaves * size for leaves, size in shapes]
+    pieces = [lax.split(_view(x, block.dtype).astype(dtype), widths, 1) for x in block.pieces]
+    return [
+        [x.reshape(len(x), *shape) for x in run]
+        for shape, *run in zip(shapes, *pieces, strict=True)
+    ]
+
+
 @functools.partial(jax.jit, static_argnums=1)
-def _in_groups(block: Block, group: int) -> Block:
-    """Gives the block a leading axis of groups. Rows of zeros, which change nothing, fill it."""
-    groups = -(-block.rows // group)
-    rows = jnp.pad(_rows(block), ((0, groups * group - block.rows), (0, 0)))
-    return block.holding(rows.reshape(groups, group, block.columns))
+def _block_gram(block: Block, dtype: DTypeLike) -> list[Scaled]:
+    """For each run."""
+
+    def long_runs() -> list[Run]:
+        return [run for run in _runs(block, dtype) if run[0].shape[2] > _SHORT]
+
+    @jax.named_scope("fnpar/rare")
+    def rescued() -> list[Scaled]:
+        return [(_one_term(_dots([x])), exponents) for x, exponents in map(_scaled, long_runs())]
+
+    found: list[Scaled] = []
+    if plain := list(map(_plain_gram, long_runs())):
+        found, verdicts = map(list, zip(*plain, strict=True))
+        found = lax.cond(jnp.stack(verdicts).all(), lambda: found, rescued)
+    long = iter(found)
+    return [next(long) if x[0].shape[2] > _SHORT else _short_gram(x) for x in _runs(block, dtype)]
 
 
 @jax.jit
-def _in_order(block: Block, swapped: jax.Array) -> Block:
-    mine, theirs = (_view(piece, block.pieces[0].dtype) for piece in block.pieces)
-    return block.holding(jnp.where(swapped, theirs, mine), jnp.where(swapped, mine, theirs))
+def _plain_gram(run: Run) -> tuple[Scaled, jax.Array]:
+    """Also whether nothing overflowed, and all that may have underflowed is below a rounding."""
+    matrix = _dots(run)
+    squares, info = _diagonal(matrix), jnp.finfo(matrix.dtype)
+    in_range = (squares >= run[0].shape[2] * info.tiny / info.eps) & (squares <= info.max / 2)
+    scale, exponents = _scale(jnp.sqrt(squares))
+    return (_one_term(matrix * scale[:, :, None] * scale[:, None]), exponents), in_range.all()
+
+
+@jax.jit
+def _short_gram(run: Run) -> Scaled:
+    """Short rows are the ones that cancel by chance, which magnifies each rounding in their matrix.
+
+    Products of values on a coarse grid add up exactly, and what the grid leaves out is small.
+    """
+    rows, exponents = _scaled(run)
+    coarse = lax.round(rows * _GRID) / _GRID
+    rest = _matmul(rows - coarse, (rows + coarse) / 2)
+    return jnp.stack([_matmul(coarse, coarse), rest + rest.mT]), exponents
+
+
+def _scaled(run: Run) -> tuple[jax.Array, jax.Array]:
+    """The rows with their largest values near 1, and the exponents."""
+    rows = jnp.concatenate(run)
+    scale, exponents = _scale(abs(rows).max(2, initial=0))
+    return rows * scale[..., None], exponents.T
+
+
+def _scale(magnitude: jax.Array) -> tuple[jax.Array, jax.Array]:
+    info = jnp.finfo(magnitude.dtype)
+    bits = _view(abs(magnitude), np.dtype(f"i{info.bits // 8}"))
+    exponents = (bits >> info.nmant).astype(jnp.int32) - (info.maxexp - 1)
+    exponents = jnp.clip(exponents, info.minexp, -info.minexp)
+    stored = jnp.where(magnitude == 0, 0, exponents + _EXPONENT_OFFSET)
+    return _power_of_two(-exponents, magnitude.dtype), stored
+
+
+def _dots(run: Run) -> jax.Array:
+    """All products between the rows, as `[leaves, n, n]`."""
+    if (n := sum(map(len, run))) >= _MATMUL_ROWS:
+        rows = jnp.concatenate(run)
+        return _matmul(rows, rows)
+    each = [row for piece in run for row in jnp.unstack(piece)]
+    dots = {(i, j): (each[i] * each[j]).sum(1) for i in range(n) for j in range(i, n)}
+    return jnp.stack([dots[min(at), max(at)] for at in np.ndindex(n, n)], 1).reshape(-1, n, n)
+
+
+def _matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    if left.shape[1] == 1:  # XLA would copy the rows to put a batch axis first, even one of 1.
+        return lax.dot_general(left[:, 0], right[:, 0], (((1,), (1,)), ((), ())), "highest")[None]
+    return lax.dot_general(left, right, (((2,), (2,)), ((1,), (1,))), "highest")
+
+
+def _one_term(matrix: jax.Array) -> jax.Array:
+    return jnp.stack([matrix, jnp.zeros_like(matrix)])
+
+
+@jax.jit
+def _to_words(terms: jax.Array, exponents: jax.Array) -> jax.Array:
+    """The two words of each entry fill the two triangles of an `[n, n + 1]` matrix.
+
+    In float32 they are its two terms, so that a sum over slices is rounded only once.
+    """
+    n = terms.shape[2]
+    wide = terms.dtype == jnp.float64
+    upper, lower = jnp.unstack(
+        _view(terms.sum(0) if wide else terms, jnp.uint32), axis=-1 if wide else 0
+    )
+    upper, lower = (
+        jnp.pad(upper, ((0, 0), (0, 0), (1, 0))),
+        jnp.pad(lower.mT, ((0, 0), (0, 0), (0, 1))),
+    )
+    words = jnp.where(np.tri(n, n + 1, dtype=bool), lower, upper).reshape(-1, n * (n + 1))
+    return jnp.concatenate([words, exponents.astype(jnp.uint32)], 1)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _added(partials: jax.Array, n: int, wide: bool) -> tuple[jax.Array, jax.Array]:
+    """The sum of the slices' matrices at each row's largest exponent, and those exponents."""
+    words = partials[..., :-n].reshape(*partials.shape[:2], n, n + 1)
+    words = jnp.stack([words[..., 1:], words[..., :-1].mT], -1 if wide else 0)
+    terms = _view(words, jnp.float64)[None] if wide else _view(words, jnp.float32)
+    terms = jnp.where(np.tri(n, dtype=bool), terms.mT, terms)
+    exponents = partials[..., -n:].astype(jnp.int32)
+    largest = exponents.max(0)
+    scale = _power_of_two(exponents - largest, terms.dtype)
+    totals = (terms * scale[..., None] * scale[..., None, :]).sum(1)
+    return sum_rows(totals), largest
 
 
 @jax.jit
@@ -146,12 +233,12 @@ def _solve_tree(
         counts = jnp.pad(counts.astype(matrix.dtype), ((0, 0), fill))
     weights = jnp.ones_like(node_exponents, matrix.dtype)
     # What a node's norm would be had nothing cancelled, which sets its rounding noise.
-    bounds = jnp.sqrt(jnp.diagonal(matrix, axis1=1, axis2=2))
+    bounds = jnp.sqrt(_diagonal(matrix))
     noise = _NOISE_ROUNDINGS * jnp.finfo(matrix.dtype).eps
     while nodes > 1:
         pairs = (leaves, nodes // 2, 2)
-        norms = jnp.diagonal(matrix, axis1=1, axis2=2).reshape(pairs)
-        dots = jnp.diagonal(matrix[:, ::2, 1::2], axis1=1, axis2=2)[..., None]
+        norms = _diagonal(matrix).reshape(pairs)
+        dots = _diagonal(_alternate(_alternate(matrix, 1)[0], 2)[1])[..., None]
         bounds, node_exponents = bounds.reshape(pairs), node_exponents.reshape(pairs)
         larger = node_exponents.max(axis=2)
         scales = _power_of_two(node_exponents - larger[..., None], matrix.dtype)
@@ -161,14 +248,13 @@ def _solve_tree(
         if counts is not None:
             shares, counts = _shares(counts.reshape(pairs))
             own, overlap = scales * shares, overlap * shares.min(axis=2, keepdims=True)
-        factors = jnp.where(jnp.isfinite(norms), own - overlap * scales[..., ::-1], jnp.nan)
+        factors = jnp.where(jnp.isfinite(norms), own - overlap * jnp.flip(scales, 2), jnp.nan)
         bounds, node_exponents = (abs(factors) * bounds).sum(axis=2), larger
         factors = factors.reshape(leaves, nodes)
         weights *= jnp.repeat(factors, weights.shape[1] // nodes, axis=1)
         # One side at a time: what cancels has then done so before the second round of products.
         for _ in range(2):
-            matrix = matrix * factors[:, :, None]
-            matrix = (matrix[:, ::2] + matrix[:, 1::2]).mT
+            matrix = jnp.add(*_alternate(matrix * factors[:, :, None], 1)).mT
         nodes //= 2
     return weights[:, :rows], node_exponents - exponents
 
@@ -180,134 +266,26 @@ def _shares(pairs: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(pairs < larger, pairs / jnp.where(larger > 0, larger, 1), 1), larger
 
 
-class _Windows(NamedTuple):
-    """Leaves of like size, read at once through windows of one width."""
-
-    leaves: np.ndarray
-    width: int
-    starts: np.ndarray  # of the windows in the block
-    spans: np.ndarray  # [leaves, 2]: where each leaf begins and ends within its window
-
-    def read(self, rows: jax.Array) -> jax.Array:
-        """`[leaves, n, width]`, with the neighbouring leaves' values still in it."""
-        numbers = lax.GatherDimensionNumbers((1, 2), (), (1,))
-        shape = (len(rows), self.width)
-        return lax.gather(rows, self.starts, numbers, shape, mode="promise_in_bounds")
-
-
-def _windows(sizes: Sequence[int]) -> Iterator[_Windows]:
-    """Sorts leaves by octave of size, so that the operations are few and the waste is bounded."""
-    lengths = np.array(sizes, np.int64)
-    offsets = np.cumsum(lengths) - lengths
-    # Leaves below the mean go together too, and all of a small block's: compiling costs more.
-    least = max(int(lengths.sum()), _SMALL_BLOCK_COLUMNS) // len(lengths)
-    octaves = np.frexp(np.maximum(lengths, least))[1]
-    for octave in np.unique(octaves):
-        leaves = np.flatnonzero(octaves == octave)
-        width = max(int(lengths[leaves].max()), 1)
-        starts = np.minimum(offsets[leaves], lengths.sum() - width)
-        begins = offsets[leaves] - starts
-        spans = np.stack([begins, begins + lengths[leaves]], axis=1)
-        yield _Windows(leaves, width, starts[:, None].astype(np.int32), spans.astype(np.int32))
+@jax.jit
+def _block_sum(weights: jax.Array, block: Block) -> jax.Array:
+    dtype = _working_dtype(block)
+    high, low, shifts = jnp.split(weights.T[..., None], 3)
+    value = sum(_view(x, jnp.float32).astype(dtype) for x in (high, low))
+    # A weight may lie beyond the range of the type, so it is applied as two factors.
+    shifts = shifts.astype(jnp.int32)
+    lift = jnp.minimum(shifts, jnp.finfo(dtype).maxexp - 2)
+    factors = jnp.stack([_power_of_two(lift, dtype), value * _power_of_two(shifts - lift, dtype)])
+    # Or XLA would work them out again for every value that they multiply.
+    factors = lax.optimization_barrier(factors)
+    runs = _runs(block, dtype)
+    sums = map(_run_sum, runs, lax.split(factors, [run[0].shape[1] for run in runs], 2))
+    return _view(jnp.concatenate(list(sums)).astype(block.dtype), block.pieces[0].dtype)
 
 
 @jax.jit
-def _masked(windows: jax.Array, spans: jax.Array) -> jax.Array:
-    """Zeroes what lies outside each window's span."""
-    column = lax.broadcasted_iota(jnp.int32, windows.shape, windows.ndim - 1)
-    begins, ends = (lax.broadcast_in_dim(x, windows.shape, [0]) for x in spans.T)
-    return lax.select((column >= begins) & (column < ends), windows, lax.full_like(windows, 0))
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _block_gram(block: Block, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
-    rows = _rows(block).astype(dtype)
-    if len(block.sizes) == 1 or not block.columns:
-        return _scaled_gram(lax.broadcast(rows, [len(block.sizes)]))
-    if block.is_stack:
-        return _scaled_gram(_layers(rows, block))
-    octaves = list(_windows(block.sizes))
-    parts = [_scaled_gram(_masked(w.read(rows), w.spans)) for w in octaves]
-    order = np.argsort(np.concatenate([w.leaves for w in octaves]))
-    matrices, exponents = (jnp.concatenate(x)[order] for x in zip(*parts, strict=True))
-    return matrices, exponents
-
-
-@jax.jit
-def _scaled_gram(leaves: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The Gram matrices of `[leaves, n, m]` with each row scaled to about 1, and the exponents.
-
-    Each entry is the sum of two terms, along a last axis.
-    """
-    scale, exponents = _scale(lax.reduce_max(lax.abs(leaves), [2]))
-    scaled = lax.mul(leaves, lax.broadcast_in_dim(scale, leaves.shape, [0, 1]))
-    count, rows, columns = leaves.shape
-    tiles = -(-columns // _TILE_COLUMNS) or 1
-    width = min(columns, _TILE_COLUMNS)
-    filling = [(0, 0, 0), (0, 0, 0), (0, tiles * width - columns, 0)]
-    scaled = lax.pad(scaled, np.zeros((), leaves.dtype), filling)
-    scaled = lax.transpose(lax.reshape(scaled, (count, rows, tiles, width)), (0, 2, 1, 3))
-    if columns > _SMALL_BLOCK_COLUMNS:
-        dots = _dots(scaled, scaled)
-        return jnp.stack([dots, jnp.zeros_like(dots)], axis=-1), exponents
-    # Short rows are the ones that cancel by chance, which magnifies each rounding in their matrix.
-    # Products of values on a coarse grid add up exactly, and what the grid leaves out is small.
-    coarse = lax.round(scaled * _GRID) / _GRID
-    rest = _dots(scaled - coarse, (scaled + coarse) / 2)
-    return jnp.stack([_dots(coarse, coarse), rest + rest.mT], axis=-1), exponents
-
-
-def _dots(left: jax.Array, right: jax.Array) -> jax.Array:
-    """All products between the rows of two `[leaves, tiles, n, width]`, as `[leaves, n, n]`."""
-    numbers = (((3,), (3,)), ((0, 1), (0, 1)))
-    return lax.reduce_sum(lax.dot_general(left, right, numbers, lax.Precision.HIGHEST), [1])
-
-
-@jax.jit
-def _scale(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
-    info = jnp.finfo(largest.dtype)
-    bits = lax.bitcast_convert_type(jnp.maximum(largest, 0), np.dtype(f"i{info.bits // 8}"))
-    exponents = (bits >> info.nmant).astype(jnp.int32) - (info.maxexp - 1)
-    exponents = jnp.clip(exponents, info.minexp, -info.minexp)
-    stored = jnp.where(largest <= 0, 0, exponents + _EXPONENT_OFFSET)
-    return _power_of_two(-exponents, largest.dtype), stored
-
-
-@jax.jit
-def _block_sum(factors: jax.Array, block: Block) -> jax.Array:
-    rows = _rows(block).astype(factors.dtype)
-    if not block.columns:
-        total = rows[0]
-    elif len(block.sizes) == 1:
-        total = lax.squeeze(_combine(factors, lax.expand_dims(rows, [0])), [0])
-    elif block.is_stack:
-        total = _combine(factors, _layers(rows, block)).reshape(-1)
-    else:
-        # Where windows overlap, all but one add zero, so the order of the additions is immaterial.
-        total = lax.full_like(rows, 0, shape=[block.columns])
-        numbers = lax.ScatterDimensionNumbers((1,), (), (0,))
-        for w in _windows(block.sizes):
-            sums = _masked(_combine(_take(factors, w.leaves), w.read(rows)), w.spans)
-            total = lax.scatter_add(total, w.starts, sums, numbers, mode="promise_in_bounds")
-    return _view(total.astype(block.dtype), block.pieces[0].dtype)
-
-
-@jax.jit
-def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
-    return array.at[indices].get(mode="promise_in_bounds")
-
-
-@jax.jit
-def _combine(factors: jax.Array, leaves: jax.Array) -> jax.Array:
-    for index in range(2):
-        factor = lax.index_in_dim(factors, index, axis=1, keepdims=False)
-        leaves = lax.mul(leaves, lax.broadcast_in_dim(factor, leaves.shape, [0, 1]))
-    # Adding halves fuses into one pass. XLA's CPU back end takes 100 times as long for a reduction.
-    leftovers: list[jax.Array] = []
-    while (rows := leaves.shape[1]) > 1:
-        first, second, *odd = lax.split(leaves, [rows // 2] * 2 + [1] * (rows % 2), axis=1)
-        leaves, leftovers = lax.add(first, second), leftovers + odd
-    return lax.squeeze(functools.reduce(lax.add, leftovers, leaves), [1])
+def _run_sum(run: Run, factors: jax.Array) -> jax.Array:
+    pairs = zip(run, lax.split(factors, list(map(len, run)), 1), strict=True)
+    return functools.reduce(jnp.add, (sum_rows(x * f[0] * f[1]) for x, f in pairs)).reshape(-1)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -315,20 +293,20 @@ def _power_of_two(exponent: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Exact; zero below the normal range, and the largest power above it."""
     info = jnp.finfo(dtype)
     biased = jnp.clip(exponent + (info.maxexp - 1), 0, 2 * info.maxexp - 2)
-    return lax.bitcast_convert_type(biased.astype(f"i{info.bits // 8}") << info.nmant, dtype)
+    return _view(biased.astype(f"i{info.bits // 8}") << info.nmant, dtype)
+
+
+def _diagonal(matrices: jax.Array) -> jax.Array:
+    flat = matrices.reshape(len(matrices), -1)
+    return lax.slice_in_dim(flat, 0, None, matrices.shape[1] + 1, 1)
+
+
+def _alternate(x: jax.Array, axis: int) -> list[jax.Array]:
+    return [lax.slice_in_dim(x, start, None, 2, axis) for start in (0, 1)]
 
 
 def _working_dtype(block: Block) -> np.dtype:
     return np.dtype(np.float64 if block.dtype == jnp.float64 else np.float32)
-
-
-def _rows(block: Block) -> jax.Array:
-    return lax.concatenate([_view(piece, block.dtype) for piece in block.pieces], 0)
-
-
-def _layers(rows: jax.Array, stack: Block) -> jax.Array:
-    """`[layers, n, size]`."""
-    return rows.reshape(len(rows), len(stack.sizes), -1).swapaxes(0, 1)
 
 
 def _view(array: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -87,11 +87,22 @@ def test_the_program_does_not_grow_with_the_layers():
     assert lines(5) == lines(97)
 
 
-def test_the_portable_path_reads_a_stack_without_gathers_or_scatters():
-    combine = jax.jit(lambda x: adasum_stacked(x, "xla", stacked=True))
-    text = combine.lower(np.zeros((2, 3, 1000), np.float32)).as_text()
-    assert not [x for x in text.splitlines() if "x3000xf32" in x and ".gather" in x]
-    assert "scatter" not in text
+@pytest.mark.parametrize(
+    ("devices", "layers", "kernel"),
+    [(4, 6, "xla"), *slow((4, 8, "native"), (2, 3, "native"), (12, 8, "native"), (6, 6, "xla"))],
+)
+def test_a_large_stack_is_cut_as_it_lies(devices, layers, kernel):
+    """Into whole layers or parts of them, which may need filling; 3 rows a device take 2 stages."""
+    rng, rows = np.random.default_rng(0), 3 if devices == 12 else 1
+    common = rng.normal(size=(layers, 8191)) * np.arange(layers)[:, None]
+    x = (common + rng.normal(size=(devices * rows, *common.shape))).astype(np.float32)
+    weights = np.arange(len(x), dtype=np.float32) % 5 + 2
+
+    def combine(given, names):
+        return adasum(given[0], names, kernel, weight=given[1], stacked=True)
+
+    expected = [reference.weighted_adasum(layer, weights) for layer in x.swapaxes(0, 1)]
+    assert_close(list(one_copy(replicated(combine, devices, rows)((x, weights)))), expected)
 
 
 def test_a_dictionary_fits_flaxs_containers_and_may_name_what_is_empty():

@@ -99,7 +99,7 @@ def test_results_vary_over_the_axes_of_all_operands(kernel, explicit):
 
 def test_the_portable_program_does_not_grow_with_the_leaves_of_a_block():
     def lines(copies):
-        operand = block(random_leaves(2, [5, 100, 700] * copies))
+        operand = block(random_leaves(2, sorted([5, 100, 700] * copies)))
         run = jax.jit(functools.partial(kernels.adasum, kernel="xla"))
         return run.lower([operand]).as_text().count("\n")
 

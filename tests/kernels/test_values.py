@@ -77,7 +77,7 @@ def test_long_leaves_at_odd_offsets_among_short_ones(ops):
 
 
 def test_hundreds_of_tiny_leaves(ops):
-    leaves = random_leaves(2, [5, 6, 7] * 240)
+    leaves = random_leaves(2, sorted([5, 6, 7] * 240))
     assert_is_adasum(ops.adasum([block(leaves)], group=2)[0][0], leaves)
 
 
@@ -178,3 +178,24 @@ def test_vmap_maps_over_any_operand(ops):
 
     for result, theirs in zip(np.asarray(jax.jit(jax.vmap(combine))(batch)), batch, strict=True):
         assert_is_adasum(result, [np.stack([mine[0], theirs])])
+
+
+@pytest.mark.parametrize("rows", [*slow(2), 4])
+def test_long_rows_of_extreme_values(ops, rows):
+    """The portable path first tries such rows without scaling them."""
+    (leaf,) = random_leaves(rows, [5000])
+    run = jax.jit(lambda x: ops.adasum([Block((x,), (5000,), x.dtype)], group=rows)[0][0])
+    for scale in (1, 1e-15, 1e-17, 1e-21, 1e-30, 1e16, 1e18, 1e30, 0):
+        for scales in ([scale] * rows, [scale] + [1] * (rows - 1)):
+            scaled = leaf * np.float32(scales)[:, None]
+            assert_is_adasum(run(scaled), [scaled])
+    for value in (np.nan, np.inf):
+        leaf[1, 7] = value
+        assert np.isnan(run(leaf)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [2, 3, 4, 5])
+def test_millions_of_columns_lose_no_digits(ops, rows):
+    leaves = random_leaves(rows, [1 << 22])
+    assert_is_adasum(whole(ops, leaves)[0], leaves)
