@@ -189,35 +189,26 @@ class Compressor(abc.ABC):
             leaves = scaled(leaves, ratio(jnp.asarray(weight, jnp.float32), counts.mean()))
             counts = None
 
-        def part(items: Sequence[Any], big: bool) -> list[Any]:
-            return [item for item, flag in zip(items, large, strict=True) if flag == big]
+        def exchange(big: bool, leaves: Leaves, states: list[Any], axes: Axes) -> Exchanged:
+            def typed(exchanged: Exchanged) -> Exchanged:
+                return exchanged[0], map_per_replica(axes.varying, exchanged[1])
 
-        def marking(big: bool) -> Axes:
-            return dataclasses.replace(axes, stacked=tuple(part(marks, big)))
+            def compressed(leaves: Leaves, states: list[Any]) -> Exchanged:
+                send = self.exchange if counts is None else self._exchange_unequal
+                return typed(send(leaves, states, state.step - self.warmup_steps, axes, counts))
 
-        def typed(exchanged: Exchanged) -> Exchanged:
-            return exchanged[0], map_per_replica(axes.varying, exchanged[1])
+            def dense(leaves: Leaves, states: list[Any]) -> Exchanged:
+                return typed(self.exchange_dense(leaves, states, axes, counts))
 
-        def compressed(leaves: Leaves, states: list[Any]) -> Exchanged:
-            step = state.step - self.warmup_steps
-            exchange = self.exchange if counts is None else self._exchange_unequal
-            return typed(
-                exchange(leaves, states, step, marking(True), counts) if leaves else ([], [])
-            )
+            operands = axes.varying(leaves), states
+            if big and self.warmup_steps:
+                return lax.cond(state.step >= self.warmup_steps, compressed, dense, *operands)
+            return (compressed if big else dense)(*operands)
 
-        def dense(leaves: Leaves, states: list[Any], big: bool = True) -> Exchanged:
-            return typed(self.exchange_dense(leaves, states, marking(big), counts))
-
-        operands = axes.varying(part(leaves, True)), part(states, True)
-        if self.warmup_steps:
-            big = lax.cond(state.step >= self.warmup_steps, compressed, dense, *operands)
-        else:
-            big = compressed(*operands)
-        small = dense(part(leaves, False), part(states, False), big=False)
-        sources = {True: zip(*big, strict=True), False: zip(*small, strict=True)}
-        merged = [next(sources[flag]) for flag in large]
-        results = [new.astype(x.dtype) for (new, _), x in zip(merged, given, strict=True)]
-        kept = {name: own for name, (_, own) in zip(names, merged, strict=True)}
+        axes = dataclasses.replace(axes, stacked=marks, tree_bytes=sum(x.nbytes for x in leaves))
+        results, states = by_choice(large, exchange, leaves, states, axes)
+        results = [new.astype(x.dtype) for new, x in zip(results, given, strict=True)]
+        kept = dict(zip(names, states, strict=True))
         return structure.unflatten(results), CompressedState(state.step + 1, kept)
 
     def _exchange_unequal(
@@ -238,6 +229,24 @@ class Compressor(abc.ABC):
             return jnp.where(share > 0, new * share, old)
 
         return results, [self.map_unsent(stored, *both) for both in zip(new, states, strict=True)]
+
+
+def by_choice(
+    choices: Sequence[bool],
+    exchange: Callable[[bool, Leaves, list[Any], Axes], Exchanged],
+    leaves: Leaves,
+    states: list[Any],
+    axes: Axes,
+) -> Exchanged:
+    """Exchanges the leaves of each choice together, and puts all back in their order."""
+    results, states = list(leaves), list(states)
+    for choice in dict.fromkeys(choices):
+        chosen = [i for i, own in enumerate(choices) if own == choice]
+        own = dataclasses.replace(axes, stacked=tuple(axes.stacked[i] for i in chosen))
+        exchanged = exchange(choice, [leaves[i] for i in chosen], [states[i] for i in chosen], own)
+        for i, result, state in zip(chosen, *exchanged, strict=True):
+            results[i], states[i] = result, state
+    return results, states
 
 
 def own_share(counts: jax.Array, axes: Axes) -> jax.Array:

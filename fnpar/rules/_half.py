@@ -30,6 +30,7 @@ class Half(Compressor):
 
 def _into_range(leaves: Leaves, axes: Axes) -> list[Any]:
     """A power of two for each leaf, agreed by all, that fits the replicas' sum into float16."""
-    largest = axes.all_rows(jnp.stack([jnp.abs(x).max() for x in leaves])).max(0)
+    here = axes.local_rows(jnp.stack([jnp.abs(x).max() for x in leaves])).max(0)
+    largest = axes.devices.max(here)
     exponents = 14 - (axes.size - 1).bit_length() - jnp.frexp(largest)[1]
     return list(jnp.ldexp(jnp.float32(1), jnp.clip(exponents, -126, 126)))

@@ -19,7 +19,7 @@ from fnpar._trees import PerReplica
 from fnpar.collectives import Axes, Counts, Mask, count_layers, split_columns
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule
-from fnpar.rules._compressed import Compressor, Exchanged, Leaves, Reduction, own_zeros
+from fnpar.rules._compressed import Compressor, Exchanged, Leaves, Reduction, by_choice, own_zeros
 
 _STEPS_A_LEVEL = 20
 
@@ -39,7 +39,8 @@ def top_k(
     """Each replica sends the k values of largest magnitude of each leaf, as (index, value) pairs.
 
     `k = max(1, trunc(size (1 - sparsity)))`, and what is not sent is added to the next input. A
-    device receives `8 k (replicas - 1)` bytes, so the saving shrinks as replicas are added.
+    device receives `8 k (replicas - 1)` bytes, so the saving shrinks as replicas are added. Where
+    none is left, the same values travel as whole leaves, with zeros for the rest.
 
     Args:
         sparsity: The share of values held back, or a ramp of such shares. Each level of a ramp
@@ -122,12 +123,24 @@ class TopK(Compressor):
         states = [self._accumulate(x.reshape(-1), s) for x, s in zip(leaves, states, strict=True)]
         # k is an array's length, so each level of the ramp is a branch of its own.
         layers = count_layers(leaves, axes.stacked)
-        branches = [
-            functools.partial(self._send, level, layers, axes, counts) for level in self.levels
-        ]
+
+        def send(sparsity: float, states: list[Any]) -> Exchanged:
+            def exchange(
+                as_pairs: bool, leaves: Leaves, states: list[Any], axes: Axes
+            ) -> Exchanged:
+                how = self._send_pairs if as_pairs else self._send_whole
+                flat, states = how(
+                    sparsity, count_layers(leaves, axes.stacked), axes, counts, states
+                )
+                return [x.reshape(y.shape) for x, y in zip(flat, leaves, strict=True)], states
+
+            sizes = [x.size // n for x, n in zip(leaves, layers, strict=True)]
+            pays = [axes.size * count_sent(size, sparsity) <= size for size in sizes]
+            return by_choice(pays, exchange, leaves, states, axes)
+
+        branches = [functools.partial(send, level) for level in self.levels]
         level = jnp.minimum(step, self.ramp_steps) * len(self.levels) // self.ramp_steps
-        flat, states = lax.switch(level, branches, states)
-        return [x.reshape(leaf.shape) for x, leaf in zip(flat, leaves, strict=True)], states
+        return lax.switch(level, branches, states)
 
     def _accumulate(self, x: jax.Array, state: Any) -> Unsent:
         if not self.momentum:
@@ -138,24 +151,24 @@ class TopK(Compressor):
         velocity = self.momentum * state.velocity.value + x
         return Unsent(PerReplica(state.residual.value + velocity), PerReplica(velocity))
 
-    def _send(
+    def _send_whole(
         self, sparsity: float, layers: Sequence[int], axes: Axes, counts: Counts, states: list[Any]
     ) -> Exchanged:
-        def select(state: Unsent) -> tuple[list[jax.Array], Unsent]:
-            assert state.residual
-            values = state.residual.value
-            _, indices = lax.top_k(jnp.abs(values), count_sent(len(values), sparsity))
-            words = [indices, lax.bitcast_convert_type(values[indices], jnp.int32)]
-            return words, jax.tree.map(lambda x: x.at[indices].set(0), state)
+        kept = [new for _, new in _selected(sparsity, layers, states)]
+        pairs = zip(states, kept, layers, strict=True)
+        sent = [(old.residual.value - new.residual.value).reshape(n, -1) for old, new, n in pairs]
+        return self.reduce(sent, axes, counts), kept
 
+    def _send_pairs(
+        self, sparsity: float, layers: Sequence[int], axes: Axes, counts: Counts, states: list[Any]
+    ) -> Exchanged:
         def combine(size: int, indices: jax.Array, bits: jax.Array) -> jax.Array:
             values = lax.bitcast_convert_type(bits, jnp.float32)
             if self.combine == "mean":
                 return _mean(indices, values, size)
             return _adasum(indices, values, size, counts, self.kernel)
 
-        with jax.named_scope("fnpar/select"):
-            sent = [_by_layer(select, n, state) for n, state in zip(layers, states, strict=True)]
+        sent = _selected(sparsity, layers, states)
         words = [x for pair, _ in sent for x in pair]
         with jax.named_scope("fnpar/all_gather"):
             received = split_columns(axes.all_rows(jnp.concatenate(words)), list(map(len, words)))
@@ -166,6 +179,20 @@ class TopK(Compressor):
             )
         ]
         return results, [kept for _, kept in sent]
+
+
+def _selected(sparsity: float, layers: Sequence[int], states: list[Any]) -> list[Any]:
+    """For each leaf, the indices and the bits of the values to send, and the state without them."""
+
+    def select(state: Unsent) -> tuple[list[jax.Array], Unsent]:
+        assert state.residual
+        values = state.residual.value
+        _, indices = lax.top_k(jnp.abs(values), count_sent(len(values), sparsity))
+        words = [indices, lax.bitcast_convert_type(values[indices], jnp.int32)]
+        return words, jax.tree.map(lambda x: x.at[indices].set(0), state)
+
+    with jax.named_scope("fnpar/select"):
+        return [_by_layer(select, n, state) for n, state in zip(layers, states, strict=True)]
 
 
 def _by_layer(function: Callable[..., Any], layers: int, *trees: Any) -> Any:

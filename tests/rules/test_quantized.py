@@ -77,7 +77,10 @@ def test_against_numpy(rule, quantize, reduce, devices, replicas):
     results = [exchange(tree) for tree in trees]
     for name, shape in shapes.items():
         sequence = [tree[name].reshape(replicas, -1, shape[-1]) for tree in trees]
-        expected = two_stages((lambda x: x) if name == "small" else quantize, reduce, sequence)
+        # With a column for every owner, these would take more bytes than in float32.
+        narrow = {(eight_bit, 4): ["vector"], (one_bit, 20): ["vector", "narrow"]}
+        is_whole = name in ("small", *narrow.get((quantize, replicas), ()))
+        expected = two_stages((lambda x: x) if is_whole else quantize, reduce, sequence)
         assert_close([result[name] for result in results], [x.reshape(shape) for x in expected])
 
 
