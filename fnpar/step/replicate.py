@@ -19,7 +19,7 @@ from fnpar.sparse import is_stored
 from fnpar.step.layout import Layout
 from fnpar.step.meshes import automatic
 from fnpar.step.ownership import Shared, as_rows, joined, merge, over_data, require_shared, split
-from fnpar.step.programs import Call, Program, bounds
+from fnpar.step.programs import Call, Program, bounds, may_differ
 from fnpar.step.sharding import restricted
 from fnpar.strategies import state_specs
 
@@ -127,6 +127,13 @@ class Mapped:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return jax.sharding.reshard(results, _specs_of(results))
 
+    def _may_drift(self) -> bool:
+        step, batch, shared, own = self._arguments
+        parts = (0, True), (step, False), (batch, True), (shared, False), (own, True)
+        inputs = [differs for part, differs in parts for _ in jax.tree.leaves(part)]
+        found = may_differ(self._program.jaxpr, inputs)
+        return any(self._program.structure.unflatten(found)[0].leaves)
+
     def _on_device(self, step: Any, batch: PyTree, shared: Shared, own: list[Any]) -> Any:
         count = self._layout.per_device
 
@@ -150,7 +157,8 @@ class Mapped:
                 return vmap(guarded, 0)(*rows)
             # With one replica a device nothing is batched, so the program is as the user wrote it.
             # Batching it abstractly still finds results that differ.
-            jax.eval_shape(vmap(guarded, 0), *rows)
+            if self._may_drift():
+                jax.eval_shape(vmap(guarded, 0), *rows)
         except NotImplementedError as error:
             if count > 1:
                 raise UsageError(

@@ -281,8 +281,10 @@ def test_an_operation_whose_batching_rule_fails_needs_a_device_for_each_replica(
 
     step = fnpar.parallelize(lambda state, x: (state, fnpar.PerReplica(negative(x))))
     assert step(create(MEAN, 1, 1), np.float32([1, 2]))[1].tolist() == [[-1, -2]]
+    step.lower(create(MEAN, 2, 2), np.float32([1, 2]))
+    unsure = fnpar.parallelize(lambda state, x: (state.replace(extras=negative(x)), {}))
     with pytest.warns(UserWarning, match="cannot check"):
-        step.lower(create(MEAN, 2, 2), np.float32([1, 2]))
+        unsure.lower(create(MEAN, 2, 2, extras=np.float32([0])), np.float32([1, 2]))
     with pytest.raises(fnpar.UsageError, match=r"not today\. Use replicas=1, or wrap"):
         step.lower(create(MEAN, 1, 2), np.float32([1, 2]))
 

@@ -10,6 +10,7 @@ from fnpar.step.programs.factors import weigh, weighed_alike
 from fnpar.step.programs.forms import Call, with_auto_axes
 from fnpar.step.programs.jaxprs import everywhere
 from fnpar.step.programs.program import Program
+from fnpar.step.programs.replicas import may_differ
 from fnpar.step.programs.streams import is_stream, salted, with_own_streams
 from fnpar.step.programs.tables import strays_so_far
 
@@ -21,6 +22,7 @@ __all__ = [
     "everywhere",
     "high_bits",
     "is_stream",
+    "may_differ",
     "salted",
     "strays_so_far",
     "weigh",

@@ -7,18 +7,22 @@ fnpar's own exchange knows the devices by another name.
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Var
 
-from fnpar import collectives
+from fnpar import _compat, collectives
 from fnpar._errors import UsageError
 from fnpar.collectives import DATA_AXIS, REPLICA_AXES, STEP_AXES
 from fnpar.step.programs import jaxprs
-from fnpar.step.programs.jaxprs import Equation, Handler, Run, Values
+from fnpar.step.programs.jaxprs import Equation, Handler, Jaxpr, Run, Values
 from fnpar.step.programs.operations import in_float32, in_turns, on_whole
 
 DEVICE_AXIS, LOCAL_AXIS = STEP_AXES
@@ -29,6 +33,50 @@ _KNOWN = "psum", "pmax", "pmin", "all_gather", "all_to_all", "reduce_scatter", "
 
 def is_over_replicas(equation: Equation) -> bool:
     return any(name in _NAMES for name in jaxprs.axis_names(equation))
+
+
+def may_differ(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
+    """Which results may differ between a device's replicas, if those inputs do.
+
+    It errs towards true, and is much quicker than asking `vmap`.
+    """
+    program = jaxprs.opened(jaxpr)
+    differing = set(itertools.compress(program.invars, inputs))
+
+    def differs(atom: Any) -> bool:
+        return isinstance(atom, Var) and atom in differing
+
+    for equation in program.eqns:
+        if any(isinstance(x.aval, jax.ref.AbstractRef) for x in equation.outvars):
+            return [True] * len(program.outvars)
+        results = _results_differ(equation, list(map(differs, equation.invars)))
+        differing.update(itertools.compress(equation.outvars, results))
+    return list(map(differs, program.outvars))
+
+
+def _results_differ(equation: Equation, operands: list[bool]) -> Iterable[bool]:
+    name, params, bodies = equation.primitive.name, equation.params, jaxprs.bodies(equation)
+    if _are_told_apart(equation):
+        is_same = name in ("psum", "pmax", "pmin", "all_gather") and not params["axis_index_groups"]
+        return itertools.repeat(not is_same)
+    if name in ("jit", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call"):
+        return may_differ(bodies[0], operands)
+    if name == "cond" and not operands[0]:
+        return map(any, zip(*(may_differ(body, operands[1:]) for body in bodies), strict=True))
+    if name == "scan":
+        first, count = _compat.scan_operands(params)
+        while True:
+            results, carried = may_differ(bodies[0], operands), operands[first : first + count]
+            grown = list(map(operator.or_, carried, results))
+            if grown == carried:
+                return carried + results[count:]
+            operands[first : first + count] = grown
+    inside = (x for body in bodies for x in jaxprs.everywhere(body))
+    return itertools.repeat(any(operands) or any(map(_are_told_apart, inside)))
+
+
+def _are_told_apart(equation: Equation) -> bool:
+    return any(name in (*_NAMES, LOCAL_AXIS) for name in jaxprs.axis_names(equation))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -115,3 +115,36 @@ def test_evaluation_sees_the_replicas_too():
 
     state = fnpar.TrainState.create(1.0, MEAN, mesh=make_mesh(data=2), replicas=4)
     assert fnpar.evaluate(measure, state, X)["size"] == 4
+
+
+def _loop(x, z):
+    """The third carry gets the replica's value only on the third turn."""
+    return lax.scan(lambda c, _: ((x, c[0], c[1]), None), (z, z, z), length=3)[0][2]
+
+
+def _ref(x, z):
+    ref = jax.new_ref(z)
+    ref[...] = x
+    return ref[...]
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        _loop,
+        _ref,
+        lambda x, z: lax.cond(x > 0, lambda: z, lambda: z + 1),
+        lambda x, z: lax.cond(z > 0, lambda: z, lambda: x),
+        lambda x, z: lax.while_loop(lambda y: y < x, lambda y: y + 1, z),
+        lambda x, z: lax.while_loop(lambda y: y < lax.axis_index("data"), lambda y: y + 1, z),
+        lambda x, z: jax.jit(lambda: z + lax.axis_index("data"))(),
+        lambda x, z: lax.ppermute(z, "data", [(0, 1)]),
+        lambda x, z: lax.psum(x, "data", axis_index_groups=[[0], [1]]),
+    ],
+)
+def test_a_shared_value_that_would_differ_is_refused_with_one_replica_on_a_device(own):
+    strategy = fnpar.strategies.mean(optax.sgd(1.0))
+    state = fnpar.TrainState.abstract(1.0, strategy, mesh=make_mesh(data=2), extras=np.float32(0))
+    step = fnpar.parallelize(lambda s, x: (s.replace(extras=own(x[0], s.extras)), {}))
+    with pytest.raises(fnpar.UsageError, match=r"state\.extras depend on one replica"):
+        step.trace(state, np.ones(2, np.float32))
