@@ -111,6 +111,7 @@ STAGES = [
 
 
 def compile_seven_billion(overrides):
+    jax.config.update("jax_enable_compilation_cache", False)  # Compiling is timed.
     fnpar.init(cpu_devices=256)
 
     def done(phase):

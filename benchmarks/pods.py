@@ -19,6 +19,7 @@ from tests import hlo
 
 
 def main(sizes):
+    jax.config.update("jax_enable_compilation_cache", False)  # Compiling is timed.
     fnpar.init(cpu_devices=max(sizes))
     # One stage's leaves: more would only repeat buckets, and take longer to compile.
     shapes = resnet50()[-32:]

@@ -1,5 +1,10 @@
 """Everything that differs between JAX versions, or that JAX's public interface lacks."""
 
+import importlib.util
+import os
+import re
+import sys
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +13,7 @@ import jax
 from fnpar._errors import UsageError
 
 _GLOO = "make_gloo_tcp_collectives"
+_HOST_CALL = re.compile(r'custom_call_target="[^"]*callback|is_host_transfer=true')
 
 ORDERS_CALLBACKS_IN_PARTLY_MANUAL_CODE = jax.__version_info__ >= (0, 11)
 """Before, XLA aborts."""
@@ -75,6 +81,31 @@ def start_backends(*, gloo_host: str) -> None:
             raise refusal(misfits[0])
     if not called:
         raise refusal("it starts Gloo in a way that fnpar does not know")
+
+
+def leave_out_source_lines() -> None:
+    """Keeps call stacks out of compiled programs, unless the user asks for them.
+
+    CPU ranks hang unless their executables are equal, down to these. Traced equations keep theirs.
+    """
+    if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def cache_entry(executable: Any, seconds: float) -> bytes | None:
+    """What JAX's persistent cache would write for it, or None if JAX could not load that.
+
+    Older versions load an executable without the Python functions that it calls.
+    """
+    older = jax.__version_info__ < (0, 12, 1)
+    if older and any(_HOST_CALL.search(x.to_string()) for x in executable.hlo_modules()):
+        return None
+    entry = int(seconds).to_bytes(4, "big") + executable.serialize()
+    if sys.version_info >= (3, 14) and importlib.util.find_spec("_zstd"):
+        return importlib.import_module("compression.zstd").compress(entry)
+    if importlib.util.find_spec("zstandard"):
+        return importlib.import_module("zstandard").compress(entry)
+    return zlib.compress(entry, level=1)
 
 
 def grouped_collective(collective: Any) -> Any:

@@ -14,6 +14,10 @@ gc.set_threshold(50_000)
 # Enough for every replica count that the tests put on devices of its own.
 jax.config.update("jax_num_cpu_devices", 12)
 jax.config.update("jax_platforms", "cpu")
+# Or the first test to call `fnpar.init` here would turn it on for the rest.
+jax.config.update("jax_enable_compilation_cache", False)
+# Their imports would take as long as most jobs. The tests of restarts ask for them.
+os.environ["FNPAR_STANDBYS"] = "0"
 
 settings.register_profile(
     "seeded",
@@ -33,6 +37,7 @@ MACHINE_CODE = ("tests/collectives/", "tests/insight/test_bits.py", "tests/kerne
 EVERY_JAX = (
     "tests/checkpoints/test_disks.py",
     "tests/checkpoints/test_round_trip.py",
+    "tests/cluster/test_compiled.py",
     "tests/cluster/test_exits.py",
     "tests/cluster/test_gloo_host.py",
     "tests/cluster/test_lone_process.py",
@@ -79,7 +84,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
-    os.environ["FNPAR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """A new one for each run of the suite, which the processes of all its tests share."""
+    run = tmp_path_factory.getbasetemp()
+    run = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
+    os.environ["FNPAR_CACHE"] = str(run / "cache")
 
 
 @pytest.fixture(autouse=True, scope="module")

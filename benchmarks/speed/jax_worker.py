@@ -152,6 +152,7 @@ def first_updates(params, tokens, optimizer, replicas):
 
 
 def main(kind, devices, input_name, dtype, names):
+    jax.config.update("jax_enable_compilation_cache", False)  # Compiling is timed.
     fnpar.init(cpu_devices=devices, stall_timeout=float("inf"))
     build = {"stacked": stacked, "exchange": exchange, "step": whole_step}[kind]
     runs, facts = build(inputs.SHAPES.get(input_name), jnp.dtype(dtype), names)

@@ -69,6 +69,7 @@ def _meet(value: Any, reduce: Callable[[list[Any]], Any]) -> Any:
     if not jax.distributed.is_initialized():
         return reduce([value])
     if session.meetings is None:
+        _compat.leave_out_source_lines()  # Also in a job that did not start with `fnpar.init`.
         # A TPU numbers its processes by their place in the slice, whatever their ranks.
         client = _compat.coordinator_client()
         session.meetings = Job(client, jax.process_index(), jax.process_count())

@@ -9,6 +9,7 @@ from fnpar._errors import UsageError
 from fnpar.cluster import (
     agreement,
     allocator,
+    compiled,
     exits,
     memory,
     notes,
@@ -17,7 +18,7 @@ from fnpar.cluster import (
     timeouts,
     watchdog,
 )
-from fnpar.cluster.job import Job, say
+from fnpar.cluster.job import Job
 from fnpar.cluster.session import session
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "optax", "flax", "orbax-checkpoint")
@@ -36,6 +37,9 @@ def init(
     It recognizes `fnpar launch`, Open MPI's `mpirun`, Slurm's `srun`, a Kubernetes indexed Job and
     Cloud TPU by their environment variables. In a lone process nothing distributed happens, and
     it opens no socket. Later calls do nothing.
+
+    From then on compiled programs are kept in `FNPAR_CACHE`, unless JAX's own cache has been given
+    a folder or turned off.
 
     With several processes it also checks that all have the same software, starts a watchdog, and
     lets a rank exit promptly, with its own exit code, where JAX would wait for the others. Once
@@ -86,9 +90,8 @@ def init(
     if tune and not early and jax.default_backend() == "cpu":
         allocator.tune_allocator()
     if jax.distributed.is_initialized():
-        if jax.default_backend() == "cpu":
-            _turn_off_compilation_cache()
         agreement.require_same(_versions())
+    compiled.start()
     session.started = True
 
 
@@ -142,15 +145,6 @@ def _join(place: rendezvous.Placement, stall_timeout: float) -> None:
     with watchdog.meeting():
         rendezvous.take_own_gpus(job, place.gpus)
         _compat.start_backends(gloo_host=coordinator.local_end())
-
-
-def _turn_off_compilation_cache() -> None:
-    """Only rank 0 writes to it, and CPU collectives hang when one rank alone finds an entry."""
-    import jax
-
-    if jax.config.values["jax_compilation_cache_dir"] and jax.process_index() == 0:
-        say("The compilation cache is off: it is not safe with several CPU processes.")
-    jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _versions() -> dict[str, str]:

@@ -40,6 +40,7 @@ class Process:
 
     def __init__(self, command, folder, env=None):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
+        inherited |= {name: os.environ[name] for name in ("FNPAR_CACHE", "FNPAR_STANDBYS")}
         chosen = {"JAX_PLATFORMS": "cpu", "TMPDIR": folder, "PYTHONUNBUFFERED": 1}
         chosen |= {"FNPAR_SECRET_FILE": Path(folder, "private/secret"), **(env or {})}
         self.popen = subprocess.Popen(

@@ -54,7 +54,7 @@ def test_a_job_agrees_on_loopback_and_dies_on_sigterm_if_it_never_asks(start, tm
     assert len(addresses) >= 4  # The coordinator, and Gloo on each rank.
     assert set(addresses) <= {"0100007F", "0000000000000000FFFF00000100007F"}
     assert len(job.find("seed is 7 on rank 0, but 0 on ranks 1, 2")) == 3
-    assert not list(tmp_path.glob("cache/*"))
+    assert list(tmp_path.glob("cache/*-cache"))  # JAX's own, as the user has asked.
     os.kill(pids[2], signal.SIGTERM)
     assert "Restart" not in job.exits_with(143).output
 

@@ -25,6 +25,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import filelock
 
+from fnpar._cache import cache_folder
 from fnpar._errors import UsageError
 from fnpar.cluster import watchdog
 from fnpar.data._files import CHUNK_BYTES, MAX_TEXT_BYTES
@@ -67,7 +68,7 @@ def prepared(
             returns JSON.
         tokenizing: If not, a small corpus is quickly prepared, and nothing is kept.
     """
-    folder = _folder()
+    folder = cache_folder()
     try:
         total = sum(file.stat().st_size for file in files)
         kept = (tokenizing or total > _QUICK_BYTES) and _is_usable(folder, total)
@@ -89,11 +90,6 @@ def prepared(
             f"Cannot prepare {name_of(files)} in {folder}: {error}. If that disk is full or "
             "read-only, set FNPAR_CACHE to a folder on another."
         ) from None
-
-
-def _folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fnpar")
-    return Path(os.path.abspath(os.path.expanduser(os.environ.get("FNPAR_CACHE") or usual)))
 
 
 def _is_usable(folder: Path, total: int) -> bool:
