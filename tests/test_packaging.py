@@ -73,6 +73,7 @@ def test_a_wheel_built_from_the_sdist_trains_outside_the_checkout(source, tmp_pa
     with zipfile.ZipFile(wheel) as archive:
         configs = {f"fnpar/configs/{path.name}" for path in ROOT.glob("configs/*.toml")}
         others = ("py.typed", "data/digits.txt", "reporting/templates/page.html")
+        others += ("cluster/launcher/site/sitecustomize.py",)
         assert {*configs, *(f"fnpar/{name}" for name in others)} <= set(archive.namelist())
     command, _ = install(wheel, tmp_path)
     assert trained_kernel(command, tmp_path) == "native"

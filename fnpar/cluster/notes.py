@@ -6,6 +6,7 @@ The launcher's one request, for a pause, is an empty file beside that one.
 import contextlib
 import json
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,11 @@ def declare_failure(cause: str, *, blamed: list[int] | None = None, code: int = 
 def declare_agreed_stop() -> None:
     """Records that all ranks know of the stop, so that the others may take their time to end."""
     _write(agreed_stop=True)
+
+
+def declare_training() -> None:
+    """Records that this rank has taken a step, and which modules a standby should import."""
+    _write(modules=list(sys.modules))
 
 
 def declare_can_pause() -> None:

@@ -70,6 +70,8 @@ def is_stop_due(step: SupportsInt, *, saves: bool) -> bool:
     if not stops.handlers:
         _install()
     watchdog.count_call()
+    if stops.calls == 1:
+        notes.declare_training()
     _look_for_pause(saves=saves)
     with stops.lock:
         stops.calls += 1

@@ -114,7 +114,7 @@ def _default(value, missing):
 
 def _variables():
     source = "".join(path.read_text("utf-8") for path in Path(fnpar.__file__).parent.rglob("*.py"))
-    return sorted(set(re.findall(r"FNPAR_[A-Z_]+", source)) - {"FNPAR_NOTES"})
+    return sorted(set(re.findall(r"FNPAR_[A-Z_]+", source)) - {"FNPAR_NOTES", "FNPAR_HOOK"})
 
 
 def _commands():

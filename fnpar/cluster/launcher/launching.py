@@ -15,6 +15,7 @@ from fnpar.cluster.launcher import gpus, secret
 from fnpar.cluster.launcher.link import LocalLink, RemoteLink
 from fnpar.cluster.launcher.node import Node
 from fnpar.cluster.launcher.referee import Referee
+from fnpar.cluster.launcher.standbys import Standbys
 
 
 def launch(
@@ -68,7 +69,8 @@ def launch(
     say(f"Logs are in {logs}")
 
     def run(host: str, link: LocalLink | RemoteLink) -> int:
-        return Node(command, slots, node_rank or 0, nodes, host, logs).run(link)
+        standbys = Standbys(command, slots, wanted=max_restarts > 0 or nodes > 1)
+        return Node(standbys, node_rank or 0, nodes, host, logs).run(link)
 
     link = LocalLink(Referee(nodes, max_restarts, min_processes, stall_timeout, join_timeout))
     if address is None or nodes == 1:

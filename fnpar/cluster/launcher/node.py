@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-import os
 import signal
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from fnpar.cluster.job import say
 from fnpar.cluster.launcher.link import LocalLink, RemoteLink
 from fnpar.cluster.launcher.messages import STOP_SIGNALS, Order, Report
 from fnpar.cluster.launcher.ranks import Rank
+from fnpar.cluster.launcher.standbys import Standbys
 
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 
@@ -27,16 +28,14 @@ class Node:
     """Runs this host's share of a job.
 
     Attributes:
-        command: What each rank runs.
-        slots: For each process that this host can run, its own environment variables.
+        standbys: Starts the process of each of this host's slots.
         node: This host's number.
         nodes: The number of hosts.
         host: Node 0's name or address.
         log_dir: Where the ranks' logs go.
     """
 
-    command: Sequence[str]
-    slots: list[dict[str, str]]
+    standbys: Standbys
     node: int
     nodes: int
     host: str
@@ -70,10 +69,13 @@ class Node:
                         if not self._asked_to_stop:
                             self._stop(signal.SIGTERM)
                     self._follow_rank_0(pause=order.pause)
+                    if not self._asked_to_stop:
+                        self.standbys.tend()
                     time.sleep(link.interval)
                 return 128 + signal.SIGINT
             finally:
                 self._kill()
+                self.standbys.close()
 
     @contextlib.contextmanager
     def _collecting_signals(self) -> Iterator[None]:
@@ -129,7 +131,7 @@ class Node:
         return Report(
             node=self.node,
             nodes=self.nodes,
-            slots=len(self.slots),
+            slots=len(self.standbys.slots),
             identity=self._identity,
             attempt=self._attempt,
             running=len(ended) < len(self._ranks),
@@ -149,14 +151,15 @@ class Node:
         for number, (node, slot) in enumerate(order.seats):
             if node != self.node:
                 continue
-            env = {"PYTHONUNBUFFERED": "1", **os.environ, **self.slots[slot]} | {
+            variables = {
                 "FNPAR_COORDINATOR": str(Address(self.host, order.port)),
                 "FNPAR_PROCESSES": str(len(order.seats)),
                 "FNPAR_RANK": str(number),
                 "FNPAR_LOCAL_RANK": str(slot),
                 "FNPAR_RESTARTS": str(order.restarts),
             }
-            self._ranks.append(Rank(number, self.command, env, self.log_dir, self._terminal))
+            start = functools.partial(self.standbys.start, slot)
+            self._ranks.append(Rank(number, start, variables, self.log_dir, self._terminal))
 
     def _kill(self) -> None:
         for rank in self._ranks:
