@@ -96,10 +96,8 @@ def private_names_of_libraries(module, tree):
     underscored = (n for n in nodes if isinstance(n, ast.Attribute) and n.attr.startswith("_"))
     paths += [foreign_path(node, tree) for node in underscored]
     paths += [n.value for n in nodes if isinstance(n, ast.Constant) and "._src" in str(n.value)]
-    # Python documents the first two.
-    allowed = {"os._exit", "sys._current_frames"} | (
-        {"jaxlib._jax"} if module == "fnpar._compat" else set()
-    )
+    # Python documents the first.
+    allowed = {"os._exit"} | ({"jaxlib._jax"} if module == "fnpar._compat" else set())
     return [
         path
         for path in paths

@@ -19,6 +19,7 @@ class Progress:
 
     steps: int = 0
     calls: int = 0
+    work: int = 0
     finished: bool = False
     meeting: bool = False
     # Lists, because threads can append and remove without a lock.

@@ -12,6 +12,11 @@ def stall(seconds: float | None = None) -> float:
     return _choose("stall_timeout", seconds, 60.0)
 
 
+def deadline(stall_timeout: float) -> float:
+    """The wait for a rank that is late with work that may take long, such as a save."""
+    return _choose("stall_deadline", None, 20 * stall_timeout)
+
+
 def join() -> float:
     """The wait for all processes or hosts to turn up."""
     return _choose("join_timeout", None, 300.0)

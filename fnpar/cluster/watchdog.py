@@ -7,24 +7,24 @@ nothing reads the counters.
 
 import contextlib
 import dataclasses
-import sys
-import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from fnpar.cluster import exits
-from fnpar.cluster.job import Job
+from fnpar.cluster import exits, notes, threads, timeouts
+from fnpar.cluster.job import Job, say
 from fnpar.cluster.session import session
 from fnpar.cluster.stalls import Judge, Parting, Pulse, Verdict, silence
 
 _COMPILATION_EVENTS = "/jax/core/compile/"
-_LIBRARIES = {"fnpar", "jax", "jaxlib", "orbax", "numpy", "contextlib", "threading", "queue"}
+_COMPILING = "compiling"
 
 
 def beat(output: Any = None) -> None:
     """Counts a dispatched training step, which is running until the array `output` is ready."""
     session.progress.steps += 1
+    if session.progress.steps == 2:  # By now the first has been compiled, and perhaps has run.
+        notes.declare_training()
     if output is not None:
         session.progress.outputs.append(output)
 
@@ -32,6 +32,11 @@ def beat(output: Any = None) -> None:
 def count_call() -> None:
     """Counts some other call that every rank makes, which shows who is behind within a step."""
     session.progress.calls += 1
+
+
+def count_work() -> None:
+    """Shows that long work advances. Ranks need not call it equally often."""
+    session.progress.work += 1
 
 
 @contextlib.contextmanager
@@ -67,7 +72,11 @@ def meeting() -> Iterator[None]:
 def excused(reason: str) -> Iterator[None]:
     """Marks work that may take longer than the stall time-out. Nests, and works on any thread.
 
-    A rank that stops or dies meanwhile is still found, and so is one stuck at an earlier point.
+    A rank that stops or dies meanwhile is still found, and so is one stuck at an earlier point. One
+    that keeps the others waiting has until the deadline, which `count_work` puts off.
+
+    Args:
+        reason: What the rank is doing, such as "saving a checkpoint".
     """
     session.progress.excuses.append(reason)
     try:
@@ -79,7 +88,7 @@ def excused(reason: str) -> Iterator[None]:
 def start(job: Job, timeout: float) -> None:
     """Watches the job until it is closed."""
     _excuse_compilations()
-    watch = _Watch(job, Judge(job.size, timeout))
+    watch = _Watch(job, Judge(job.size, timeout, timeouts.deadline(timeout)))
     # Two threads, because a request to a frozen coordinator never returns.
     job.every_interval(watch.report)
     job.every_interval(watch.keep_time)
@@ -92,11 +101,12 @@ def _excuse_compilations() -> None:
 
     def started(event: str, value: float, **_: Any) -> None:
         if event.startswith(_COMPILATION_EVENTS):
-            session.progress.excuses.append(event)
+            session.progress.excuses.append(_COMPILING)
 
     def ended(event: str, duration_secs: float, **_: Any) -> None:
-        with contextlib.suppress(ValueError):
-            session.progress.excuses.remove(event)
+        if event.startswith(_COMPILATION_EVENTS):
+            with contextlib.suppress(ValueError):
+                session.progress.excuses.remove(_COMPILING)
 
     jax.monitoring.register_scalar_listener(started)
     jax.monitoring.register_event_duration_secs_listener(ended)
@@ -112,6 +122,8 @@ class _Watch:
     _leader_count: int = 0
     _leader_heard: float = 0.0
     _last_idle: float = 0.0
+    _sight: threads.Sight | None = None
+    _looked: float = 0.0
     _pending: list[Any] = dataclasses.field(default_factory=list)
 
     def report(self) -> None:
@@ -122,6 +134,8 @@ class _Watch:
         if self.job.rank == 0:
             reports = {rank: Pulse(*row) for rank, row in self.job.peek_all("pulse").items()}
             verdict = self.judge.review(self._clock, reports)
+            if self.judge.notice:
+                say(self.judge.notice)
             parts = isinstance(verdict, Parting)
             self.job.put("verdict", (self._count, verdict, parts, self.judge.suspicious))
             fields: Any = verdict
@@ -149,20 +163,31 @@ class _Watch:
     def _pulse(self) -> Pulse:
         own = session.progress
         finished = own.finished  # First, so that the counts beside it are final.
-        waits, excused = bool(own.waits), bool(own.excuses) and not own.meeting
-        running = sum(not output.is_ready() for output in list(own.outputs))
-        pulse = Pulse(self._count, own.steps, own.calls, waits, excused, finished, running=running)
-        pulse = pulse._replace(stopped=session.stops.last_signal is not None)
-        # Only when needed: Python 3.11 may hand out freed frames of a thread that is running.
-        return pulse._replace(place=_place()) if self.judge.suspicious else pulse
+        excuses = [] if own.meeting else list(own.excuses)
+        doing = _COMPILING if _COMPILING in excuses else "".join(excuses[-1:])
+        pulse = Pulse(
+            self._count,
+            own.steps,
+            own.calls,
+            waiting=bool(own.waits) and doing != _COMPILING,
+            doing=doing,
+            finished=finished,
+            running=sum(not output.is_ready() for output in list(own.outputs)),
+            stopped=session.stops.last_signal is not None,
+            work=own.work,
+        )
+        if not self.judge.suspicious:
+            self._sight = None
+        elif self._sight is None or self._clock - self._looked >= self.judge.timeout / 2:
+            self._sight, self._looked = threads.look(), self._clock
+        return pulse._replace(**self._sight._asdict()) if self._sight else pulse
 
     def _watch_alone(self, parting: Parting) -> None:
         """An accelerator's collective may wait for ever for a rank that has left."""
         import jax
 
         # A CPU's fails by itself. Arrays that come and go are the rank's own work.
-        arrays = [] if jax.default_backend() == "cpu" else jax.live_arrays()
-        pending = [x for x in arrays if not x.is_fully_addressable and not x.is_ready()]
+        pending = [] if jax.default_backend() == "cpu" else threads.unfinished_arrays()
         lasting = any(x is earlier for x in pending for earlier in self._pending)
         self._pending = pending
         if not session.progress.waits and not lasting:
@@ -176,14 +201,3 @@ class _Watch:
 
         if jax.distributed.is_initialized():  # Else the program has left the job by itself.
             exits.abort(verdict)
-
-
-def _place() -> str:
-    """The main thread's innermost line outside the libraries, or else its innermost."""
-    innermost = frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame = frame.f_back
-    frame = frame or innermost
-    if frame is None:
-        return "the end of its program"
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"

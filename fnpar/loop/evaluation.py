@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec
 from fnpar import sparse
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, map_per_replica
+from fnpar.cluster import watchdog
 from fnpar.loop.feeds import count_examples, masked_batches
 from fnpar.loop.ranking import AUC, Ranking
 from fnpar.step import TrainState, map_examples, memory, strays_so_far, with_row_numbers
@@ -25,6 +26,7 @@ Value = jax.Array | tuple[jax.Array, jax.Array] | AUC
 Measure = Callable[[TrainState, PyTree], Mapping[str, Value]]
 
 
+@watchdog.excused("evaluating")
 def evaluate(
     measure: Measure, state: TrainState, data: Any, *, batch_size_per_replica: int = 32
 ) -> dict[str, float]:
@@ -64,8 +66,10 @@ def evaluate(
     tallies: dict[str, _Mean | Ranking] = {}
 
     def add(real: np.ndarray, measured: PyTree) -> None:
-        with memory.running_out("The evaluation", "Lower its batch_size_per_replica."):
+        remedy = "Lower its batch_size_per_replica."
+        with memory.running_out("The evaluation", remedy), watchdog.waiting():
             measured, strays = jax.block_until_ready(measured)
+        watchdog.count_work()
         for table, notes in zip(with_row_numbers(state), strays, strict=True):
             sparse.require_in_range(table, notes)
         for name, value in measured.items():
@@ -88,7 +92,7 @@ def evaluate(
     with contextlib.closing(masked_batches(data, size, state)) as batches:
         for batch, real in batches:  # The user's iterator runs outside the mesh's context.
             examples += int(real.sum())
-            with state.layout.context():
+            with state.layout.context(), watchdog.waiting():
                 in_flight.append((real, measure_batch(measure, shared, batch)))
             if len(in_flight) > 2:
                 add(*in_flight.popleft())

@@ -152,13 +152,12 @@ class ParallelStep:
                 state, metrics, done = program.jitted(*arguments)
                 self._bound_queue(done, state)
         else:
-            with watchdog.excused("compiling the step"):
-                if jax.process_count() > 1:
-                    text = program.jitted.lower(*arguments).as_text()
-                    agreement.require_same({"program": hashlib.sha256(text.encode()).hexdigest()})
+            if jax.process_count() > 1:
+                _require_same_program(program, arguments)
+            with watchdog.excused("running a step for the first time"), watchdog.waiting():
                 state, metrics, done = program.jitted(*arguments)
-            program.compiled_for.add(form)
-            self._bound_queue(done, state)
+                program.compiled_for.add(form)
+                self._bound_queue(done, state)
         watchdog.beat(None if isinstance(done.step, jax.core.Tracer) else done.step)
         with watchdog.waiting():
             return state, exact(metrics) if self._waits_for_sums else metrics
@@ -296,6 +295,18 @@ def donates(step: Any) -> bool | None:
     while isinstance(step, functools.partial):
         step = step.func
     return step._donate if isinstance(step, ParallelStep) else None
+
+
+def _require_same_program(program: _Program, arguments: tuple[Any, ...]) -> None:
+    on_cpu = jax.default_backend() == "cpu"
+    with watchdog.excused("compiling the step"):
+        lowered = program.jitted.lower(*arguments)
+        # CPU ranks would hang even over a difference in the operations' names.
+        text = lowered.as_text(debug_info=on_cpu)
+        # And one that finds the step in its cache would wait only 30 s for Gloo on the others.
+        if on_cpu and not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
+            lowered.compile()
+    agreement.require_same({"program": hashlib.sha256(text.encode()).hexdigest()})
 
 
 def _is_deleted(x: jax.Array) -> bool:

@@ -6,6 +6,8 @@ import logging
 import sys
 import time
 
+from fnpar.cluster import watchdog
+
 _SECONDS_BETWEEN_LINES = 10.0
 
 
@@ -28,6 +30,7 @@ class Progress:
 
     def advance(self, size: int) -> None:
         self.done += size
+        watchdog.count_work()
         wanted = self._shown or logging.getLogger("fnpar.data").isEnabledFor(logging.WARNING)
         if wanted and time.monotonic() >= self._due:
             self._show()
