@@ -275,7 +275,12 @@ def same_on_shards(new: PyTree, old: PyTree) -> PyTree:
 
 
 def zero_unless(keep: Any, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.where(keep, x, jnp.zeros_like(x)), tree)
+    return jax.tree.map(lambda x: _or_zero(keep, x), tree)
+
+
+@jax.jit  # So that leaves of one shape are traced once.
+def _or_zero(keep: Any, x: jax.Array) -> jax.Array:
+    return jnp.where(keep, x, jnp.zeros_like(x))
 
 
 def consensus(tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:

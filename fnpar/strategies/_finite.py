@@ -12,9 +12,10 @@ import optax
 from jax import lax
 
 from fnpar._trees import PyTree
-from fnpar.collectives import WHOLE_LEAVES
+from fnpar.collectives import WHOLE_LEAVES, on_cpu
 from fnpar.strategies import _base as base
 from fnpar.strategies._probes import TracedStep, safe_size
+from fnpar.strategies._stacks import layer_sums
 
 Path = tuple[Any, ...]
 Step = tuple[PyTree, PyTree]
@@ -54,7 +55,8 @@ def guarded_step(
     traced = TracedStep(typed, *arguments)
     tried, limit = step(), None if adjust else proved_limit(traced)
     outcome = judge(size <= limit if limit else stays_finite(grads, tried[0], old, tried[1]))
-    if not limit and traced.is_cheap:  # The try is then never stored.
+    # The try is then never stored. Of a `select` on a CPU, XLA would first copy the state.
+    if traced.is_cheap and (on_cpu() or not limit):
         updates, new = lax.cond(outcome.applied, step, skip)
     else:
         updates, new = base.select(outcome.applied, tried, skip())
@@ -66,9 +68,13 @@ def magnitude(tree: PyTree) -> jax.Array:
 
     It is the largest sum of a leaf's absolute values, since XLA finds sums fastest.
     """
+    if not (leaves := list(filter(_is_float, jax.tree.leaves(tree)))):
+        return jnp.float32(0)
     with jax.named_scope(WHOLE_LEAVES):  # Where leaves are shards, any one's verdict counts.
-        sums = [_absolute_sum(x) for x in jax.tree.leaves(tree) if _is_float(x)]
-        return jnp.stack(sums).max() if sums else jnp.float32(0)
+        sums = layer_sums(_absolute, [leaves], [False] * len(leaves))
+        # A float64 beyond the range is still finite. A maximum need not keep a NaN.
+        largest = jnp.minimum(sums.max(), jnp.finfo(jnp.float32).max).astype(jnp.float32)
+        return jnp.where(jnp.isfinite(sums).all(), largest, jnp.inf)
 
 
 def proved_limit(step: TracedStep) -> float | None:
@@ -121,13 +127,8 @@ def _is_float(x: Any) -> bool:
     return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
-@jax.jit
-def _absolute_sum(x: jax.Array) -> jax.Array:
-    total = jnp.sum(jnp.abs(x.astype(jnp.promote_types(x.dtype, jnp.float32))))
-    most = jnp.finfo(jnp.float32).max
-    if total.dtype == jnp.float64:
-        total = jnp.where(jnp.isfinite(total), jnp.minimum(total, most), total)
-    return total.astype(jnp.float32)
+def _absolute(x: jax.Array) -> tuple[jax.Array]:
+    return (jnp.abs(x),)
 
 
 @jax.jit  # So that parameters of one shape are traced once.

@@ -51,8 +51,9 @@ def adasum(
 
     The lead is cut back where it would leave less than `s` in the direction of `a`. The step is
     then shortened to at most `max(trust sqrt(period) |parameters|, s)`, before any `outer`
-    optimizer sees it. So replicas that agree still take one replica's step. `m` takes as much
-    memory as the parameters, and is split like them. A `replace` of a leaf clears its `m`.
+    optimizer sees it. So replicas that agree still take one replica's step. `m` is split like the
+    parameters, and is kept in bfloat16 for float32 leaves of at least 2**20 values. A `replace`
+    of a parameter clears its `m`.
 
     `period` and `outer` are those of `local`; the other options, of `fnpar.collectives.adasum`.
     For a model that scans over its layers, mark their leaves with `stacked`.

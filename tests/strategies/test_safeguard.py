@@ -234,3 +234,42 @@ def test_a_sharp_fall_of_the_gradients_never_turns_the_step_round():
     assert (steps <= -0.499 * scales[:, None]).all()  # One replica's step is half of Adasum's.
     expected = reference.safeguarded(start, -grads, np.ones(4)) - start
     np.testing.assert_allclose(steps.sum(0), expected, rtol=1e-4)
+
+
+def test_leaves_of_one_shape_keep_their_own_factors():
+    rng = np.random.default_rng(0)
+    shapes, sizes = [(3,), (2, 2), (3,), (), (2, 2), (), (3,)], [0, 1e3, 40, 0, 30, 1e3, 1e3]
+    params = [np.float32(n * rng.normal(size=s)) for s, n in zip(shapes, sizes, strict=True)]
+    grads = [np.float32(rng.normal(0.3, 1, (SYNCS, 3, *shape))) for shape in shapes]
+    found, _ = mapped(strategies.adasum(SGD), params, grads)
+    for end, start, moves in zip(found, params, grads, strict=True):
+        np.testing.assert_allclose(end, reference.safeguarded(start, -moves, [1] * 3), 2e-6, 2e-4)
+
+
+def test_a_large_leaf_keeps_its_average_in_half_the_memory():
+    start, rng = np.full(2**20, 100, "f"), np.random.default_rng(0)
+    grads = rng.standard_normal((2, 2**20), "f") + rng.standard_normal((3, 2, 2**20), "f") / 2
+    found, state = mapped(strategies.adasum(SGD), start, grads)
+    assert state.strategy.rule.recent.dtype == jnp.bfloat16
+    expected = reference.safeguarded(start, -grads, [1, 1])
+    assert np.linalg.norm(found - expected) < 0.005 * np.linalg.norm(expected - start)
+
+
+def test_the_lead_begins_anew_for_replaced_leaves_and_after_a_lone_replica():
+    params = {"kept": np.full(4, 1e3, "f"), "new": np.full(4, 1e3, "f")}
+    batch = dict.fromkeys(params, np.eye(4, dtype="f")), np.ones(4, "f")
+
+    def after_a_step(state):
+        before = jax.device_get(state.params)
+        grads = jax.tree.map(lambda x: 2 * x, batch[0])
+        after = step(state, (grads, batch[1]))[0].params
+        return [float(before[name][0] - after[name][0]) for name in params]
+
+    def started():
+        state = fnpar.TrainState.create(params, strategies.adasum(SGD), mesh=mesh_of(1), replicas=4)
+        return step(state, batch)[0]
+
+    state = started()
+    assert after_a_step(state.replace(params=state.params | {"new": params["new"]})) == [5, 2]
+    assert after_a_step(started().resized(1).resized(4)) == [2, 2]
+    assert after_a_step(started().resized(2).resized(4)) == [5, 5]

@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fnpar._trees import PyTree, flatten
 from fnpar.collectives import (
@@ -24,8 +27,11 @@ from fnpar.collectives import (
     typed_like,
 )
 from fnpar.rules import ratio
+from fnpar.strategies._stacks import layer_sums
 
 _LEAD = 4.0
+# The average only steers the step, so a leaf of this many values keeps it in half the memory.
+_NARROW_FROM = 2**20
 
 
 class Guarded(NamedTuple):
@@ -38,19 +44,6 @@ class Guarded(NamedTuple):
     """How much a resize in this period has added to each layer's squared move; None at period 1."""
 
 
-class Dots(NamedTuple):
-    values: jax.Array
-    """For each layer, a column: the squares of the result, the average and the parameters, and
-    the product of the first two."""
-    layers: list[int]
-    """How many belong to each leaf."""
-
-    def longest(self) -> jax.Array:
-        """The result's largest square, which is not finite if any of it is not."""
-        with jax.named_scope(WHOLE_LEAVES):
-            return self.values[0].max(initial=0)
-
-
 @dataclasses.dataclass(frozen=True)
 class Safeguard:
     trust: float
@@ -59,17 +52,13 @@ class Safeguard:
     def init(self, rule: PyTree, params: PyTree, *, has_period: bool) -> Guarded:
         layers = sum(count_layers(jax.tree.leaves(params), stacked_leaves(self.stacked, params)))
         excess = jnp.zeros(layers, jnp.float32) if has_period else None
-        return Guarded(rule, jax.tree.map(jnp.zeros_like, params), excess)
+        return Guarded(rule, jax.tree.map(_no_average, params), excess)
 
     def report(self, moved: PyTree, weight: jax.Array | None) -> jax.Array:
         """What the others must know of this replica: its weight, and each layer's squared move."""
-        pairs = list(zip(jax.tree.leaves(moved), stacked_leaves(self.stacked, moved), strict=True))
-        with jax.named_scope(WHOLE_LEAVES):
-            squares = sum_over_layers(
-                [_dot(x, x, is_stack) for x, is_stack in pairs], [mark for _, mark in pairs]
-            )
+        squares = _layer_sums(_square, [moved], stacked_leaves(self.stacked, moved))
         own = jnp.float32(1) if weight is None else weight
-        return jnp.concatenate([x.reshape(-1) for x in (own, *squares)])
+        return jnp.concatenate([own[None], squares[0]])
 
     def resize(self, state: Guarded, moves: PyTree, weights: jax.Array, common: PyTree) -> Guarded:
         """For new replicas that all go on from `common`, the sum of the old ones' `moves`."""
@@ -77,30 +66,44 @@ class Safeguard:
         added = self.report(common, None)[1:] - _typical(jax.vmap(self.report)(moves, weights))
         return state._replace(excess=state.excess + added.astype(jnp.float32))
 
-    def dots(self, combined: PyTree, state: Guarded, params: PyTree) -> Dots:
-        """What it must know of the rule's result `combined`."""
+    def dots(self, combined: PyTree, state: Guarded, params: PyTree) -> jax.Array:
+        """For each layer, a column: the squares of the rule's result, the average and the
+        parameters, and the product of the first two."""
         marks = stacked_leaves(self.stacked, combined)
-        leaves = map(jax.tree.leaves, (combined, state.recent, params))
-        with jax.named_scope(WHOLE_LEAVES):
-            dots = sum_over_layers(list(map(_dots, *leaves, marks)), marks)
-            return Dots(jnp.concatenate(dots, 1), [x.shape[1] for x in dots])
+        return _layer_sums(_products, [combined, state.recent, params], marks)
 
-    def __call__(
-        self, combined: PyTree, state: Guarded, dots: Dots, reports: jax.Array
-    ) -> tuple[PyTree, Guarded]:
-        """The step and the state. `reports` has every replica's `report`."""
-        leaves, structure = flatten(combined)
+    def remembering(self, combined: PyTree, state: Guarded) -> Guarded:
+        """The state after the rule's result `combined`."""
+        recent = jax.tree.map(_averaged, state.recent, combined)
+        return Guarded(state.rule, recent, jax.tree.map(jnp.zeros_like, state.excess))
+
+    def factors(self, dots: jax.Array, state: Guarded, reports: jax.Array) -> jax.Array:
+        """For `step`, from the old state. `reports` has every replica's `report`."""
         with jax.named_scope(WHOLE_LEAVES):
             typical = _typical(reports)
             if state.excess is not None:
                 typical = jnp.maximum(typical - state.excess, 0)
+            now, before = _factors(dots, typical, self.trust)
+            # The old average is twice the new one less the result. So it may be overwritten first.
+            factors = jnp.stack([now - before, 2 * before])
             # Or XLA would work the factors out again for every value that they multiply.
-            factors = jax.lax.optimization_barrier(_factors(dots.values, typical, self.trust))
-            own = jax.lax.split(factors, dots.layers, 1)
-            steps = map(_mixed, leaves, jax.tree.leaves(state.recent), own)
-            step = structure.unflatten(map(typed_like, steps, leaves))
-        recent = jax.tree.map(lambda a, b: a / 2 + b / 2, state.recent, combined)
-        return step, Guarded(state.rule, recent, jax.tree.map(jnp.zeros_like, state.excess))
+            return jax.lax.optimization_barrier(factors)
+
+    def step(self, combined: PyTree, state: Guarded, factors: jax.Array) -> PyTree:
+        """For the rule's result `combined`, from the state that is already `remembering` it."""
+        leaves, structure = flatten(combined)
+        counts = count_layers(leaves, stacked_leaves(self.stacked, combined))
+        # With its place hidden from XLA, one compiled kernel serves all leaves of a shape.
+        starts = jax.lax.optimization_barrier(list(np.cumsum([0, *counts[:-1]], dtype=np.uint32)))
+        with jax.named_scope(WHOLE_LEAVES):
+            recent, every = jax.tree.leaves(state.recent), itertools.repeat(factors)
+            steps = map(_mixed, leaves, recent, every, starts, counts)
+            return structure.unflatten(map(typed_like, steps, leaves))
+
+
+def _no_average(x: jax.Array) -> jax.Array:
+    is_narrowed = jnp.size(x) >= _NARROW_FROM and jnp.result_type(x) == jnp.float32
+    return jnp.zeros_like(x, jnp.bfloat16 if is_narrowed else None)
 
 
 def _typical(reports: jax.Array) -> jax.Array:
@@ -123,19 +126,31 @@ def _factors(dots: jax.Array, typical: jax.Array, trust: float) -> jax.Array:
     return jnp.where(reach > limit, limit / reach, 1) * jnp.stack([1 + lead, -lead])
 
 
-def _dot(a: jax.Array, b: jax.Array, is_stack: bool) -> jax.Array:
-    wide = jnp.promote_types(a.dtype, jnp.float32)
-    product = a.astype(wide) * b.astype(wide)
-    return product.sum(tuple(range(is_stack, a.ndim))).reshape(len(a) if is_stack else 1)
+def _layer_sums(terms: Callable[..., Any], trees: list[PyTree], marks: Sequence[bool]) -> jax.Array:
+    """Over all shards of each layer."""
+    leaves = list(map(jax.tree.leaves, trees))
+    with jax.named_scope(WHOLE_LEAVES):
+        own = jax.lax.split(layer_sums(terms, leaves, marks), count_layers(leaves[0], marks), 1)
+        return jax.lax.concatenate(sum_over_layers(own, marks), 1)
 
 
-@functools.partial(jax.jit, static_argnums=3)  # So that parameters of one shape are traced once.
-def _dots(now: jax.Array, before: jax.Array, weights: jax.Array, is_stack: bool) -> jax.Array:
-    pairs = (now, now), (before, before), (weights, weights), (now, before)
-    return jnp.stack([_dot(a, b, is_stack) for a, b in pairs])
+def _square(x: jax.Array) -> tuple[jax.Array, ...]:
+    return (x * x,)
 
 
-@jax.jit
-def _mixed(now: jax.Array, before: jax.Array, factors: jax.Array) -> jax.Array:
+def _products(now: jax.Array, before: jax.Array, weights: jax.Array) -> tuple[jax.Array, ...]:
+    return now * now, before * before, weights * weights, now * before
+
+
+@jax.jit  # So that parameters of one shape are traced once.
+def _averaged(before: jax.Array, now: jax.Array) -> jax.Array:
+    return (before / 2 + now / 2).astype(before.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _mixed(
+    now: jax.Array, recent: jax.Array, every: jax.Array, start: jax.Array, count: int
+) -> jax.Array:
+    factors = jax.lax.dynamic_slice_in_dim(every, start, count, 1)
     first, second = factors.reshape(2, *factors.shape[1:][: now.ndim], *[1] * (now.ndim - 1))
-    return (first * now + second * before).astype(now.dtype)
+    return (first * now + second * recent).astype(now.dtype)

@@ -135,9 +135,10 @@ class _Local:
         synced = self.sync.conclude(combined, state, params, step.faulty, weight, axes)
         outcome = synced.outcome._replace(exchange=Exchange(step.moved, combined.result))
         updates = upkeep.bounded(synced.updates, params, step.moved, weight, axes, outcome.applied)
-        new = upkeep(step.optimizer, updates, params, step.moved, weight, axes)
-        optimizer = PerReplica(base.select(outcome.applied, new, old))
-        return updates, LocalState(optimizer, synced.rule, synced.outer), outcome
+        optimizer = step.commit(
+            outcome.applied, lambda new: upkeep(new, updates, params, step.moved, weight, axes)
+        )
+        return updates, LocalState(PerReplica(optimizer), synced.rule, synced.outer), outcome
 
     def every_period(
         self,
@@ -206,7 +207,7 @@ class _Local:
         )
         updates, new, outcome = lax.cond(is_over, at_sync, between_syncs)
         updates = base.zero_unless(outcome.applied, updates)
-        optimizer = base.select(is_own | outcome.applied, step.optimizer, old)
+        optimizer = step.commit(is_own | outcome.applied)
         new = new._replace(
             optimizer=_kept_up(optimizer, upkeep, outcome.applied, updates, params, pending, axes)
         )

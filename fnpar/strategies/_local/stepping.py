@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import optax
 
 from fnpar._trees import PyTree
-from fnpar.collectives import Axes
+from fnpar.collectives import Axes, on_cpu
 from fnpar.strategies import _base as base
 from fnpar.strategies._finite import magnitude, proved_limit, stays_finite
 from fnpar.strategies._local.noise import with_own_noise
@@ -19,9 +20,10 @@ from fnpar.strategies._probes import TracedStep
 
 class OwnStep(NamedTuple):
     moved: PyTree
-    optimizer: PyTree
     faulty: jax.Array
     traced: TracedStep
+    commit: Callable[..., PyTree]
+    """`(keep, finish)` gives `finish` of the optimizer's new state if `keep`, and else the old."""
 
 
 def own_step(
@@ -41,5 +43,20 @@ def own_step(
     is_finite = magnitude(grads) <= limit if limit else stays_finite(grads, moved, old, new)
     faulty = base.is_faulty(is_finite & base.all_finite(extra_args), weight)
     if weight is not None:
-        moved, new = base.zero_unless(weight > 0, moved), but_for_schedules(weight > 0, new, old)
-    return OwnStep(moved, new, faulty, traced)
+        moved = base.zero_unless(weight > 0, moved)
+    if on_cpu():  # Or XLA would store the move once for each reader. Elsewhere it fuses them.
+        moved = jax.tree.map(jax.lax.optimization_barrier, moved)
+
+    def commit(keep: jax.Array, finish: Callable[[PyTree], PyTree] = lambda x: x) -> PyTree:
+        def finished(new: PyTree) -> PyTree:
+            new = new if weight is None else but_for_schedules(weight > 0, new, old)
+            return base.select(True, finish(new), old)
+
+        # On a CPU, XLA would store the new state, copy the old one, and then choose.
+        if on_cpu() and traced.is_cheap and not axes.checked:
+            return jax.lax.cond(
+                keep, lambda: finished(traced.run(grads, old, params)[1]), lambda: old
+            )
+        return base.select(keep, finished(new), old)
+
+    return OwnStep(moved, faulty, traced, commit)

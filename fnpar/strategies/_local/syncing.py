@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -86,27 +86,29 @@ class Sync:
         if guard:
             with jax.named_scope("fnpar/safeguard"):
                 dots = guard.dots(result, rule, params)
-                size = dots.longest()
+                size = magnitude(dots[0])
                 poll = base.poll(faulty, weight, axes, report, after=size)
-                updates, rule = guard(result, rule, dots, poll.reports)
+                factors = guard.factors(dots, rule, poll.reports)
+                rule = guard.remembering(result, rule)
         else:
-            updates, size = result, magnitude(result)
+            size = magnitude(result)
             poll = base.poll(faulty, weight, axes, after=size)
 
-        def judge(is_finite: jax.Array) -> base.Outcome:
+        def judge(is_finite: Any) -> base.Outcome:
             return base.judge(poll.culprit, poll.active, is_finite & jnp.isfinite(size), weight)
 
-        if outer:
-            with jax.named_scope("fnpar/outer_optimizer"):
-                arguments = jax.tree.map(jnp.negative, updates), state.outer, params
-                updates, outer_state, outcome = guarded_step(
-                    outer.update, arguments, magnitude(updates) if guard else size, judge
-                )
-        else:
-            outcome, outer_state = judge(jnp.bool_(True)), state.outer
-            updates = base.zero_unless(outcome.applied, updates)
-        rule = base.select(outcome.applied, rule, state.rule)
-        return Synced(updates, rule, outer_state, outcome)
+        if not outer:
+            outcome = judge(True)
+            rule = base.select(outcome.applied, rule, state.rule)
+            updates = guard.step(result, rule, factors) if guard else result
+            return Synced(base.zero_unless(outcome.applied, updates), rule, state.outer, outcome)
+        updates = guard.step(result, rule, factors) if guard else result
+        with jax.named_scope("fnpar/outer_optimizer"):
+            arguments = jax.tree.map(jnp.negative, updates), state.outer, params
+            updates, outer_state, outcome = guarded_step(
+                outer.update, arguments, magnitude(updates) if guard else size, judge
+            )
+        return Synced(updates, base.select(outcome.applied, rule, state.rule), outer_state, outcome)
 
     def adds_up(self, replicas: int) -> str | None:
         """The method, if the rule makes a longer move of the replicas' than their mean."""

@@ -211,8 +211,11 @@ def _range(term: _Term, ranges: list[Range]) -> Range:
     if not values or any(map(math.isnan, values)):
         return None
     low, high = float(min(values)), float(max(values))
-    if jnp.issubdtype(term.dtype, jnp.integer):  # Counts do not wrap round in any run.
-        return max(math.floor(low), extremes[0]), min(math.ceil(high), extremes[1])
+    if jnp.issubdtype(term.dtype, jnp.integer):
+        if term.operation == "add":  # No run counts until its count wraps round.
+            high = min(high, extremes[1])
+        is_within = extremes[0] <= low <= high <= extremes[1]
+        return (math.floor(low), math.ceil(high)) if is_within else extremes
     rounding = 0 if term.operation in _EXACT else 4 * float(jnp.finfo(term.dtype).eps)
     return -_above(-low, rounding, term.dtype), _above(high, rounding, term.dtype)
 
