@@ -99,9 +99,9 @@ def test_a_run_resumes_and_a_comparison_is_found_finished(command):
     assert (
         command("train", "pets.toml", "--out", "run", run__steps=12, run__insight="false")[0] == 0
     )
-    assert read("run/summary.json")["eval"] == pytest.approx(
-        read("longer/summary.json")["eval"], rel=1e-3
-    )
+    scores = read("run/summary.json")["eval"]
+    scores.pop("auc", None)  # Which 0.1 did not give.
+    assert scores == pytest.approx(read("longer/summary.json")["eval"], rel=1e-3)
     (stored,) = read("comparison/compare.json")["runs"]
     code, table, errors = command("compare", "pets.toml", "--out", "comparison")
     assert (code, errors, f"{100 * stored['eval']['accuracy']:.2f}" in table) == (0, "", True)
