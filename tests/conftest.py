@@ -58,6 +58,7 @@ EVERY_JAX = (
     "tests/step/programs/test_callbacks.py",
     "tests/step/programs/test_inner_maps.py",
     "tests/step/programs/test_meshes.py",
+    "tests/step/programs/test_slices.py",
     "tests/step/programs/test_streams.py",
     "tests/step/programs/test_weights.py::test_the_gradient_is",
     "tests/step/test_gradients.py",

@@ -110,12 +110,16 @@ def split(state: PyTree, only: Sequence[str] = ()) -> dict[str, Item]:
     positions = {old: new for new, old in enumerate(rest)}
     numbered = jax.tree.unflatten(jax.tree.structure(state), map(positions.get, range(len(pairs))))
     numbered = jax.tree.map(other_fields, numbered, is_leaf=is_state)
+    own_shapes = jax.tree.map(lambda s: s.layout.unpadded_shapes(s), state, is_leaf=is_state)
     items = {
         "params": params_item(jax.tree.map(lambda s: s.params, state, is_leaf=is_state)),
         "state": _item(
             "state", [pairs[i] for i in rest], numbered, [paths[i][0] for i in rest], only
         ),
     }
+    shapes = [x.shape for x in jax.tree.leaves(own_shapes)]
+    for leaf, i in zip(items["state"].leaves, rest, strict=True):
+        leaf["shape"] = list(shapes[i])  # A sharded optimizer's padding depends on the devices.
     return items | ({TABLES: _tables_item(state, [pairs[i] for i in rows], only)} if rows else {})
 
 

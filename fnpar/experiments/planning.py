@@ -53,6 +53,9 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
         )
     traffic = exchange_cost(state, task.embeddings.counts(config.data.batch_size_per_replica))
     in_tables = sum(x.table.size * x.table.width for x in state.tables.values())
+    if config.run.shard_gradients:  # Each microbatch sends the first half of an exchange.
+        again = exchange_cost(state).bytes // 2 * (config.run.microbatches - 1)
+        traffic = traffic._replace(bytes=traffic.bytes + again)
     marked = list(filter(is_per_replica, jax.tree.leaves(state, is_leaf=is_per_replica)))
     frozen = sum(x.size for x in jax.tree.leaves(state.extras))
     rows = {

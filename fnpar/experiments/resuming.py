@@ -88,5 +88,7 @@ def _changes(
 def _fixed(key: str) -> bool:
     """Whether the key decides what the steps compute. The others say where, when and how."""
     free = key.startswith(("run.", "mesh.", "early_stopping.")) or key in ("format", "model.remat")
-    free |= key.startswith("strategy.") and key.endswith((".kernel", ".bucket_bytes"))
+    free |= key.startswith("strategy.") and key.endswith(
+        (".kernel", ".bucket_bytes", ".shard_optimizer")
+    )
     return key in ("run.replicas", "run.seed") or not free

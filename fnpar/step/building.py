@@ -117,7 +117,7 @@ class Recipe:
             layout=self.layout,
             precision=self.precision,
         )
-        state = jax.tree.map(lambda x: jnp.copy(strongly_typed(x)), state)
+        state = jax.tree.map(lambda x: jnp.copy(strongly_typed(x)), self.layout.padded(state))
         return map_per_replica(lambda x: jnp.broadcast_to(x, (replicas, *x.shape)), state)
 
     def params(self, values: Values) -> PyTree:
@@ -180,7 +180,7 @@ def recipe(
     placed_extras = sharding.resolve(extras_specs, extras, layout.mesh, "extras")
     placed_extras = tuple(leaf for leaf in placed_extras if axes_of(leaf.spec))
     is_split = param_specs is not None or placed_extras or layout.mesh.size > layout.devices
-    if not is_split and not strategy.specs:
+    if not is_split and not strategy.sharded:
         return plain
     shapes = jax.eval_shape(plain.params, Values(values.params, None, None, key_data))
     placed = sharding.resolve(param_specs, shapes, layout.mesh, "params")
@@ -188,11 +188,8 @@ def recipe(
     policies = [x for x in (param_specs, extras_specs) if isinstance(x, sharding.FullySharded)]
     batch_axis = policies[0].axis if policies else None
     layout = layout.sharded(placed, placed_extras, batch_axis)
-    if strategy.specs:
-        state = jax.eval_shape(strategy.init, shapes)
-        specs = strategy.specs(state, flatten(shapes)[1].unflatten(leaf.spec for leaf in placed))
-        layout = dataclasses.replace(layout, stated=sharding.stated(specs, state, layout.mesh))
-        layout.require_slices()
+    if strategy.sharded:
+        layout = layout.slicing(jax.eval_shape(strategy.init, shapes), strategy.sharded)
     return dataclasses.replace(plain, layout=layout)
 
 

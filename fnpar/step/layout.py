@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,7 @@ from fnpar._trees import PyTree, flatten
 from fnpar.collectives import DATA_AXIS, axes_of, split_like
 from fnpar.sparse import is_stored, spread
 from fnpar.step.meshes import automatic, make_mesh
-from fnpar.step.sharding import Placed, constrained, restricted, ways
+from fnpar.step.sharding import Cut, Placed, Sliced, constrained, restricted, ways
 from fnpar.strategies import state_specs
 
 # The fields of a state that can hold trees like the parameters. Elsewhere a likeness is chance.
@@ -29,6 +31,12 @@ _FOLLOWERS = tuple(
         ("params", "model_state", "local_model_state", "extras", "strategy_state"),
     )
 )
+
+
+class _Holder(NamedTuple):
+    """Gives a strategy's state the path that it has in a `TrainState`."""
+
+    strategy_state: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +49,8 @@ class Layout:
     """Every parameter, where a replica spans the mesh's other axes; and else none."""
     extras: tuple[Placed, ...] = ()
     batch_axis: str | None = None
-    stated: tuple[Placed, ...] = ()
-    """The leaves whose specs the strategy states, by their paths in the whole state."""
+    sliced: tuple[Sliced, ...] = ()
+    """The leaves of a sharded optimizer. A state holds them padded; a step sees them whole."""
     axis_types: tuple[AxisType, ...] = dataclasses.field(default=(), compare=False)
     """Those of the mesh as the user gave it."""
 
@@ -157,11 +165,11 @@ class Layout:
     def shardings(self, tree: PyTree, *, stacked: bool = True) -> PyTree:
         """The sharding of each leaf of a state, whose `PerReplica` leaves may be `stacked`.
 
-        Unless the strategy states its spec, a leaf whose path ends like a parameter's, and that has
+        A leaf whose path ends like a parameter's, and that has
         its shape, is split like it. So an optimizer's moments follow their parameters, and so does
         a moving average in `extras`. A sparse table is split over all devices.
         """
-        stated = {leaf.path: leaf.spec for leaf in self.stated}
+        sliced = {leaf.path: leaf.stored_spec for leaf in self.sliced}
         leaders = {(leaf.path, leaf.shape): leaf.spec for leaf in self.params}
         extras = jax.tree_util.GetAttrKey("extras")
         leaders |= {((extras, *leaf.path), leaf.shape): leaf.spec for leaf in self.extras}
@@ -172,7 +180,7 @@ class Layout:
             follows = leaders and path and path[0] in _FOLLOWERS
             keys = ((path[i:], shape[own:]) for i in range(len(path) + 1))
             spec = next((leaders[key] for key in keys if key in leaders), None) if follows else None
-            spec = stated.get(path, spec)
+            spec = sliced.get(path, spec)
             if not spec or not any(spec):
                 return self.by_replica if own else self.replicated
             if own:
@@ -187,25 +195,65 @@ class Layout:
         dense = jax.tree.map_with_path(sharding, tree, state_specs(tree, DATA_AXIS))
         return jax.tree.map(of_tables, dense, is_leaf=is_stored)
 
-    def dealt_along(self) -> dict[tuple[Any, ...], int]:
-        """For the path of each leaf of which a replica holds a slice, the dimension."""
-        return {
-            path: dimension
-            for path, _, spec in self.stated
-            for dimension, part in enumerate(spec)
-            if DATA_AXIS in axes_of(PartitionSpec(part))
-        }
+    def cut(self, shape: tuple[int, ...]) -> Cut | None:
+        """How a sharded optimizer splits arrays of a shape: alike, so that their slices match."""
+        return Cut.best(shape, self._taken.get(shape, [1] * len(shape)), self.devices)
 
-    def require_slices(self) -> None:
-        dealt = self.dealt_along()
-        for path, shape, spec in self.stated:
-            if path in dealt:
-                count = ways(spec[dealt[path]], self.mesh) * self.per_device
-                if shape[dealt[path]] % count:
-                    raise UsageError(
-                        f"state{jax.tree_util.keystr(path)} has shape {shape}, and {spec} splits "
-                        f"it in {count} for {self.replicas} replicas. Pad it to a multiple of that."
-                    )
+    @functools.cached_property
+    def _taken(self) -> dict[tuple[int, ...], list[int]]:
+        taken = {leaf.shape: [1] * len(leaf.shape) for leaf in self.params}
+        for _, shape, spec in self.params:
+            for i, part in enumerate(spec):
+                taken[shape][i] = math.lcm(taken[shape][i], ways(part, self.mesh))
+        return taken
+
+    def slicing(self, strategy_state: PyTree, fields: tuple[str, ...]) -> Layout:
+        """The layout in which the devices along "data" divide those fields of the state."""
+        state, sliced = _Holder(strategy_state), []
+        pairs = zip(
+            *map(jax.tree.leaves_with_path, (state, self.shardings(state, stacked=False))),
+            strict=True,
+        )
+        for (path, leaf), (_, sharding) in pairs:
+            name = jax.tree_util.keystr(path[1:], simple=True, separator=".") + "."
+            is_key = leaf.dtype == jnp.uint32 or not jnp.issubdtype(leaf.dtype, jnp.number)
+            is_chosen = name.startswith(tuple(f"{field}." for field in fields)) and not is_key
+            if is_chosen and (cut := self.cut(leaf.shape)):
+                sliced.append(Sliced(path, sharding.spec, cut))
+        return dataclasses.replace(self, sliced=tuple(sliced))
+
+    def padded(self, state: PyTree) -> PyTree:
+        """From a state whose leaves have their own shapes to the form in which it is held."""
+        return self.map_sliced(
+            lambda x, own: own.cut.resized(x, own.cut.size * self.devices), state
+        )
+
+    def unpadded(self, state: PyTree) -> PyTree:
+        """The way back. Under `jit`, XLA keeps the leaves split."""
+
+        def one(x: jax.Array, own: Sliced) -> jax.Array:
+            if self.mesh.explicit_axes:
+                x = jax.sharding.reshard(x, NamedSharding(self.mesh, own.spec))
+            return own.cut.resized(x, own.cut.length)
+
+        return self.map_sliced(one, state)
+
+    def unpadded_shapes(self, state: PyTree) -> PyTree:
+        """The state with shapes for its padded leaves, which "data" then no longer splits."""
+
+        def one(x: Any, own: Sliced) -> Any:
+            if (shape := own.cut.of(x.shape, own.cut.length)) == x.shape:
+                return x
+            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=NamedSharding(self.mesh, own.spec))
+
+        return self.map_sliced(one, state)
+
+    def map_sliced(self, function: Callable[[Any, Sliced], Any], state: PyTree) -> PyTree:
+        if not (sliced := {leaf.path: leaf for leaf in self.sliced}):
+            return state
+        return jax.tree.map_with_path(
+            lambda path, x: function(x, sliced[path]) if path in sliced else x, state
+        )
 
     def with_shardings(self, shapes: PyTree) -> PyTree:
         """A state's shapes, each with its sharding."""

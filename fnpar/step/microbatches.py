@@ -11,16 +11,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from fnpar import collectives
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
+from fnpar.collectives import STEP_AXES
 from fnpar.rules import ratio
 from fnpar.step.inputs import require_like
 from fnpar.step.metrics import high_of, mean_of_terms, weighted_terms
-from fnpar.step.programs import carried, with_own_streams
+from fnpar.step.programs import carried, weigh, with_own_streams
 from fnpar.step.sharding import ways
 from fnpar.step.state import TrainState, require_tables
-from fnpar.strategies import select
+from fnpar.strategies import agreed, is_linear, select, summed
 
 
 class Gradients(NamedTuple):
@@ -54,6 +56,7 @@ def gradients(
     has_aux: bool = False,
     has_model_state: bool = False,
     tables: Mapping[str, PyTree] | None = None,
+    shard: bool = False,
 ) -> Any:
     """Inside a step: the gradient of the mean loss over this replica's batch, a part at a time.
 
@@ -79,9 +82,15 @@ def gradients(
         tables: The ids to look up in each sparse table, with the batch's leading axis. `loss_fn`
             then takes `rows=`, a dict of the microbatch's rows in the compute type, and the result
             has one more field, `tables`, for `apply_gradients`. All parts share one lookup.
+        shard: With `mean(..., shard_optimizer=True)`, each device adds up only its slice of the
+            gradient, as in stage 2 of ZeRO. That takes a reduce-scatter for each part. `grads` is
+            then the mean over all replicas, so it rules out `insight`, and a skipped update cannot
+            tell which replica was at fault.
     """
     if not state.in_step:
         raise UsageError("fnpar.gradients works inside a step; use @fnpar.parallelize.")
+    if shard:
+        _require_shardable(state)
     parts = _split(batch, positive_int("microbatches", microbatches))
     rows = None if tables is None else _looked_up(state, tables, batch, microbatches)
     params, rows = (
@@ -96,6 +105,12 @@ def gradients(
         loss, aux, model_state = _call(given, params, part, key, old, has_aux, has_model_state)
         return (loss if scale is None else loss * scale), (loss, aux, model_state)
 
+    def of_all(grads: PyTree) -> PyTree:
+        if not shard:
+            return grads
+        with state.layout.exchanging_shards():
+            return summed(grads, is_final=count is None)
+
     def one(model_state: PyTree, part: PyTree, rows: PyTree, key: jax.Array) -> tuple[Any, ...]:
         part = state.layout.split_batch(part)
         differentiate = jax.grad(scaled_loss, (0, 1), has_aux=True)
@@ -103,12 +118,14 @@ def gradients(
         require_like(new, model_state, "model_state", check_dtypes=False)
         weight = jnp.asarray(count(part), jnp.float32) if count else None
         if weight is None:
-            grads = state.layout.like_params(jax.tree.map(_widened, grads))
+            grads = of_all(state.layout.like_params(jax.tree.map(_widened, grads)))
             terms: Any = None, weighted_terms((loss, aux), jnp.float32(1)), grads
             return select(True, new, model_state), terms, jax.tree.map(_widened, of_rows)
         if weight.shape:
             raise UsageError(f"count gave the shape {weight.shape}; return one number, their sum.")
-        grads = state.layout.like_params(weighted_terms(grads, weight))
+        if shard:
+            weigh(grads, weight)
+        grads = of_all(state.layout.like_params(weighted_terms(grads, weight)))
         terms = weight, weighted_terms((loss, aux), weight), grads
         return select(weight > 0, new, model_state), terms, weighted_terms(of_rows, weight)
 
@@ -120,6 +137,9 @@ def gradients(
         each = parts, _split(rows, microbatches), keys
         first = jax.tree.map(lambda x: x[0], each)
         zeros = jax.tree.map(jnp.zeros_like, one.eval_shape(state.model_state, *first)[1])
+        if shard:
+            with state.layout.exchanging_shards():
+                zeros = *zeros[:2], agreed(zeros[2])
         numbered = with_own_streams(one, state.model_state, *first)
 
         def add(carry: Any, inputs: Any) -> tuple[Any, PyTree]:
@@ -133,16 +153,32 @@ def gradients(
         of_rows = jax.tree.map(_rejoined, of_rows, rows)
     weight, reported, grads = totals
 
-    def mean(total: jax.Array) -> jax.Array:
-        total = total if scale is None else total / scale
-        return total / microbatches if weight is None else ratio(total, weight)
+    def mean(totals: PyTree, *, of_replicas: bool = False) -> PyTree:
+        totals = totals if scale is None else jax.tree.map(lambda x: x / scale, totals)
+        if weight is None:
+            return jax.tree.map(lambda x: x / (microbatches * state.replicas**of_replicas), totals)
+        examples = collectives.sum(weight, STEP_AXES) if of_replicas else weight
+        return jax.tree.map(lambda x: ratio(x, examples), totals)
 
     loss, aux = mean_of_terms(reported, jnp.float32(microbatches) if weight is None else weight)
-    grads, of_rows = jax.tree.map(mean, (grads, of_rows))
+    grads, of_rows = mean(grads, of_replicas=shard), mean(of_rows)
     if tables is None:
         return Gradients(loss, aux, grads, weight, model_state)
     changes = {name: (ids, of_rows[name]) for name, ids in tables.items()}
     return TableGradients(loss, aux, grads, weight, model_state, changes)
+
+
+def _require_shardable(state: TrainState) -> None:
+    if "optimizer" not in state.strategy.sharded or not is_linear(state.strategy.rule):
+        raise UsageError(
+            f"A sharded gradient is the replicas' mean, but {state.strategy.name} needs each one's "
+            "own, or keeps its optimizer whole. Use the strategy mean with shard_optimizer=True."
+        )
+    if state.insight:
+        raise UsageError(
+            "Insight compares the replicas' own gradients, which shard=True never holds. Create "
+            "the state with insight=False."
+        )
 
 
 def _looked_up(state: TrainState, ids: Mapping[str, PyTree], batch: PyTree, parts: int) -> PyTree:

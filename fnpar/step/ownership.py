@@ -1,6 +1,7 @@
 """Tells the leaves that all replicas share from those of which each has its own part.
 
 A sparse table is a third kind: the replicas of a device share it, but each device has its own part.
+So it is with a sharded optimizer, though the function that is traced sees its leaves whole.
 """
 
 from __future__ import annotations
@@ -10,8 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.sharding import PartitionSpec
 
 from fnpar._errors import UsageError
@@ -19,6 +18,7 @@ from fnpar._trees import PyTree, flatten, is_per_replica, named_leaves
 from fnpar.collectives import DATA_AXIS
 from fnpar.sparse import is_stored
 from fnpar.step.layout import Layout
+from fnpar.step.sharding import Sliced
 
 
 @jax.tree_util.register_dataclass
@@ -29,8 +29,8 @@ class Shared:
     leaves: list[Any]
     structure: Any = dataclasses.field(metadata={"static": True})
     is_own: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
-    cuts: tuple[int | None, ...] = dataclasses.field(metadata={"static": True})
-    """For each of those, the dimension that is dealt out, or None if it has a replica axis."""
+    slices: tuple[Sliced | None, ...] = dataclasses.field(metadata={"static": True})
+    """For each of `leaves`, how it is split if it is a sharded optimizer's."""
     by_device: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
     """For each of `leaves`, whether it is a table's, whose leading axis the devices divide."""
 
@@ -39,7 +39,15 @@ class Shared:
         return dataclasses.replace(self, leaves=[(divided if y else whole)(x) for x, y in pairs])
 
     def specs(self) -> Shared:
-        return self.mapped(lambda _: PartitionSpec(), lambda _: over_data(0))
+        leaves = [
+            over_data(own.cut.dimension) if own else over_data(0) if is_table else PartitionSpec()
+            for own, is_table in zip(self.slices, self.by_device, strict=True)
+        ]
+        return dataclasses.replace(self, leaves=leaves)
+
+    def sliced(self, first: int = 0) -> dict[int, Sliced]:
+        """`slices` by their places, counted from `first`."""
+        return {i: own for i, own in enumerate(self.slices, first) if own}
 
 
 def split(tree: PyTree) -> tuple[Shared, list[Any]]:
@@ -47,42 +55,29 @@ def split(tree: PyTree) -> tuple[Shared, list[Any]]:
     kinds = list(_kinds(tree, {}))
     shared = [x for x, (own, _) in zip(leaves, kinds, strict=True) if not own]
     own = [x for x, (own, _) in zip(leaves, kinds, strict=True) if own]
-    cuts = tuple(cut for own, cut in kinds if own)
+    slices = tuple(sliced for own, sliced in kinds if not own)
     nodes = jax.tree.leaves(tree, is_leaf=is_stored)
     marks = (is_stored(node) for node in nodes for _ in jax.tree.leaves(node))
     by_device = tuple(mark for mark, (own, _) in zip(marks, kinds, strict=True) if not own)
-    return Shared(shared, structure, tuple(own for own, _ in kinds), cuts, by_device), own
+    return Shared(shared, structure, tuple(own for own, _ in kinds), slices, by_device), own
 
 
-def _kinds(tree: PyTree, dealt: dict[Any, int]) -> Iterator[tuple[bool, int | None]]:
-    """For each leaf, whether it differs between replicas, and its entry of `Shared.cuts`."""
+def _kinds(tree: PyTree, sliced: dict[Any, Sliced]) -> Iterator[tuple[bool, Sliced | None]]:
+    """For each leaf, whether it differs between replicas, and its entry of `Shared.slices`."""
 
     def has_slices(node: Any) -> bool:
         layout = getattr(node, "layout", None)
-        return not dealt and isinstance(layout, Layout) and bool(layout.dealt_along())
+        return not sliced and isinstance(layout, Layout) and bool(layout.sliced)
 
     for path, node in jax.tree.leaves_with_path(tree, lambda x: is_per_replica(x) or has_slices(x)):
         if has_slices(node):
-            yield from _kinds(node, node.layout.dealt_along())
+            yield from _kinds(node, {leaf.path: leaf for leaf in node.layout.sliced})
         else:
-            kind = is_per_replica(node) or path in dealt, dealt.get(path)
-            yield from [kind] * len(jax.tree.leaves(node))
+            yield from [(is_per_replica(node), sliced.get(path))] * len(jax.tree.leaves(node))
 
 
-def as_rows(x: jax.Array, cut: int | None, count: int) -> jax.Array:
-    """`x` with a leading axis of `count` replicas."""
-    if cut is None:
-        return x
-    shape = *x.shape[:cut], count, x.shape[cut] // count, *x.shape[cut + 1 :]
-    return jnp.moveaxis(x.reshape(shape), cut, 0)
-
-
-def joined(rows: jax.Array, cut: int | None) -> jax.Array:
-    return rows if cut is None else lax.collapse(jnp.moveaxis(rows, 0, cut), cut, cut + 2)
-
-
-def over_data(cut: int | None) -> PartitionSpec:
-    return PartitionSpec(*[None] * (cut or 0), DATA_AXIS)
+def over_data(dimension: int) -> PartitionSpec:
+    return PartitionSpec(*[None] * dimension, DATA_AXIS)
 
 
 def merge(shared: Shared, own: list[Any]) -> PyTree:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -18,9 +19,9 @@ from fnpar.collectives import DATA_AXIS, REPLICA_AXES, STEP_AXES
 from fnpar.sparse import is_stored
 from fnpar.step.layout import Layout
 from fnpar.step.meshes import automatic
-from fnpar.step.ownership import Shared, as_rows, joined, merge, over_data, require_shared, split
+from fnpar.step.ownership import Shared, merge, over_data, require_shared, split
 from fnpar.step.programs import Call, Program, bounds, may_differ
-from fnpar.step.sharding import restricted
+from fnpar.step.sharding import Sliced, restricted
 from fnpar.strategies import state_specs
 
 _DEVICE_AXIS, _LOCAL_AXIS = STEP_AXES
@@ -30,8 +31,8 @@ class Mapped:
     """`function(tree, batch, replica index)`, traced for one replica. A call runs it for all.
 
     Leaves under `PerReplica` markers, in `tree` and in the result, have a leading replica axis
-    that the function does not see. Each replica gets its slice of the leading axis of `batch`, and
-    of what a strategy's specs deal out. Of a sparse table it sees the part on its devices.
+    that the function does not see. Each replica gets its slice of the leading axis of `batch`. Of
+    a sparse table it sees the part on its devices, and a sharded optimizer whole.
     All else is shared, and a result that is not the same on all replicas is refused.
 
     Args:
@@ -60,29 +61,25 @@ class Mapped:
             kind = jax.typeof(x)
             return jax.ShapeDtypeStruct(change(kind.shape), kind.dtype, weak_type=kind.weak_type)
 
-        def part(x: Any, cut: int | None) -> jax.ShapeDtypeStruct:
-            if cut is None:
-                return shape(x, lambda n: n[1:])
-            return shape(x, lambda n: (*n[:cut], n[cut] // layout.replicas, *n[cut + 1 :]))
+        def unpadded(x: Any, own: Sliced | None) -> Any:
+            return shape(x, lambda n: own.cut.of(n, own.cut.length)) if own else x
 
-        layout.require_slices()
         shared, own = split(tree)
         whole = functools.partial(jax.tree.map, shape)
+        seen = dataclasses.replace(shared, leaves=list(map(unpadded, shared.leaves, shared.slices)))
         inputs = (
             *whole((jnp.int32(0), step)),
-            jax.tree.map(lambda x: part(x, 0), batch),
-            shared.mapped(shape, lambda x: shape(x, lambda n: (n[0] // layout.devices, *n[1:]))),
-            list(map(part, own, shared.cuts)),
+            jax.tree.map(lambda x: shape(x, lambda n: (n[0] // layout.replicas, *n[1:])), batch),
+            seen.mapped(shape, lambda x: shape(x, lambda n: (n[0] // layout.devices, *n[1:]))),
+            [shape(x, lambda n: n[1:]) for x in own],
         )
         first, rows = len(jax.tree.leaves(inputs[:2])), len(jax.tree.leaves(batch))
         parts = [PartitionSpec()] * len(jax.tree.leaves(inputs))
         if specs:
             common, theirs = split(specs[0])
             others = set(layout.mesh.axis_names) - {DATA_AXIS}
-            common = common.mapped(lambda x: x, lambda x: restricted(x, others))
-            parts[first:] = jax.tree.leaves(specs[1]) + common.leaves
-            for spec, cut in zip(theirs, shared.cuts, strict=True):
-                parts.append(restricted(PartitionSpec(*spec[1:]) if cut is None else spec, others))
+            held = *common.leaves, *(PartitionSpec(*spec[1:]) for spec in theirs)
+            parts[first:] = jax.tree.leaves(specs[1]) + [restricted(x, others) for x in held]
         axes = {_DEVICE_AXIS: layout.devices, _LOCAL_AXIS: layout.per_device}
         axes |= dict.fromkeys(layout.manual_axes, 1) | dict.fromkeys(names, layout.replicas)
         examples = range(first, first + rows)
@@ -91,28 +88,31 @@ class Mapped:
         if step is not None:
             given = [i for i, x in zip(alike, split(fixed)[0].leaves, strict=True) if x]
             self._program = self._program.with_own_streams(range(first), {*examples, *given})
+        differing = {i for i, is_table in zip(alike, shared.by_device, strict=True) if is_table}
+        same = {*range(1, first), *alike} - differing
+        self._program = self._program.in_slices(
+            same, shared.sliced(alike.start), self._returned.sliced()
+        )
         self._layout, self._arguments = layout, (step, batch, shared, own)
 
     def bounds(self) -> PyTree:
         """For each leaf of one replica's result, a limit on its magnitude."""
         return merge(*self._program.structure.unflatten(bounds(self._program.jaxpr)))
 
-    def __call__(self) -> PyTree:
-        whole, given = PartitionSpec(), self._arguments[2]
-        returned = self._program.structure.unflatten([0] * self._program.structure.num_leaves)[0]
-        cuts = returned.cuts
+    @property
+    def _returned(self) -> Shared:
+        return self._program.structure.unflatten([0] * self._program.structure.num_leaves)[0]
 
-        def on_device(*arguments: Any) -> Any:
-            shared, own = self._on_device(*arguments)
-            return shared, list(map(joined, own, cuts))
+    def __call__(self) -> PyTree:
+        whole, rows = PartitionSpec(), over_data(0)
 
         def run(mesh: Any, arguments: Any) -> PyTree:
             # Unchecked, so that jax.grad gives this replica's gradient and not the sum over all.
             mapped = jax.shard_map(
-                on_device,
+                self._on_device,
                 mesh=mesh,
-                in_specs=(whole, over_data(0), given.specs(), list(map(over_data, given.cuts))),
-                out_specs=(returned.specs(), list(map(over_data, cuts))),
+                in_specs=(whole, rows, self._arguments[2].specs(), rows),
+                out_specs=(self._returned.specs(), rows),
                 axis_names=self._layout.manual_axes,
                 check_vma=False,
             )
@@ -149,8 +149,7 @@ class Mapped:
         def vmap(body: Callable[..., Any], axis: int | None) -> Callable[..., Any]:
             return jax.vmap(body, axis, (None, 0), axis_name=_LOCAL_AXIS, axis_size=count)
 
-        batch = jax.tree.map(lambda x: as_rows(x, 0, count), batch)
-        own = [as_rows(x, cut, count) for x, cut in zip(own, shared.cuts, strict=True)]
+        batch = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
         rows = lax.axis_index(DATA_AXIS) * count + jnp.arange(count, dtype=jnp.int32), batch, own
         try:
             if count > 1:

@@ -1,21 +1,23 @@
-"""How one replica's arrays are split over the mesh axes beside "data"."""
+"""How one replica's arrays are split over the mesh's axes, and a shared one over "data"."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.collectives import DATA_AXIS, axes_of
-from fnpar.strategies import state_specs
 
-_ARGUMENTS = {"params": "param_specs", "extras": "extras_specs", "strategy_state": "specs"}
+_ARGUMENTS = {"params": "param_specs", "extras": "extras_specs"}
+_WORTH_PADDING = 0.02  # The share of a leaf, to spare it a second split of one dimension.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,60 @@ class Placed(NamedTuple):
     spec: PartitionSpec
 
 
+class Cut(NamedTuple):
+    """Each device along "data" has `size` indices of a dimension. Beyond `length` is padding."""
+
+    dimension: int
+    size: int
+    length: int
+
+    @classmethod
+    def best(cls, shape: tuple[int, ...], taken: Sequence[int], devices: int) -> Cut | None:
+        """None if no dimension is long enough. Other axes split each in `taken` ways already.
+
+        Slices of such a dimension would have to be dealt out anew within the replica.
+        """
+        cuts = [
+            cls(i, -(-length // (devices * parts)) * parts, length)
+            for i, (length, parts) in enumerate(zip(shape, taken, strict=True))
+            if length >= devices * parts and devices > 1 and all(shape)
+        ]
+
+        def cost(cut: Cut) -> float:
+            return cut.size * devices / cut.length + _WORTH_PADDING * (taken[cut.dimension] > 1)
+
+        return min(cuts, key=cost, default=None)
+
+    def of(self, shape: Sequence[int], length: int | None = None) -> tuple[int, ...]:
+        """The shape of a slice, or that with another `length` in this dimension."""
+        return *shape[: self.dimension], length or self.size, *shape[self.dimension + 1 :]
+
+    def resized(self, x: jax.Array, length: int) -> jax.Array:
+        """`x` with zeros added in this dimension, or with its padding taken off."""
+        if x.shape[self.dimension] == length:
+            return x
+        edges = [
+            (0, new - old, 0) for new, old in zip(self.of(x.shape, length), x.shape, strict=True)
+        ]
+        return lax.pad(x, jnp.zeros((), x.dtype), edges)
+
+
+class Sliced(NamedTuple):
+    """A leaf of a sharded optimizer's state."""
+
+    path: tuple[Any, ...]
+    """In the `TrainState`."""
+    spec: PartitionSpec
+    """Over the other axes."""
+    cut: Cut
+
+    @property
+    def stored_spec(self) -> PartitionSpec:
+        parts = [*self.spec, *[None] * (self.cut.dimension + 1 - len(self.spec))]
+        parts[self.cut.dimension] = DATA_AXIS, *axes_of(PartitionSpec(parts[self.cut.dimension]))
+        return PartitionSpec(*parts)
+
+
 def resolve(specs: Any, tree: PyTree, mesh: Mesh | AbstractMesh, name: str) -> tuple[Placed, ...]:
     """Each leaf of `tree` with its spec, from a tree of specs, a prefix of one, or a policy."""
     policy = specs if isinstance(specs, FullySharded) else None
@@ -59,24 +115,6 @@ def resolve(specs: Any, tree: PyTree, mesh: Mesh | AbstractMesh, name: str) -> t
         if policy and math.prod(shape) >= policy.min_size and policy.axis not in axes_of(spec):
             spec = _split_further(spec, shape, policy.axis, mesh)
         placed.append(Placed(path, shape, spec))
-    return tuple(placed)
-
-
-def stated(specs: Any, state: PyTree, mesh: Mesh | AbstractMesh) -> tuple[Placed, ...]:
-    """The leaves of a strategy's state that have a spec, with their paths in a `TrainState`."""
-    placed, name = [], "strategy_state"
-    is_own = jax.tree.leaves(state_specs(state, DATA_AXIS))
-    for (path, leaf, spec), own in zip(_pairs(specs, state, name), is_own, strict=True):
-        if spec is not None:
-            where = f"{name}{jax.tree_util.keystr(path)}"
-            _check(restricted(spec, set(axes_of(spec)) - {DATA_AXIS}), leaf.shape, mesh, where)
-            firsts = [name for part in spec for name in axes_of(PartitionSpec(part))[:1]]
-            if DATA_AXIS in axes_of(spec) and (own or DATA_AXIS not in firsts):
-                raise UsageError(
-                    f"{where} has the spec {spec}. Name {DATA_AXIS!r} first in its dimension, and "
-                    "not for a leaf that is marked PerReplica."
-                )
-            placed.append(Placed((jax.tree_util.GetAttrKey(name), *path), leaf.shape, spec))
     return tuple(placed)
 
 

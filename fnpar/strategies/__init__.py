@@ -31,6 +31,7 @@ from fnpar.strategies._named import (
 )
 from fnpar.strategies._optax import distributed_optimizer, state_specs
 from fnpar.strategies._probes import copy_leaves, shifted
+from fnpar.strategies._sharded import AGREED, MARKS, SUMMED, agreed, is_linear, summed
 from fnpar.strategies._synchronous import synchronous
 
 __all__ = [

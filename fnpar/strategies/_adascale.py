@@ -27,6 +27,7 @@ from fnpar.strategies._base import (
     squared_norm,
 )
 from fnpar.strategies._probes import TracedStep, find_bounds, find_copies, within_bounds
+from fnpar.strategies._sharded import in_slices, require_flag
 from fnpar.strategies._synchronous import SynchronousState, build
 
 
@@ -48,6 +49,7 @@ def adascale(
     *,
     smoothing: float | None = None,
     clock: Literal["steps", "gain"] = "steps",
+    shard_optimizer: bool = False,
 ) -> Strategy:
     """AdaScale (Johnson et al., arXiv:2007.05105): `mean`, with each update multiplied by
 
@@ -66,12 +68,13 @@ def adascale(
         clock: What the optimizer's schedules count. With "steps", a run of a fixed length ends
             where its schedule does. With "gain", as in the paper, each step counts as its gain:
             give one replica's schedule, and train until it has run out.
+        shard_optimizer: As for `synchronous`.
     """
     if smoothing is not None:
         fraction("smoothing", smoothing)
     if clock not in ("steps", "gain"):
         raise UsageError(f'clock={clock!r} must be "steps" or "gain".')
-    mean = rules.mean()
+    mean = in_slices(rules.mean()) if require_flag(shard_optimizer) else rules.mean()
 
     def init(params: PyTree) -> Gain:
         zero = jnp.float32(0)
@@ -100,7 +103,7 @@ def adascale(
                 new = _at_time(new, by.progress)
             return within_bounds(bounds, scaled, step.params, updates), new
 
-        return build(optimizer, rule, lengthen)
+        return build(optimizer, rule, lengthen, is_sharded=shard_optimizer)
 
     plain = shape(1)
 

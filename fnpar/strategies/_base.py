@@ -106,10 +106,8 @@ class Strategy:
         rule: The rule that it combines by, if there is one.
         average: Gives the weights to evaluate, if its optimizer keeps an average for that.
         check: `(state, params, replicas)` refuses an optimizer that the strategy would break.
-        specs: `(state, param_specs)` gives a prefix of the state with a `PartitionSpec` for each
-            leaf of one replica's state, or None to split it like the parameter of its name and
-            shape. A spec that begins a dimension with "data" deals it out over the replicas: `init`
-            and checkpoints have the whole leaf, and the other functions get this replica's slice.
+        sharded: The fields of its state, such as "optimizer", whose leaves the devices along "data"
+            divide among them. They must be shared ones. All its functions still see whole leaves.
     """
 
     name: str
@@ -123,7 +121,7 @@ class Strategy:
     rule: Rule | None = None
     average: Average | None = None
     check: Callable[[PyTree, PyTree, int], None] = lambda state, params, replicas: None
-    specs: Callable[[PyTree, PyTree], PyTree] | None = None
+    sharded: tuple[str, ...] = ()
 
     @property
     def kernel(self) -> KernelChoice | None:

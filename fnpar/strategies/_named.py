@@ -23,9 +23,12 @@ from fnpar.strategies._local import Period, Safeguard, build
 from fnpar.strategies._synchronous import synchronous
 
 
-def mean(optimizer: optax.GradientTransformation) -> Strategy:
-    """Plain data parallelism: the same as one device training on the whole batch."""
-    return synchronous(optimizer, rules.mean())
+def mean(optimizer: optax.GradientTransformation, *, shard_optimizer: bool = False) -> Strategy:
+    """Plain data parallelism: the same as one device training on the whole batch.
+
+    `shard_optimizer` is as for `synchronous`.
+    """
+    return synchronous(optimizer, rules.mean(), shard_optimizer=shard_optimizer)
 
 
 def adasum(
@@ -38,6 +41,7 @@ def adasum(
     group_size: int = 1,
     bucket_bytes: int | None = None,
     stacked: Mask = None,
+    shard_optimizer: bool = False,
 ) -> Strategy:
     """Adasum: each replica steps its own optimizer, and the steps are combined.
 
@@ -55,7 +59,8 @@ def adasum(
     parameters, and is kept in bfloat16 for float32 leaves of at least 2**20 values. A `replace`
     of a parameter clears its `m`.
 
-    `period` and `outer` are those of `local`; the other options, of `fnpar.collectives.adasum`.
+    `period`, `outer` and `shard_optimizer` are those of `local`, and the last splits `m` too. The
+    other options are those of `fnpar.collectives.adasum`.
     For a model that scans over its layers, mark their leaves with `stacked`.
 
     Args:
@@ -71,7 +76,9 @@ def adasum(
         _require_positive("trust", trust)
         safeguard = Safeguard(float(trust) * math.sqrt(period), stacked)
     fixed = None if outer is None else as_optimizer(outer, "outer")
-    return build(optimizer, rule, schedule, lambda _: fixed, safeguard=safeguard)
+    return build(
+        optimizer, rule, schedule, lambda _: fixed, safeguard=safeguard, is_sharded=shard_optimizer
+    )
 
 
 def one_bit_sgd(
@@ -80,10 +87,14 @@ def one_bit_sgd(
     min_size: int = 1024,
     warmup_steps: int = 0,
     kernel: KernelChoice = "auto",
+    shard_optimizer: bool = False,
 ) -> Strategy:
-    """CNTK's 1-bit SGD: gradients travel as `rules.one_bit`, which describes the options."""
+    """CNTK's 1-bit SGD: gradients travel as `rules.one_bit`, which describes the options.
+
+    `shard_optimizer` is as for `synchronous`.
+    """
     rule = rules.one_bit(min_size=min_size, warmup_steps=warmup_steps, kernel=kernel)
-    return synchronous(optimizer, rule)
+    return synchronous(optimizer, rule, shard_optimizer=shard_optimizer)
 
 
 def power_sgd(
@@ -92,10 +103,14 @@ def power_sgd(
     *,
     min_size: int = 1024,
     warmup_steps: int = 0,
+    shard_optimizer: bool = False,
 ) -> Strategy:
-    """PowerSGD: gradients travel as `rules.power_sgd`, which describes the options."""
+    """PowerSGD: gradients travel as `rules.power_sgd`, which describes the options.
+
+    `shard_optimizer` is as for `synchronous`.
+    """
     rule = rules.power_sgd(rank, min_size=min_size, warmup_steps=warmup_steps)
-    return synchronous(optimizer, rule)
+    return synchronous(optimizer, rule, shard_optimizer=shard_optimizer)
 
 
 def dgc(
@@ -189,6 +204,7 @@ def bmuf(
     form: Literal["paper", "cntk"] = "paper",
     reset_optimizer: bool = True,
     rule: Rule | None = None,
+    shard_optimizer: bool = False,
 ) -> Strategy:
     """Block momentum (Chen and Huo, 2016): local steps, with momentum on their mean displacement.
 
@@ -206,6 +222,7 @@ def bmuf(
             noise, gradients that are being accumulated and a schedule-free optimizer's average.
             `madgrad` and `momo_adam`, whose sums depend on their schedule, are left as they are.
         rule: What combines the displacements, in place of the mean.
+        shard_optimizer: Splits `v` over the devices, as for `local`.
     """
     if form not in ("paper", "cntk"):
         raise UsageError(f'form={form!r} must be "paper" or "cntk".')
@@ -223,7 +240,15 @@ def bmuf(
     schedule = Period(step_count("period", period, least=1))
     name = "bmuf" if form == "paper" else "cntk_bmuf"
     rule = rule or rules.mean()
-    return build(optimizer, rule, schedule, outer, reset_optimizer=reset_optimizer, name=name)
+    return build(
+        optimizer,
+        rule,
+        schedule,
+        outer,
+        reset_optimizer=reset_optimizer,
+        name=name,
+        is_sharded=shard_optimizer,
+    )
 
 
 def diloco(
@@ -232,16 +257,25 @@ def diloco(
     outer: optax.GradientTransformation | None = None,
     *,
     rule: Rule | None = None,
+    shard_optimizer: bool = False,
 ) -> Strategy:
     """DiLoCo (Douillard et al., arXiv:2311.08105): local steps, then an outer optimizer's.
 
     Args:
         outer: By default SGD at rate 0.7, with Nesterov momentum of 0.9.
         rule: What combines the displacements, in place of the mean.
+        shard_optimizer: Splits the state of `outer` over the devices, as for `local`.
     """
     outer = optax.sgd(0.7, 0.9, nesterov=True) if outer is None else outer
     fixed, schedule = as_optimizer(outer, "outer"), Period(step_count("period", period, least=1))
-    return build(optimizer, rule or rules.mean(), schedule, lambda _: fixed, name="diloco")
+    return build(
+        optimizer,
+        rule or rules.mean(),
+        schedule,
+        lambda _: fixed,
+        name="diloco",
+        is_sharded=shard_optimizer,
+    )
 
 
 def _clipped(x: jax.Array, limit: float) -> jax.Array:

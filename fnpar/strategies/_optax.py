@@ -50,6 +50,11 @@ def distributed_optimizer(
             over every other axis along which it may vary.
     """
     require_strategy(strategy)
+    if strategy.sharded:
+        raise UsageError(
+            "shard_optimizer=True needs fnpar.TrainState with fnpar.parallelize, which lay the "
+            "state over the devices. Use those, or leave the option out."
+        )
     if strategy.period > 1:
         raise UsageError(
             f"{strategy.name} has a period of {strategy.period}, and your replicated parameters "

@@ -15,6 +15,7 @@ from fnpar.collectives import Axes, AxisName, on_cpu
 from fnpar.rules import Rule, require_rule
 from fnpar.strategies import _base as base
 from fnpar.strategies import _refusals as refusals
+from fnpar.strategies import _sharded as sharded
 from fnpar.strategies._average import Average
 from fnpar.strategies._base import Exchange, Strategy, Update
 from fnpar.strategies._finite import guarded_step, magnitude
@@ -29,7 +30,9 @@ Adjust = Callable[..., tuple[PyTree, PyTree]]
 """`(step, updates, optimizer's state, by=rule's state)` gives the updates and state that count."""
 
 
-def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy:
+def synchronous(
+    optimizer: optax.GradientTransformation, rule: Rule, *, shard_optimizer: bool = False
+) -> Strategy:
     """Combines the replicas' gradients by `rule`, and gives the result to one shared optimizer.
 
     Extra arguments for the optimizer are averaged first, or its copies would drift apart. A
@@ -38,15 +41,32 @@ def synchronous(optimizer: optax.GradientTransformation, rule: Rule) -> Strategy
     >>> import optax, fnpar
     >>> fnpar.strategies.synchronous(optax.sgd(0.1), fnpar.rules.adasum())
     <Strategy synchronous(adasum)>
+
+    Args:
+        shard_optimizer: Each of the N devices along "data" keeps 1/N of the optimizer's state, as
+            in stage 1 of ZeRO. It gets only its slice of the rule's result, steps that, and the new
+            parameters are gathered. Any optimizer gives what it gives unsharded, up to rounding:
+            norms are added up over the slices, and what needs a whole leaf, as Muon does, gets it.
+            The mean, the sum and Adasum send as much as before, and a few numbers for norms. With
+            `wire`, groups or a compressor, the gather is extra, and is not compressed.
+
+            A leaf is split along one dimension that is at least N long. If none divides,
+            `state.strategy_state` holds the leaf padded. A step and a checkpoint have it in its own
+            shape, so a run may resume with the option changed.
     """
-    return build(optimizer, rule)
+    is_sharded = sharded.require_flag(shard_optimizer)
+    require_rule(rule)
+    return build(optimizer, sharded.in_slices(rule) if is_sharded else rule, is_sharded=is_sharded)
 
 
 def build(
-    optimizer: optax.GradientTransformation, rule: Rule, adjust: Adjust | None = None
+    optimizer: optax.GradientTransformation,
+    rule: Rule,
+    adjust: Adjust | None = None,
+    *,
+    is_sharded: bool = False,
 ) -> Strategy:
     shared = base.as_optimizer(optimizer)
-    require_rule(rule)
 
     def init(params: PyTree) -> SynchronousState:
         return SynchronousState(shared.init(params), rule.init(params))
@@ -67,9 +87,11 @@ def build(
         axes = Axes.of(axis_name)
         check(state, grads, axes.size)
         weight = base.check_inputs(grads, params, weight, axes)
-        if weight is not None:
+        if weight is not None and not sharded.is_linear(rule):  # Those may be in slices already.
             grads = base.zero_unless(weight > 0, grads)
-        size = magnitude(grads)
+        size = (
+            magnitude(grads) if weight is None else base.zero_unless(weight > 0, magnitude(grads))
+        )
         faulty = base.is_faulty(jnp.isfinite(size) & base.all_finite(extra_args), weight)
         with jax.named_scope("fnpar/combine"):
             mixed, rule_state = rule.combine(grads, state.rule, axis_name=axis_name, weight=weight)
@@ -102,6 +124,7 @@ def build(
         rule=rule,
         average=Average(init),
         check=check,
+        sharded=("optimizer",) * is_sharded,
     )
 
 

@@ -5,7 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
+import optax
 import pytest
 from etils.epath import gpath
 
@@ -67,9 +69,20 @@ def frozen_weights():
         assert_same_bits(checkpoints.restore(shapes), state)
 
 
+def padded_slices():
+    strategy = fnpar.strategies.mean(optax.sgd(0.1, 0.9), shard_optimizer=True)
+    mesh = fnpar.make_mesh(jax.devices()[:2])
+    state = fnpar.TrainState.create(np.ones(5, np.float32), strategy, mesh=mesh)
+    assert jax.tree.leaves(state.strategy_state)[0].shape == (6,)
+    with fnpar.Checkpointer("gs://pods/padded") as checkpoints:
+        checkpoints.save(state)
+        assert_same_bits(checkpoints.restore(state), state)
+
+
 if __name__ == "__main__":
     assert os.environ["STORAGE_EMULATOR_HOST"].startswith("http://127.0.0.1:")
     del gpath._PREFIX_TO_BACKEND["gs"]  # So nothing goes by etils' cache, or by TensorFlow.
     the_commands(Path(sys.argv[1]))
     a_reader_and_a_writer()
     frozen_weights()
+    padded_slices()

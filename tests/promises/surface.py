@@ -35,7 +35,7 @@ INTERNAL = {
         "seed",
     },
     "Strategy": {"__init__", "init", "kernel", "local_params", "resize"}
-    | {"average", "check", "progress", "specs", "synchronize", "update"},
+    | {"average", "check", "progress", "sharded", "synchronize", "update"},
     "Rule": {"adasum_group", "by_slices", "kernel", "on_shards", "stacked"},
     "StepReport": {"__init__"},
     "Stopped": {"__init__"},

@@ -65,8 +65,9 @@ def read(
         like, sharding = _as_stored(template), _sharding(template)
         if sharding is None:
             return ocp.RestoreArgs(np.ndarray, like.dtype)
+        # The shapes have been compared, but a sharded optimizer's arrays are read with padding.
         return ocp.ArrayRestoreArgs(
-            jax.Array, like.dtype, sharding=sharding, global_shape=like.shape
+            jax.Array, like.dtype, sharding=sharding, global_shape=like.shape, strict=False
         )
 
     wanted = {name: arguments(x) for name, x in zip(names, templates, strict=True) if x.size}

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import collections
+import os
 from collections.abc import Awaitable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -45,6 +46,8 @@ class Writer:
         import orbax.checkpoint as ocp
 
         self._folder, self._parts, self._future = folder, sorted(set(parts.values())), None
+        pairs = zip(item.leaves, item.values, strict=True)
+        self._padded = {x["array"]: x["shape"] for x, y in pairs if x["shape"] != list(y.shape)}
         # Orbax refuses an array without elements. The manifest has all there is to know of one.
         if any(value.size for value in item.values):
             values = [without_key_type(value) if value.size else None for value in item.values]
@@ -70,7 +73,21 @@ class Writer:
             with os_errors():
                 for folder in (*(self._folder / part for part in self._parts), self._folder):
                     _run(merge(folder, _context(), use_zarr3=True))
+                for name, shape in self._padded.items():
+                    _shorten(self._folder, name, shape)
             (self._folder / "commit_success.txt").write_bytes(b"Complete.\n")
+
+
+def _shorten(folder: epath.Path, name: str, shape: list[int]) -> None:
+    """Takes the padding off a stored array. JAX could not keep it split in its own shape."""
+    base = (
+        os.fspath(folder)
+        if "://" in os.fspath(folder)
+        else {"driver": "file", "path": f"{folder}/"}
+    )
+    spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+    array = tensorstore.open(spec, context=_context()).result()
+    array.resize(exclusive_max=shape, resize_metadata_only=True).result()
 
 
 def _context() -> tensorstore.Context:

@@ -139,9 +139,8 @@ def _has_optimizer(node: Any) -> bool:
 
 def _optimizer(state: TrainState) -> PyTree:
     """The shapes of one replica's Optax state, split as it is within that replica."""
-    holders = [
-        x for x in jax.tree.leaves(state.strategy_state, _has_optimizer) if _has_optimizer(x)
-    ]
+    held = state.layout.unpadded_shapes(state).strategy_state
+    holders = [x for x in jax.tree.leaves(held, _has_optimizer) if _has_optimizer(x)]
     if len(holders) != 1:
         raise UsageError(
             f"The strategy {state.strategy.name} does not keep the state of one Optax optimizer. "
@@ -189,6 +188,7 @@ def _assembled(
         )
         count = rest.step if step is None else jnp.int32(step)
         new = dataclasses.replace(rest, step=count, strategy_state=fresh, local_model_state=own)
+        new = state.layout.padded(new)
         return jax.tree.map(lambda x, old: jnp.array(x, old.dtype, copy=True), new, state)
 
     optimizer = values.pop("optimizer", None)

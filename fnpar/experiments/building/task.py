@@ -86,7 +86,8 @@ class Task:
         self._options: dict[str, Any] = {
             **meshes.specs(config, self.shapes[0], tuning.apart(self.shapes[1]).get("extras")),
             "precision": self._precision,
-            **config.run.model_dump(include={"insight", "insight_every"}),
+            "insight": config.run.insight and not config.run.shard_gradients,
+            "insight_every": config.run.insight_every,
         }
         jax.eval_shape(
             self._measure, *self.shapes, self.embeddings.looked_up, self.example("label")
@@ -140,6 +141,7 @@ class Task:
             count=self.scoring.count if self.scoring.leaves_out else None,
             has_model_state=True,
             tables=self.embeddings.ids(batch["inputs"]) or None,
+            shard=self._config.run.shard_gradients,
         )
         state = state.apply_gradients(
             result.grads,

@@ -149,6 +149,11 @@ class Run(Section):
     """Decides the initial weights, the order of examples and dropout."""
     microbatches: Count = 1
     """The parts in which a replica works through its batch. It must divide that batch."""
+    shard_gradients: bool = False
+    """With `mean` and `shard_optimizer`, each device adds up only its slice of those parts.
+
+    That takes a reduce-scatter for each part, and turns `insight` off.
+    """
     eval_every: Count | None = None
     """The steps between evaluations on the validation split. The last step always has one."""
     checkpoint_every: Count = 500

@@ -57,6 +57,10 @@ def is_weighed_alike(scope: Scope) -> bool:
     return _ALIKE in scope.text
 
 
+def is_weighing(equation: Equation) -> bool:
+    return equation.primitive is _weigh_p
+
+
 def gives_weight(equation: Equation) -> bool:
     return equation.primitive is _weigh_p and equation.params["weighted"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,21 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.collectives import DATA_AXIS
 from fnpar.step.layout import Layout
-from fnpar.step.programs import forms, jaxprs, operations, streams, tables, translation, weights
+from fnpar.step.programs import (
+    forms,
+    jaxprs,
+    operations,
+    slices,
+    streams,
+    tables,
+    translation,
+    weights,
+)
 from fnpar.step.programs.bounds import with_carries
 from fnpar.step.programs.inner_maps import InnerMaps
 from fnpar.step.programs.jaxprs import Equation, Handler, Jaxpr, Run
 from fnpar.step.programs.replicas import Replicas
+from fnpar.step.sharding import Cut, Sliced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +68,23 @@ class Program:
 
         return self.rewritten(run)
 
-    def rewritten(self, run: Run) -> Program:
+    def in_slices(
+        self, shared: Collection[int], inputs: Mapping[int, Sliced], outputs: Mapping[int, Sliced]
+    ) -> Program:
+        """The program that takes and gives a sharded optimizer's leaves as one device has them."""
+        if not (inputs or outputs or slices.has_marks(self.jaxpr)):
+            return self
+        places: dict[str, Any] = {"shared": shared, "inputs": inputs, "outputs": outputs}
+        run = functools.partial(slices.run, layout=self.layout, **places)
+        return self.rewritten(run, {i: own.cut for i, own in inputs.items()})
+
+    def rewritten(self, run: Run, cuts: Mapping[int, Cut] | None = None) -> Program:
         shapes = [
             jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
             for x in self.jaxpr.in_avals
         ]
+        for i, cut in (cuts or {}).items():
+            shapes[i] = shapes[i].update(shape=cut.of(shapes[i].shape))
         with jaxprs.under_mesh(self.layout.inner_mesh):
             function = functools.partial(run, self.jaxpr)
             jaxpr = jax.make_jaxpr(function, axis_env=list(self.call.axes.items()))(shapes)

@@ -24,6 +24,7 @@ from fnpar.collectives import DATA_AXIS, REPLICA_AXES, STEP_AXES
 from fnpar.step.programs import jaxprs
 from fnpar.step.programs.jaxprs import Equation, Handler, Jaxpr, Run, Values
 from fnpar.step.programs.operations import in_float32, in_turns, on_whole
+from fnpar.strategies import MARKS
 
 DEVICE_AXIS, LOCAL_AXIS = STEP_AXES
 _NAMES = DATA_AXIS, *REPLICA_AXES
@@ -35,8 +36,8 @@ def is_over_replicas(equation: Equation) -> bool:
     return any(name in _NAMES for name in jaxprs.axis_names(equation))
 
 
-def may_differ(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
-    """Which results may differ between a device's replicas, if those inputs do.
+def may_differ(jaxpr: Jaxpr, inputs: Sequence[bool], axis: str = LOCAL_AXIS) -> list[bool]:
+    """Which results may differ along one of `STEP_AXES`, if those inputs do.
 
     It errs towards true, and is much quicker than asking `vmap`.
     """
@@ -47,36 +48,46 @@ def may_differ(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
         return isinstance(atom, Var) and atom in differing
 
     for equation in program.eqns:
-        if any(isinstance(x.aval, jax.ref.AbstractRef) for x in equation.outvars):
-            return [True] * len(program.outvars)
-        results = _results_differ(equation, list(map(differs, equation.invars)))
+        results = results_differ(equation, list(map(differs, equation.invars)), axis)
         differing.update(itertools.compress(equation.outvars, results))
     return list(map(differs, program.outvars))
 
 
-def _results_differ(equation: Equation, operands: list[bool]) -> Iterable[bool]:
+def results_differ(equation: Equation, operands: list[bool], axis: str) -> Iterable[bool]:
+    """The same for one equation. The answer may go on beyond its last result."""
     name, params, bodies = equation.primitive.name, equation.params, jaxprs.bodies(equation)
-    if _are_told_apart(equation):
+    if equation.primitive in MARKS:
+        return itertools.repeat(False)
+    if any(isinstance(x.aval, jax.ref.AbstractRef) for x in equation.outvars):
+        return itertools.repeat(True)
+    if _are_told_apart(equation, axis):
         is_same = name in ("psum", "pmax", "pmin", "all_gather") and not params["axis_index_groups"]
         return itertools.repeat(not is_same)
     if name in ("jit", "remat2", "shard_map", "custom_jvp_call", "custom_vjp_call"):
-        return may_differ(bodies[0], operands)
+        return may_differ(bodies[0], operands, axis)
     if name == "cond" and not operands[0]:
-        return map(any, zip(*(may_differ(body, operands[1:]) for body in bodies), strict=True))
+        return map(
+            any, zip(*(may_differ(body, operands[1:], axis) for body in bodies), strict=True)
+        )
     if name == "scan":
         first, count = _compat.scan_operands(params)
         while True:
-            results, carried = may_differ(bodies[0], operands), operands[first : first + count]
+            results, carried = (
+                may_differ(bodies[0], operands, axis),
+                operands[first : first + count],
+            )
             grown = list(map(operator.or_, carried, results))
             if grown == carried:
                 return carried + results[count:]
             operands[first : first + count] = grown
     inside = (x for body in bodies for x in jaxprs.everywhere(body))
-    return itertools.repeat(any(operands) or any(map(_are_told_apart, inside)))
+    return itertools.repeat(any(operands) or any(_are_told_apart(x, axis) for x in inside))
 
 
-def _are_told_apart(equation: Equation) -> bool:
-    return any(name in (*_NAMES, LOCAL_AXIS) for name in jaxprs.axis_names(equation))
+def _are_told_apart(equation: Equation, axis: str) -> bool:
+    if axis == DEVICE_AXIS and equation.primitive.name == "io_callback":
+        return True
+    return any(name in (*_NAMES, axis) for name in jaxprs.axis_names(equation))
 
 
 @dataclasses.dataclass(frozen=True)

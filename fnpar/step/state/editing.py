@@ -82,11 +82,12 @@ def _mixed(changed: list[bool], new: PyTree, old: PyTree) -> PyTree:
 
 def _rebased(state: State, before: PyTree, changed: PyTree) -> State:
     """An optimizer that remembers the parameters `before` would lead back to them."""
+    state = state.layout.unpadded(state)
     init, average = state.strategy.init, state.strategy.average
     moved = shifted(init, state.strategy_state, copy_leaves(init, before), before, state.params)
     if average:
         moved = average.restart(moved, state.params, changed)
-    return dataclasses.replace(state, strategy_state=moved)
+    return state.layout.padded(dataclasses.replace(state, strategy_state=moved))
 
 
 def at_step(state: State, step: int) -> State:
@@ -121,8 +122,8 @@ def keeps_average(state: Fields) -> bool:
 
 
 def averaged(state: State) -> State:
-    average = state.strategy.average
+    average, state = state.strategy.average, state.layout.unpadded(state)
     assert average
     params = average.params(state.strategy_state, state.params)
     restarted = average.restart(state.strategy_state, params)
-    return dataclasses.replace(state, params=params, strategy_state=restarted)
+    return state.layout.padded(dataclasses.replace(state, params=params, strategy_state=restarted))

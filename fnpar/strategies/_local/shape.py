@@ -29,6 +29,7 @@ from fnpar.strategies._local.stepping import own_step
 from fnpar.strategies._local.syncing import Combined, Sync
 from fnpar.strategies._local.upkeep import Upkeep
 from fnpar.strategies._probes import TracedStep, find_bounds, without_arguments
+from fnpar.strategies._sharded import in_slices, require_flag
 
 
 def local(
@@ -36,6 +37,8 @@ def local(
     rule: Rule,
     period: int = 1,
     outer: optax.GradientTransformation | None = None,
+    *,
+    shard_optimizer: bool = False,
 ) -> Strategy:
     """Each replica takes `period` steps of its own optimizer; `rule` combines the displacements.
 
@@ -46,9 +49,19 @@ def local(
     >>> import optax, fnpar
     >>> fnpar.strategies.local(optax.adam(1e-3), fnpar.rules.mean(), period=8)
     <Strategy local(mean, period=8)>
+
+    Args:
+        shard_optimizer: Splits the state of `outer` over the devices, as `synchronous` does with
+            its optimizer. The replicas' own optimizers hold different values, and stay as they are.
     """
     fixed = None if outer is None else base.as_optimizer(outer, "outer")
-    return build(optimizer, rule, Period(step_count("period", period, least=1)), lambda _: fixed)
+    return build(
+        optimizer,
+        rule,
+        Period(step_count("period", period, least=1)),
+        lambda _: fixed,
+        is_sharded=shard_optimizer,
+    )
 
 
 def build(
@@ -60,10 +73,18 @@ def build(
     reset_optimizer: bool = False,
     safeguard: Safeguard | None = None,
     name: str = "local",
+    is_sharded: bool = False,
 ) -> Strategy:
     """`local` with all that the named methods need; `outer` is given the number of replicas."""
     require_rule(rule)
-    sync = Sync(rule, outer, safeguard, has_period=period.longest > 1)
+    if require_flag(is_sharded) and not outer(1):
+        raise UsageError(
+            "shard_optimizer=True splits an optimizer that all replicas share, but here each has "
+            "its own and there is no outer one. Split those within a replica with "
+            "fnpar.fully_sharded or mesh.fsdp, or use a synchronous strategy such as mean."
+        )
+    rule = in_slices(rule) if is_sharded else rule
+    sync = Sync(rule, outer, safeguard, has_period=period.longest > 1, is_sharded=is_sharded)
     shape = _Local(base.as_optimizer(optimizer), sync, period, reset_optimizer)
     name = f"{name}({rule.name}, period={'adaptive' if period.adaptive else period.length})"
     strategy = Strategy(
@@ -74,6 +95,7 @@ def build(
         rule=rule,
         average=Average(shape.init),
         check=shape.check,
+        sharded=("outer", *["rule.recent"] * bool(safeguard)) * is_sharded,
     )
     if period.longest == 1:
         return strategy
@@ -177,7 +199,10 @@ class _Local:
 
         def exchange() -> Combined:
             found = self.sync.combine(pending.displacement, rest, params, pending.weight, axes)
-            return found._replace(result=base.select(True, found.result, before.displacement))
+            result = jax.tree.map(
+                lambda x, like: x.astype(like.dtype), found.result, before.displacement
+            )
+            return found._replace(result=result)
 
         def between_syncs() -> Update:
             assert rest.pending is not None
@@ -189,7 +214,13 @@ class _Local:
             )
             outcome = Outcome(False, kept=~step.faulty & (weight > 0), weight=pending.weight)
             new = rest._replace(pending=PerReplica(counted), clock=clock)
-            return combined.result, new, _as_arrays(outcome)
+            # Slices would be gathered after the branches, and so at every step.
+            unused = (
+                jax.tree.map(jnp.zeros_like, combined.result)
+                if self.sync.is_sharded
+                else combined.result
+            )
+            return unused, new, _as_arrays(outcome)
 
         def at_sync() -> Update:
             loss = None

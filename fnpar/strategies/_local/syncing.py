@@ -18,6 +18,7 @@ from fnpar.strategies import _base as base
 from fnpar.strategies._finite import guarded_step, magnitude
 from fnpar.strategies._local.safeguard import Guarded, Safeguard
 from fnpar.strategies._local.state import LocalState, unguarded
+from fnpar.strategies._sharded import agreed
 
 _log = logging.getLogger("fnpar.strategies")
 
@@ -45,6 +46,7 @@ class Sync:
     outer: Callable[[int], optax.GradientTransformation | None]
     safeguard: Safeguard | None
     has_period: bool
+    is_sharded: bool
 
     def combine(
         self, moved: PyTree, state: LocalState, params: PyTree, weight: jax.Array | None, axes: Axes
@@ -64,8 +66,11 @@ class Sync:
         report = None
         if self._guard(state, moved, axes.size):
             report = jnp.zeros(1 + len(state.rule.excess), jnp.result_type(*jax.tree.leaves(moved)))
-        if axes.rows > 1:
-            return Combined(jax.tree.map(jnp.zeros_like, moved), unguarded(state).rule, report)
+        if axes.rows > 1 or self.is_sharded:
+            zeros = jax.tree.map(jnp.zeros_like, moved)
+            return Combined(
+                agreed(zeros) if self.is_sharded else zeros, unguarded(state).rule, report
+            )
         for name in axes.mapped:
             moved = jax.tree.map(lambda x: x[0], jax.lax.all_gather(moved, name))
         return Combined(moved, unguarded(state).rule, report)

@@ -2,6 +2,9 @@
 
 import dataclasses
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -71,6 +74,14 @@ def tiny(strategy, optimizer, data=1, fsdp=1, model=1, *, replicas=8, width=64):
 
 def seven_billion(*overrides, planned=False):
     return Run(read_tables(find_config("transformer_7b"), overrides), 256, planned=planned)
+
+
+def command(*words):
+    """What `fnpar` prints for these arguments, in a process of its own."""
+    options = {"cwd": Path(__file__).parents[3], "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, "-m", "fnpar", *words], timeout=400, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def on_host(tree):

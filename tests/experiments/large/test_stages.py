@@ -1,9 +1,7 @@
 """Llama in a pipeline, from a config."""
 
 import json
-import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -116,17 +114,6 @@ def test_a_model_without_stages_is_refused():
 
 @pytest.mark.slow
 def test_each_process_holds_a_stage_and_the_run_resumes_and_exports_without_them(tmp_path):
-    def command(*words):
-        done = subprocess.run(
-            [sys.executable, "-m", "fnpar", *words],
-            cwd=Path(__file__).parents[3],
-            capture_output=True,
-            text=True,
-            timeout=400,
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
     def train(out, steps, *overrides):
         return [
             "train",
@@ -141,10 +128,10 @@ def test_each_process_holds_a_stage_and_the_run_resumes_and_exports_without_them
     config.write_text(tiny("adasum", {}).config.to_toml())
     launch = ["launch", "-n", "2", "--max-restarts", "0", "--", sys.executable, "-m", "fnpar"]
     staged = train("staged", 2, "--set=mesh.stage=2", "--set=mesh.repeats=2")
-    assert "idle share 6%" in command(*launch, *staged)
-    command("export", str(tmp_path / "staged"))
-    command(*train("staged", 3))
-    command(*train("plain", 3))
+    assert "idle share 6%" in runs.command(*launch, *staged)
+    runs.command("export", str(tmp_path / "staged"))
+    runs.command(*train("staged", 3))
+    runs.command(*train("plain", 3))
     ours, plain = (
         json.loads((tmp_path / x / "summary.json").read_text()) for x in ("staged", "plain")
     )
