@@ -19,6 +19,7 @@ from fnpar.collectives._counts import Counts, scale
 from fnpar.collectives._layers import Mask, count_layers, stacked_leaves
 from fnpar.collectives._leaves import require_floats, require_groups
 from fnpar.collectives._linear import ASSUMED_WEIGHT, all_gather, broadcast, mean, sum
+from fnpar.collectives._order import find_orders, in_orders
 from fnpar.collectives._schedule import plan
 from fnpar.collectives._shards import (
     WHOLE_LEAVES,

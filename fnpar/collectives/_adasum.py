@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from fnpar.collectives._counts import Counts, as_counts, by_stage, member_factor
 from fnpar.collectives._devices import Devices
 from fnpar.collectives._layers import Mask, count_layers, stacked_leaves
 from fnpar.collectives._leaves import as_arrays, require_floats, require_groups
+from fnpar.collectives._order import readiness
 from fnpar.collectives._schedule import Reduction, Stage, plan
 from fnpar.collectives._shards import on_shards
 from fnpar.collectives._slices import Reducer
@@ -93,8 +95,8 @@ def adasum(
     require_groups(group_size, axes.size)
     if bucket_bytes is not None:
         positive_int("bucket_bytes", bucket_bytes)
-    axes = dataclasses.replace(axes, stacked=stacked_leaves(stacked, tree))
     leaves, structure = as_arrays(tree)
+    axes = dataclasses.replace(axes, stacked=stacked_leaves(stacked, tree), ready=readiness(leaves))
     counts = None if weight is None else axes.all_rows(as_counts("weight", weight, ()))[:, 0]
     return structure.unflatten(_over_axes(leaves, counts, axes, group_size, bucket_bytes, kernel))
 
@@ -102,6 +104,7 @@ def adasum(
 def adasum_of_leaves(leaves: Leaves, counts: Counts, axes: Axes, kernel: KernelChoice) -> Leaves:
     """`adasum`, for a caller that has checked the leaves and gathered every replica's weight."""
     kernels.resolve(kernel)
+    axes = dataclasses.replace(axes, ready=readiness(leaves))
     return _over_axes(leaves, counts, axes, 1, None, kernel)
 
 
@@ -156,13 +159,19 @@ def combine(
         stages = plan(axes.rows, devices.size, group_size)
         own = [None] * len(stages) if counts is None else by_stage(counts, stages, devices.index())
         exchange = functools.partial(_exchange, counts=own, stages=stages, devices=devices)
-    flat = list(rows)
-    for bucket in buckets.assign(rows, size):
+    assigned = buckets.assign(rows, size, stacks.latest(axes.ready or [0] * len(leaves)))
+    held = [[rows[i] for i in bucket] for bucket in assigned] + [[]]
+    for n, bucket in enumerate(assigned):
         for_bucket = dataclasses.replace(reducer, layers=tuple(layers[i] for i in bucket))
-        results = exchange([rows[i] for i in bucket], reducer=for_bucket)
-        for i, result in zip(bucket, results, strict=True):
-            flat[i] = result
-    return stacks.part(axes.invariant(flat))
+        if not axes.ready:
+            held[n], _ = exchange(held[n], [], reducer=for_bucket)
+            continue
+        # A bucket is dealt out after the last one was, and after the result of the one before.
+        if n >= 2:
+            held[n], held[n - 2] = lax.optimization_barrier((held[n], held[n - 2]))
+        held[n], held[n + 1] = exchange(held[n], held[n + 1], reducer=for_bucket)
+    results = dict(zip(itertools.chain(*assigned), itertools.chain(*held), strict=True))
+    return stacks.part(axes.invariant([results[i] for i in range(len(rows))]))
 
 
 def reduce_stacked(leaves: Leaves, counts: Counts, group_size: int, reducer: Reducer) -> Leaves:
@@ -174,8 +183,14 @@ def reduce_stacked(leaves: Leaves, counts: Counts, group_size: int, reducer: Red
 
 
 def _gather(
-    leaves: Leaves, *, counts: Counts, axes: Axes, group_size: int, reducer: Reducer
-) -> Leaves:
+    leaves: Leaves,
+    following: Leaves,
+    *,
+    counts: Counts,
+    axes: Axes,
+    group_size: int,
+    reducer: Reducer,
+) -> tuple[Leaves, Leaves]:
     """One round, in which every device gets every row."""
     with jax.named_scope("fnpar/all_gather"):
         rows = axes.devices.all_gather(to_wire(lax.concatenate(leaves, 1)))
@@ -186,34 +201,39 @@ def _gather(
     widths = [leaf.shape[1] for leaf in leaves]
     block = reducer.block([rows], widths, leaves[0].dtype)
     (row,) = reducer.reduce([block], plan(axes.size, 1, group_size)[0].reductions, counts)
-    return buckets.split_columns(from_wire(row, block.dtype), widths)
+    return buckets.split_columns(from_wire(row, block.dtype), widths), following
 
 
 # Jitted so that buckets of equal shapes, which most models repeat, are traced and lowered once.
 @functools.partial(jax.jit, static_argnames=("stages", "devices", "reducer"))
 def _exchange(
     leaves: Leaves,
+    following: Leaves,
     *,
     counts: Sequence[Counts],
     stages: tuple[Stage, ...],
     devices: Devices,
     reducer: Reducer,
-) -> Leaves:
+) -> tuple[Leaves, Leaves]:
+    """The results, and `following`, which is held back until the leaves have been dealt out."""
     local, *later = stages
 
-    def exchange(leaves: Leaves) -> Leaves:
+    def exchange(leaves: Leaves, following: Leaves) -> tuple[Leaves, Leaves]:
         leaves = reducer.reduce_leaves(leaves, local.reductions, counts[0])
         one_pair = later == [Stage(2, (Reduction("adasum", 2),))] and len(leaves[0]) == 1
         if one_pair and reducer.shards.size == 1:
-            return _swap(leaves, counts[1], devices, reducer)
-        return _deal(leaves, counts[1:], later, devices, reducer)
+            return _swap(leaves, counts[1], devices, reducer), following
+        return _deal(leaves, following, counts[1:], later, devices, reducer)
+
+    def never(leaves: Leaves, following: Leaves) -> tuple[Leaves, Leaves]:
+        return [jnp.zeros_like(x[0]) for x in leaves], following
 
     if not buckets.on_cpu():
-        return exchange(leaves)
+        return exchange(leaves, following)
     # XLA's CPU scheduler would take every bucket through one phase before it starts the next, by
     # which time they have all left the cache. It runs a branch, here one always taken, as a unit.
     always = lax.axis_index(devices.names) < devices.total
-    return lax.cond(always, exchange, lambda leaves: [jnp.zeros_like(x[0]) for x in leaves], leaves)
+    return lax.cond(always, exchange, never, leaves, following)
 
 
 def _swap(leaves: Leaves, counts: Counts, partners: Devices, reducer: Reducer) -> Leaves:
@@ -233,11 +253,12 @@ def _swap(leaves: Leaves, counts: Counts, partners: Devices, reducer: Reducer) -
 
 def _deal(
     leaves: Leaves,
+    following: Leaves,
     counts: Sequence[Counts],
     stages: Sequence[Stage],
     devices: Devices,
     reducer: Reducer,
-) -> Leaves:
+) -> tuple[Leaves, Leaves]:
     """All-to-all, reduce the slices, run the later stages on the result, and all-gather."""
     (count, reductions), *later = stages
     dtype, group, layers = leaves[0].dtype, devices.split(count), reducer.layers
@@ -257,18 +278,20 @@ def _deal(
     with jax.named_scope("fnpar/all_to_all"):
         parts, widths = buckets.stripe(list(map(to_wire, leaves)), count, [1] if is_cut else layers)
         dealt = group.all_to_all(parts)
+    if following:
+        dealt, following = lax.optimization_barrier((dealt, following))
     # XLA's CPU all-to-all fills a buffer for each sender, and joining them would be one more copy.
     pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, dealt.shape[2]),)
     (row,) = reducer.reduce([reducer.block(pieces, widths, dtype)], reductions, counts[0])
     if later:
         slices = buckets.split_columns(from_wire(row, dtype), widths)
         others = devices.split(devices.size // count, count)
-        row = lax.concatenate(_deal(slices, counts[1:], later, others, reducer), 0)
+        row = lax.concatenate(_deal(slices, [], counts[1:], later, others, reducer)[0], 0)
     with jax.named_scope("fnpar/all_gather"):
         whole = from_wire(group.all_gather(to_wire(row.reshape(-1))), dtype)
         if is_cut:
-            return [whole.reshape(layers[0], -1)[:, : sizes[0] // layers[0]].reshape(-1)]
-        return buckets.unstripe(whole.reshape(count, -1), widths, sizes, layers)
+            return [whole.reshape(layers[0], -1)[:, : sizes[0] // layers[0]].reshape(-1)], following
+        return buckets.unstripe(whole.reshape(count, -1), widths, sizes, layers), following
 
 
 def without_derivative(function: Callable[..., Leaves]) -> Callable[..., Leaves]:

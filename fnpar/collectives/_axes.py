@@ -62,6 +62,8 @@ class Axes:
     """Where the arrays at hand are shards: the mesh axes along which the rest of them lie."""
     stacked: tuple[bool, ...] = ()
     """For each array at hand, whether its leading axis numbers layers; empty if none does."""
+    ready: tuple[int, ...] = ()
+    """For each array at hand, when the backward pass yields it; empty if that is not known."""
     tree_bytes: int = 0
     """Where the arrays at hand stand for a part of a tree, the size of that tree."""
 

@@ -29,14 +29,14 @@ def default_bucket_bytes(devices: int) -> int:
     return max(on_host if on_cpu() else 32 * MIB, devices * 64 * KIB)
 
 
-def assign(leaves: Sequence[jax.Array], bucket_bytes: int) -> list[list[int]]:
-    """Positions of the leaves in each bucket: one dtype, in the tree's order.
+def assign(leaves: Sequence[jax.Array], bucket_bytes: int, ready: Sequence[int]) -> list[list[int]]:
+    """Positions of the leaves in each bucket: one dtype, in the order in which they are `ready`.
 
     A leaf of over a quarter of a bucket goes alone, which spares it the copies in and out.
     """
     buckets: list[list[int]] = []
     filling: dict[Any, tuple[list[int], int]] = {}
-    for position, leaf in enumerate(leaves):
+    for position, leaf in sorted(enumerate(leaves), key=lambda x: ready[x[0]]):
         size = leaf.shape[-1] * leaf.dtype.itemsize
         if 4 * size > bucket_bytes:
             buckets.append([position])
@@ -47,7 +47,7 @@ def assign(leaves: Sequence[jax.Array], bucket_bytes: int) -> list[list[int]]:
             buckets.append(bucket)
         bucket.append(position)
         filling[leaf.dtype] = bucket, used + size
-    return buckets
+    return sorted(buckets, key=lambda bucket: ready[bucket[-1]])
 
 
 def stripe(

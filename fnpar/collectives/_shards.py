@@ -134,7 +134,8 @@ def _by_split(
     for names in dict.fromkeys(split):
         alike = [i for i, own in enumerate(split) if own == names]
         marks = tuple(axes.stacked[i] for i in alike) if axes.stacked else ()
-        inner = dataclasses.replace(axes, leaves=(), shards=names, stacked=marks)
+        ready = tuple(axes.ready[i] for i in alike) if axes.ready else ()
+        inner = dataclasses.replace(axes, leaves=(), shards=names, stacked=marks, ready=ready)
         combined = function([shards[i] for i in alike], inner, *whole)
         for i, result in zip(alike, combined, strict=True):
             results[i] = result

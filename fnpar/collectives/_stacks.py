@@ -53,6 +53,10 @@ class Stacks:
     def layers(self) -> tuple[int, ...]:
         return tuple(sum(x.layers for x in stack) for stack in self.members)
 
+    def latest(self, ready: Sequence[int]) -> list[int]:
+        """When each stack is ready, from when each leaf is."""
+        return [max(ready[x.position] for x in stack) for stack in self.members]
+
     def join(self, leaves: Sequence[jax.Array]) -> list[jax.Array]:
         """The stacks, flat."""
 

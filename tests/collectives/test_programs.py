@@ -6,13 +6,15 @@ import re
 
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
+import fnpar
 from fnpar.collectives import _buckets, _devices, adasum, adasum_stacked
 from tests import reference
-from tests.replicas import assert_close
+from tests.replicas import assert_close, mesh_of
 from tests.sweeps import slow
 
 
@@ -46,6 +48,32 @@ def test_a_tpu_gets_no_gather_or_scatter_and_moves_no_large_leaf_about(devices):
     results = re.findall(r"stablehlo\.(?:transpose|pad) .*-> tensor<([\dx]+)x\w+>", text)
     assert results
     assert max(math.prod(map(int, x.split("x"))) for x in results) < 1 << 16
+
+
+def test_a_step_sends_its_buckets_in_the_order_of_the_backward_pass(monkeypatch):
+    """Each waits for the one before, which changes no value."""
+    rng = np.random.default_rng(0)
+    shapes = {"b": (128, 132), "c": (132, 136), "a": (136, 140)}
+    params = {name: rng.normal(size=x).astype(np.float32) / 12 for name, x in shapes.items()}
+    batch = rng.normal(size=(4, 128)).astype(np.float32)
+    strategy = fnpar.strategies.local(optax.sgd(1.0), fnpar.rules.adasum(bucket_bytes=4096))
+
+    def loss(params, x):
+        return ((x @ params["b"] @ params["c"] @ params["a"]) ** 2).mean()
+
+    @fnpar.parallelize
+    def step(state, x):
+        return state.apply_gradients(jax.grad(loss)(state.params, x)), {}
+
+    monkeypatch.setattr(fnpar.collectives, "on_cpu", lambda: False)
+    state = fnpar.TrainState.create(params, strategy, mesh=mesh_of(4))
+    text = step.lower(state, batch).as_text()
+    waits = re.findall(r"optimization_barrier .*: tensor<4x1x(\d+)xf32>, tensor<1x(\d+)xf32>", text)
+    a, b, c = (math.prod(shapes[name]) for name in "abc")
+    assert {(4 * int(x), int(y)) for x, y in waits} == {(a, c), (c, b)}
+    grads = jax.vmap(jax.grad(loss), (None, 0))(params, batch)
+    expected = {name: x - reference.adasum(grads[name]) for name, x in params.items()}
+    assert_close(step(state, batch)[0].params, expected)
 
 
 def equations(jaxpr):

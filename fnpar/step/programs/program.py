@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from fnpar import sparse
+from fnpar import collectives, sparse
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.collectives import DATA_AXIS
@@ -42,6 +42,11 @@ class Program:
     @classmethod
     def trace(cls, call: forms.Call, layout: Layout) -> Program:
         jaxpr, structure, mesh = forms.trace(call, layout)
+        with jaxprs.under_mesh(layout.inner_mesh):
+            overlaps = layout.devices > 2 and not collectives.on_cpu()
+        if overlaps and (orders := collectives.find_orders(jaxpr)):
+            with collectives.in_orders(orders):
+                jaxpr, structure, mesh = forms.trace(call, layout)
         if any(isinstance(var.aval, jax.ref.AbstractRef) for var in jaxprs.opened(jaxpr).constvars):
             raise UsageError(
                 "A step cannot close over a jax.Ref, which all replicas would write to. Keep its "
