@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fnpar.cluster.addresses import free_port
 from tests.cluster.processes import FNPAR, MPIRUN, Starter, wait_until
 
 pytestmark = pytest.mark.slow
@@ -74,6 +75,23 @@ def test_a_run_goes_on_at_another_size(start, tmp_path, undisturbed):
     np.testing.assert_allclose(losses, undisturbed[1], atol=2e-3)
 
 
+def test_adasum_grows_from_two_processes_to_four(start, tmp_path, undisturbed):
+    options = f"-n 2 --nodes 2 --coordinator 127.0.0.1:{free_port()} --min-processes 2"
+    command = "env", "-u", "FNPAR_JOIN_TIMEOUT", *ANNOUNCED
+    hasty = {"FNPAR_JOIN_TIMEOUT": 1}
+    first = start.launch(f"{options} --node-rank 0 --max-restarts 0", *command, env=hasty)
+    first.pids(2)
+    second = start.launch(f"{options} --node-rank 1", *command)
+    first.expect("Resuming")
+    second.exits_with(0)
+    (stopped,) = first.exits_with(0).find(r"Stopped at step (\d+), which is saved")
+    assert first.find(r"Resuming at step (\d+)") == [stopped]
+    summary, losses = outcome(tmp_path)
+    assert summary["processes"] == 4
+    assert losses[: int(stopped)] == undisturbed[1][: int(stopped)]
+    np.testing.assert_allclose(losses, undisturbed[1], atol=2e-3)
+
+
 def test_ranks_with_different_seeds_are_refused_before_anything_is_written(start, tmp_path):
     job = start.launch("-n 2", "sh", "-c", 'exec "$@" --set=run.seed=$FNPAR_RANK', "sh", *TRAIN)
     assert job.exits_with(2).find(r"fnpar: Rank .*seed is 1 on rank 1, but 0 on rank 0")
@@ -108,4 +126,6 @@ def test_slurm_stops_resumes_and_reports_exit_codes(start):
     ):
         pytest.skip("needs Slurm, iproute2, and root for namespaces")
     script = start(Path(__file__).parents[2] / "scripts/one_node_slurm.sh", sys.executable)
+    for stage in ("Saved after gracious preempt", "Stopped at step", "Resuming at step"):
+        script.expect(stage)
     assert "the same parameters as under fnpar launch" in script.exits_with(0).output

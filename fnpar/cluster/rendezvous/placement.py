@@ -154,7 +154,7 @@ def _listed_workers(env: Environment) -> str:
     if not path:
         return next(filter(None, lists), "")
     try:
-        if workers := Path(path).read_text("utf-8-sig").strip():
+        if workers := Path(path).read_text("utf-8-sig").replace(",", " ").strip():
             return workers
         problem = "it is empty"
     except (OSError, UnicodeError) as error:
