@@ -44,6 +44,7 @@ class Node:
     _ranks: list[Rank] = dataclasses.field(default_factory=list)
     _attempt: str = ""
     _declared: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _next_reading: float = 0.0
     _asked_for_pause: bool = False
     _inbox: list[int] = dataclasses.field(default_factory=list)
     _signal: int | None = None
@@ -115,8 +116,8 @@ class Node:
         if self.node or self.nodes == 1 or not self._ranks:
             return
         path = self._ranks[0].notes_path
-        if "can_pause" not in self._declared:
-            self._declared = notes.read(path)
+        if "can_pause" not in self._declared and time.monotonic() > self._next_reading:
+            self._declared, self._next_reading = notes.read(path), time.monotonic() + 0.25
         if pause != self._asked_for_pause:
             self._asked_for_pause = pause
             notes.ask_for_pause(path, wanted=pause)

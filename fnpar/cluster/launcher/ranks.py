@@ -35,6 +35,7 @@ class Rank:
         self.number = number
         self.notes: dict[str, Any] = {}
         self.notes_path = log_dir / f".rank-{number}.{os.getpid()}.notes"
+        notes.take(self.notes_path)  # In a container, a killed launcher had the same process id.
         self._log_path = log_dir / f"rank-{number}.log"
         self._terminal, self._last_error = terminal, ""
         self._ended_at: float | None = None
