@@ -37,6 +37,8 @@ from fnpar.kernels import KernelChoice
 # Up to this many bytes over all replicas, one round of latency outweighs the redundant traffic,
 # and every device simply gathers everything.
 GATHER_BYTES = 64 * buckets.KIB
+# Every device gets the matrices of all cells of a cut layer, which a shorter layer does not repay.
+_CUT_LAYER = 4096
 
 Leaves = list[jax.Array]
 
@@ -263,7 +265,8 @@ def _deal(
     (count, reductions), *later = stages
     dtype, group, layers = leaves[0].dtype, devices.split(count), reducer.layers
     sizes = [leaf.shape[1] for leaf in leaves]
-    is_cut = len(leaves) == 1 < layers[0] and reducer.sharers.size == reducer.cutters.size == 1
+    is_stack = len(leaves) == 1 < layers[0] and reducer.sharers.size == reducer.cutters.size == 1
+    is_cut = is_stack and (layers[0] % count == 0 or sizes[0] >= layers[0] * _CUT_LAYER)
     if is_cut:
         # A stack that travels alone is cut into runs of layers or of their cells, as it lies.
         common = math.gcd(layers[0], count)
