@@ -1,6 +1,6 @@
 """What a sparse table costs, beside the same update written by hand.
 
-python benchmarks/sparse.py steps [--devices 1] [--ids 4096] [--width 32]
+python benchmarks/sparse.py steps [--devices 1] [--ids 4096] [--width 32] [--keys]
 python benchmarks/sparse.py memory [--devices 1] [--gib 4] [--folder DIR]
 python benchmarks/sparse.py plan
 python benchmarks/sparse.py h100 [--devices 1]     # Needs JAX's CUDA plugin, but no GPU.
@@ -58,18 +58,28 @@ def make_state(options, kind, size, *, mesh=None, make=fnpar.TrainState.create):
 
 
 def make_batch(options, kind, size, seed=0):
-    """A keyed table meets half as many keys as it has room for."""
+    """Keys are those of `half_filled`, but for one in 20 that is new."""
     random, count = np.random.default_rng(seed), options.ids * options.devices
-    ids = random.integers(0, size // (1 if kind == "rows" else 2), count, np.int32)
-    return {"ids": ids if kind == "rows" else sparse.keys(ids), "y": random.random(count, "f4")}
+    ids = random.integers(0, size // (1 if kind == "rows" else 2), count)
+    if kind == "capacity":
+        ids = sparse.keys(np.where(np.arange(count) % 20, ids, random.integers(0, 2**63, count)))
+    return {"ids": ids, "y": random.random(count, "f4")}
+
+
+def half_filled(state, size):
+    for keys in np.arange(size // 2).reshape(-1, 2**15):
+        state, _ = train_step(state, {"ids": sparse.keys(keys), "y": np.zeros(len(keys), "f4")})
+    return state
 
 
 def steps(options):
     """The contenders take turns, on batches that are already on the devices."""
     runs, mesh = {}, fnpar.make_mesh()
     for size in SIZES:
-        for kind in ("rows", "capacity"):
-            runs[kind, size] = [train_step, make_state(options, kind, size)]
+        runs["rows", size] = [train_step, make_state(options, "rows", size)]
+        if options.keys:
+            state = half_filled(make_state(options, "capacity", size), size)
+            runs["capacity", size] = [train_step, state]
         if options.devices == 1:
             arrays = jnp.ones(options.width), jnp.full((size, options.width), 0.01), jnp.zeros(size)
             runs["by hand", size] = [by_hand, jax.device_put(arrays, jax.devices()[0])]
@@ -154,6 +164,7 @@ if __name__ == "__main__":
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--ids", type=int, default=4096, help="on each device")
     parser.add_argument("--width", type=int, default=32)
+    parser.add_argument("--keys", action="store_true", help="time keyed tables too")
     parser.add_argument("--gib", type=float, default=4)
     parser.add_argument("--folder")
     arguments = parser.parse_args()

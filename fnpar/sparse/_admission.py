@@ -52,6 +52,7 @@ def admitted(
     block, is_here = local(shape, stored, device, address)
     luck = uniform(mix(mix(mix(address[2] ^ salt) + address[1]) ^ salt))
     asks = is_here & (luck * np.float32(table.admit_after) < gains)
+    block = jnp.where(asks, block, len(stored.scores))  # The others' blocks need not be read.
     score = jnp.maximum(gains, np.float32(table.admit_after))
 
     # As logarithms, so that a score of long ago does not vanish. A free slot's is minus infinity.

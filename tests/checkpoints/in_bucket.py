@@ -17,6 +17,7 @@ from fnpar.cli.main import main
 from tests.checkpoints.support import filled, flip, state_at, template, usual
 from tests.checkpoints.test_buckets import RUN, TRAIN
 from tests.replicas import assert_same_bits
+from tests.sparse.reference import state_of
 
 
 def the_commands(here):
@@ -79,6 +80,13 @@ def padded_slices():
         assert_same_bits(checkpoints.restore(state), state)
 
 
+def a_sparse_table():
+    table = fnpar.sparse.Table(rows=50, width=2, optimizer=fnpar.sparse.adagrad(1))
+    with fnpar.Checkpointer("gs://pods/table") as checkpoints:
+        checkpoints.save(state := state_of(table, 2, seed=1))
+        assert_same_bits(checkpoints.restore(state_of(table, 2)).tables, state.tables)
+
+
 if __name__ == "__main__":
     assert os.environ["STORAGE_EMULATOR_HOST"].startswith("http://127.0.0.1:")
     del gpath._PREFIX_TO_BACKEND["gs"]  # So nothing goes by etils' cache, or by TensorFlow.
@@ -86,3 +94,4 @@ if __name__ == "__main__":
     a_reader_and_a_writer()
     frozen_weights()
     padded_slices()
+    a_sparse_table()

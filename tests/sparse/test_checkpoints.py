@@ -10,6 +10,7 @@ import fnpar
 from fnpar import sparse
 from fnpar.checkpoints import read_snapshot
 from fnpar.checkpoints.arrays import pieces
+from tests.checkpoints.test_disks import files_limited_to
 from tests.sparse.reference import (
     BATCH,
     ROWS,
@@ -101,3 +102,11 @@ def test_a_warm_start_takes_the_rows_and_on_request_their_optimizer(saved):
     renamed = dataclasses.replace(state, tables={"u": state.tables["t"]})
     with pytest.raises(fnpar.UsageError, match="exactly one table named 'u'"):
         fnpar.warm_start(renamed, folder)
+
+
+def test_a_failed_write_of_a_table_is_told_and_leaves_no_step(tmp_path):
+    with fnpar.Checkpointer(tmp_path) as checkpoints, files_limited_to(10_000):
+        checkpoints.save(state_of(ROWS))
+        with pytest.raises(OSError, match=r"save step 0 .*too large"):
+            checkpoints.wait()
+        assert checkpoints.steps() == []

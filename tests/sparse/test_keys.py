@@ -82,7 +82,8 @@ def test_only_the_weakest_are_evicted_and_no_key_inherits_anything():
     assert evictions > 300
 
 
-@pytest.mark.parametrize("devices", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 8))])
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2, 8])
 def test_the_same_keys_get_rows_on_any_number_of_devices(devices):
     for (ours, *_), (theirs, *_) in zip(churn(small(), devices), churn(small(), 4), strict=True):
         (keys, rows), (their_keys, their_rows) = (x.tables["t"].to_numpy() for x in (ours, theirs))
@@ -90,6 +91,7 @@ def test_the_same_keys_get_rows_on_any_number_of_devices(devices):
         np.testing.assert_allclose(rows, their_rows, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_frequent_keys_outlast_a_flood_until_their_scores_have_decayed():
     frequent, flood = np.arange(16), iter(np.arange(100, 100 + 40 * BATCH).reshape(40, BATCH))
     state = take_step(state_of(small()), frequent)  # A score of 32, which takes 15 steps to be 1.
