@@ -105,7 +105,7 @@ class Exchange:
     def _room(self, count: int) -> int:
         """For so many ids: the share of one device, and six standard deviations."""
         mean = count * self.geometry.share(self.devices) / self.geometry.blocks
-        return min(count, math.ceil(mean + 6 * math.sqrt(mean)) + 4)
+        return min(count, math.ceil(mean + 6 * math.sqrt(mean)) + 2)
 
     def _edges(self, unique: Address) -> jax.Array:
         """Where each device's addresses begin among sorted ones, and where the last one's end."""
