@@ -141,7 +141,7 @@ def test_a_broken_anchor_fails_the_build_and_the_reference_has_all_that_is_promi
     build_with_fault(tmp_path, "docs/tutorial.md", "[a](performance.md#nothing)", "#nothing")
     site = {page.stem: page.read_text() for page in tmp_path.glob("site/reference/*.html")}
     text = {name: html.unescape(re.sub("<[^>]*>", "", page)) for name, page in site.items()}
-    api = site["training"] + site["strategies"] + site["data"]
+    api = site["training"] + site["strategies"] + site["data"] + site["sparse"]
     promised = list(surface.lines())
     anchors = set(re.findall(r'id="(fnpar\.[\w.]+)"', api))
     assert [name for name, _ in surface.names() if name not in anchors] == []
