@@ -6,8 +6,10 @@ import socketserver
 import subprocess
 import sys
 import threading
+import urllib.parse
 
 from gcp_storage_emulator import server, storage
+from gcp_storage_emulator.exceptions import NotFound
 from gcp_storage_emulator.handlers import buckets
 
 from tests.checkpoints.support import ROOT
@@ -75,6 +77,16 @@ class Handler(server.RequestHandler):
             self.server.requests.append((self.command, self.path, self.headers["Authorization"]))
             self.server.before_request(self.command, self.path)
         return parsed
+
+    def end_headers(self):
+        """The service names the generation of what it sends, which a rewrite has to quote."""
+        path, _, query = self.path.partition("?")
+        if "alt=media" in query:
+            with contextlib.suppress(NotFound):
+                name = urllib.parse.unquote(path.partition("/o/")[2])
+                generation = self.storage.get_file_obj("pods", name)["generation"]
+                self.send_header("x-goog-generation", generation)
+        super().end_headers()
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from etils import epath
 
 from fnpar.checkpoints.arrays.errors import os_errors, to_the_end
 from fnpar.checkpoints.contents import Item
+from fnpar.checkpoints.paths import is_local
 from fnpar.step import without_key_type
 
 _DATABASE = "ocdbt.process_"
@@ -73,21 +74,22 @@ class Writer:
             with os_errors():
                 for folder in (*(self._folder / part for part in self._parts), self._folder):
                     _run(merge(folder, _context(), use_zarr3=True))
-                for name, shape in self._padded.items():
-                    _shorten(self._folder, name, shape)
+                _shorten(self._folder, self._padded)
             (self._folder / "commit_success.txt").write_bytes(b"Complete.\n")
 
 
-def _shorten(folder: epath.Path, name: str, shape: list[int]) -> None:
-    """Takes the padding off a stored array. JAX could not keep it split in its own shape."""
-    base = (
-        os.fspath(folder)
-        if "://" in os.fspath(folder)
-        else {"driver": "file", "path": f"{folder}/"}
-    )
-    spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
-    array = tensorstore.open(spec, context=_context()).result()
-    array.resize(exclusive_max=shape, resize_metadata_only=True).result()
+def _shorten(folder: epath.Path, shapes: Mapping[str, list[int]]) -> None:
+    """Takes the padding off stored arrays, which JAX could not keep split in their own shapes.
+
+    It is one transaction, since a bucket limits how often an object is rewritten.
+    """
+    base = {"driver": "file", "path": f"{folder}/"} if is_local(folder) else os.fspath(folder)
+    context = _context()
+    with tensorstore.Transaction() as transaction:
+        for name, shape in shapes.items():
+            spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+            array = tensorstore.open(spec, context=context).result().with_transaction(transaction)
+            array.resize(exclusive_max=shape, resize_metadata_only=True).result()
 
 
 def _context() -> tensorstore.Context:

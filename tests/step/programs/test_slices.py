@@ -18,7 +18,7 @@ from fnpar import rules, strategies
 from fnpar.step import exchange_cost
 from tests import hlo
 from tests.step.programs.test_meshes import EXPLICIT, make_mesh
-from tests.strategies.optimizers import OPTIMIZERS
+from tests.strategies.optimizers import OPTIMIZERS, TAKE_VALUE
 from tests.sweeps import slow
 
 RANDOM = np.random.default_rng(0)
@@ -72,6 +72,13 @@ def assert_close(actual, wanted, atol=1e-5):
     jax.tree.map(close, jax.device_get(actual), jax.device_get(wanted))
 
 
+def given(name):
+    """The optimizer, which is shown the loss only if it takes one."""
+    optimizer = OPTIMIZERS[name]()
+    plain = optax.GradientTransformation(optimizer.init, optimizer.update)
+    return optimizer if name in TAKE_VALUE else plain
+
+
 def held(tree):
     return [x.addressable_data(0).shape for x in jax.tree.leaves(tree) if x.ndim]
 
@@ -83,7 +90,7 @@ def held(tree):
             optax.chain(optax.clip_by_global_norm(0.5), optax.lamb(0.1), FACTORED), id="norms"
         ),
         pytest.param(FACTORED, id="factored", marks=pytest.mark.slow),
-        *(pytest.param(x(), id=name, marks=pytest.mark.slow) for name, x in OPTIMIZERS.items()),
+        *(pytest.param(given(name), id=name, marks=pytest.mark.slow) for name in OPTIMIZERS),
     ],
 )
 def test_any_optimizer_gives_what_plain_optax_does(optimizer):
