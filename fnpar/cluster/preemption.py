@@ -70,7 +70,7 @@ def is_stop_due(step: SupportsInt, *, saves: bool) -> bool:
     if not stops.handlers:
         _install()
     watchdog.count_call()
-    if stops.calls == 1:
+    if stops.calls == 1 and session.progress.steps < 2:  # Else `beat` has done so.
         notes.declare_training()
     _look_for_pause(saves=saves)
     with stops.lock:

@@ -1,9 +1,11 @@
 """The compilation cache: its files, and real ranks that start again."""
 
 import os
+import shutil
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -117,9 +119,13 @@ def test_a_full_or_deleted_folder_does_no_harm(store, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", full)
         store.put("a", b"program")
-    store.folder.rmdir()  # Which shows that no draft was left.
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 40, free=KIB**2))
+        store.put("a", b"program")
+    store.folder.rmdir()  # Which shows that nothing was left.
     store.put("a", b"program")
-    assert store.get("a") in (None, b"program")
+    store.put("b", b"another")
+    assert store.get("b") == b"another"
 
 
 def test_readers_never_see_half_of_what_others_write(store):

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from fnpar.cluster.addresses import free_port
@@ -57,6 +59,39 @@ def test_kills_and_a_stop_do_not_change_the_result(start, tmp_path, undisturbed)
     assert job.find(r"Rank (\d) was killed by SIGKILL") == ["0", "1"]
 
     assert start.launch("-n 2", *TRAIN).exits_with(0).find(r"Resuming at step (\d+)") == [stopped]
+    assert outcome(tmp_path) == undisturbed
+
+
+def test_standbys_hold_no_device_and_resume_without_compiling(start, tmp_path, undisturbed):
+    env = {"FNPAR_STANDBYS": 1, "FNPAR_CACHE": "cache"}
+    job = start.launch("-n 2 --log-dir logs", *TRAIN, env=env)
+
+    def ranks():
+        logs = [(tmp_path / f"logs/rank-{rank}.log").read_text() for rank in range(2)]
+        return [int(re.findall(r"process (\d+) ---", log)[-1]) for log in logs]
+
+    def idle_standbys():
+        children = psutil.Process(job.popen.pid).children()
+        found = [child for child in children if child.pid not in first]
+        with contextlib.suppress(psutil.Error):
+            return len(found) == 2 and not any(x.cpu_percent(0.5) for x in found) and found
+
+    job.expect(TRAINING)
+    first = ranks()
+    wait_until(lambda: (tmp_path / "run/checkpoints/20").exists())
+    for pid in first:  # Or the run could end before the standbys are ready.
+        os.kill(pid, signal.SIGSTOP)
+    standbys = wait_until(idle_standbys)
+    for standby in standbys:
+        assert "jaxlib" in Path(f"/proc/{standby.pid}/maps").read_text()
+        threads = Path(f"/proc/{standby.pid}/task").glob("*/comm")
+        assert not any("XLA" in name.read_text() for name in threads)
+    programs = set(tmp_path.glob("cache/*/*"))
+    os.kill(first[1], signal.SIGKILL)
+    job.expect(r"(?s)Restart 1.*?Resuming.*?" + TRAINING)
+    assert set(tmp_path.glob("cache/*/*")) == programs
+    assert set(ranks()) == {standby.pid for standby in standbys}
+    job.exits_with(0)
     assert outcome(tmp_path) == undisturbed
 
 

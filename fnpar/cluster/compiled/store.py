@@ -11,6 +11,7 @@ import hashlib
 import os
 import re
 import secrets
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -19,6 +20,8 @@ _SUM_BYTES = 32
 _OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}(\.\w+\.draft)?")
 # What a file counts for at least, which also bounds the number of files.
 _SMALLEST = 1 << 16
+# The last of a disk is left to the run.
+_SPARE = 256 << 20
 
 
 def make_private(folder: Path) -> None:
@@ -71,16 +74,13 @@ class Store:
         path, size = self._path(key), _charge(_SUM_BYTES + ORIGIN_BYTES + len(program))
         if size > self.limit or _origin(path) == self.origin:  # Another rank has stored it.
             return
-        with contextlib.suppress(OSError):
+        try:
             self._make_room(size)
-            handle, draft = tempfile.mkstemp(".draft", f"{path.name}.", self.folder)
-            try:
-                with open(handle, "wb") as file:
-                    file.write(_checksum(path, self.origin, program) + self.origin)
-                    file.write(program)
-                os.replace(draft, path)
-            finally:
-                Path(draft).unlink(missing_ok=True)
+            disk = shutil.disk_usage(self.folder)
+            if not disk.total or disk.free > size + _SPARE:  # Some mounts do not know their size.
+                _write(path, _checksum(path, self.origin, program), self.origin, program)
+        except OSError:
+            self._room = 0  # The next write looks at the folder again.
 
     def inventory(self) -> set[str]:
         """Names this context's programs, each with the attempt that compiled it."""
@@ -109,6 +109,16 @@ class Store:
             path.unlink(missing_ok=True)
             free += charge
         self._room = min(free, self.limit // 64)
+
+
+def _write(path: Path, *parts: bytes) -> None:
+    handle, draft = tempfile.mkstemp(".draft", f"{path.name}.", path.parent)
+    try:
+        with open(handle, "wb") as file:
+            file.writelines(parts)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
 
 
 def _is_private(status: os.stat_result) -> bool:

@@ -16,6 +16,7 @@ import os
 import signal
 import sys
 from collections.abc import Mapping
+from gc import collect, freeze
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
@@ -116,6 +117,9 @@ def _preload(plan: dict[str, Any]) -> dict[str, str]:
         raise RuntimeError("An import has taken the devices.")
     _set_environment(env)
     sys.path[:] = path
+    # Or Python would go through all that the imports have made while the step is traced.
+    collect()
+    freeze()
     return changed
 
 
