@@ -161,7 +161,7 @@ def kill_at_random(run: Run, moments: Path, args: argparse.Namespace) -> None:
         else:
             run.wait_for_step(attempt)
             startup = time.monotonic() - began
-            target = run.steps() + rng.randrange(10)
+            target = run.steps() + rng.randrange(5, 15)
             run.wait_until(lambda target=target: run.steps() >= target, 0.005)
         if moment == "saving":
             run.wait_until(lambda: not all(map(str.isdecimal, run.saved())), 0.002)

@@ -4,6 +4,8 @@ import pytest
 
 from tests.cluster.processes import python
 
+pytestmark = pytest.mark.slow
+
 HASTY = {"FNPAR_STALL_TIMEOUT": 3, "FNPAR_STALL_DEADLINE": 7}
 PROGRAM = """
     import fnpar
@@ -49,9 +51,9 @@ PROGRAM = """
     ("where", "doing"),
     [
         ("evaluation", r"evaluating, at <string>:\d+ in hang"),
-        pytest.param("save", "saving a checkpoint", marks=pytest.mark.slow),
-        pytest.param("restore", "restoring a checkpoint", marks=pytest.mark.slow),
-        pytest.param("execution", r".*at <string>:\d+ in hang", marks=pytest.mark.slow),
+        ("save", "saving a checkpoint"),
+        ("restore", "restoring a checkpoint"),
+        ("execution", r".*at <string>:\d+ in hang"),
     ],
 )
 def test_a_rank_that_hangs_is_named_and_the_job_ends(start, where, doing):
@@ -61,7 +63,6 @@ def test_a_rank_that_hangs_is_named_and_the_job_ends(start, where, doing):
     assert job.find(f"Still waiting: {late}")[:2] == ["3", "6"], job.output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("where", ["evaluation,save,restore", "execution"])
 def test_work_that_is_slow_on_all_ranks_survives(start, where):
     job = start.launch("-n 2 --max-restarts 0", *python(PROGRAM), where, "01", 10, env=HASTY)

@@ -101,6 +101,7 @@ def test_a_standby_runs_a_script_as_if_it_had_started_afresh(start, tmp_path, fo
     assert f"process {standby} ---" in (tmp_path / "logs/rank-0.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_dead_standby_does_no_harm_and_none_outlives_the_launcher(start, tmp_path):
     write_script(tmp_path, before="")
     job = start.launch("-n 1 --max-restarts 1", sys.executable, "job.py", env=ON)
