@@ -96,7 +96,7 @@ def test_a_standby_runs_a_script_as_if_it_had_started_afresh(start, tmp_path, fo
     assert [expected[x] for x in ("x64", "nans", "devices", "own site")] == [True, False, 3, True]
     assert job.find(r"first line (\w+)") == ["False"] * 2
     assert job.find(r"loaded (\w+)") == ["False", "True"]
-    traceback = r"(?s)Traceback.*?KeyError: 'the end'"
+    traceback = r"\] (Traceback.*|  .*|KeyError.*)"  # Standard output may come in between.
     assert job.find(traceback) == plain.find(traceback) != []
     assert f"process {standby} ---" in (tmp_path / "logs/rank-0.log").read_text()
 
