@@ -81,7 +81,7 @@ def command(*words):
     options = {"cwd": Path(__file__).parents[3], "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, "-m", "fnpar", *words], timeout=400, **options)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr
 
 
 def on_host(tree):
