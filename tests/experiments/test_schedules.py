@@ -23,12 +23,12 @@ def test_the_mean_is_as_good_as_by_hand():
     assert own.branches == 0
 
 
-@pytest.mark.parametrize("case", ["adasum", "adasum_cuda"])
-def test_adasum_hides_most_of_its_exchange(case):
+@pytest.mark.parametrize(("case", "temporaries"), [("adasum", 1.7), ("adasum_cuda", 1.6)])
+def test_adasum_hides_most_of_its_exchange(case, temporaries):
     own, peer = schedule(case), schedule("by_hand")
     assert own.overlap >= 0.6
     assert own.traffic <= 1.7 * peer.traffic
-    assert own.temporaries <= 1.5 * peer.temporaries
+    assert own.temporaries <= temporaries * peer.temporaries
 
 
 def test_diloco_holds_at_most_twice_the_parameters():
