@@ -256,8 +256,9 @@ class Loop:
         if self.checkpointer is None or self.identity is None:
             return
         with TraceAnnotation("fnpar/checkpoint"):
-            self.journal.sync()  # First, or a kill could leave a checkpoint beyond the log.
             jax.block_until_ready(state)
+            with watchdog.excused("saving the log"):
+                self.journal.sync()  # First, or a kill could leave a checkpoint beyond the log.
             extra = self.position.to_extra(
                 self.feed.epoch_size,
                 iterators=self.feed.place(),

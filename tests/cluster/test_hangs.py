@@ -10,7 +10,7 @@ HASTY = {"FNPAR_STALL_TIMEOUT": 3, "FNPAR_STALL_DEADLINE": 7}
 PROGRAM = """
     import fnpar
     fnpar.init()
-    import jax, numpy as np, optax
+    import threading, jax, numpy as np, optax
 
     where, culprits, seconds = sys.argv[1].split(","), sys.argv[2], float(sys.argv[3])
     done = set()
@@ -21,7 +21,10 @@ PROGRAM = """
             time.sleep(seconds)
 
     fsync, read = os.fsync, fnpar.Checkpointer._claim
-    os.fsync = lambda file: (hang("save" if "stepped" in done else ""), fsync(file))[1]
+    def is_saving():  # And not writing the log, which rank 0 does alone.
+        return "stepped" in done and threading.current_thread() is not threading.main_thread()
+
+    os.fsync = lambda file: (is_saving() and hang("save"), fsync(file))[1]
     fnpar.Checkpointer._claim = lambda self: (hang("restore"), read(self))[1]
 
     def on_host(x):
