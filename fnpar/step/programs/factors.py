@@ -22,7 +22,10 @@ from fnpar.step.programs.derivatives import Scope, scoped
 from fnpar.step.programs.jaxprs import Equation
 
 Product = tuple[tuple[Var | None, int], ...]
-"""Variables with their powers. None among them is the weight outside this program."""
+"""Variables with their powers, of which one that is 0 makes the whole 0 at any power.
+
+None among them is the weight outside this program.
+"""
 
 OUTER: Product = ((None, 1),)
 UNCLEAR: Product = ((None, 0),)
@@ -249,4 +252,4 @@ def _times(product: Product, var: Var, power: int) -> Product:
         return product
     powers = collections.Counter(dict(product))
     powers[var] += power
-    return tuple((var, power) for var, power in powers.items() if power)
+    return tuple(powers.items())

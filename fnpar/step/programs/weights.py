@@ -47,7 +47,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], shared: Collection[int]) -> Values:
     """Runs a program without jitted functions, with its collectives corrected."""
     found = [(equation, scope) for equation, scope, _ in scoped(jaxpr, Scope())]
     whole = _Whole(
-        means.divisions(jaxpr),
+        means.plan(jaxpr, shared),
         {site(x) for x, scope in found if scope.is_differentiated and not scope.is_backward},
         {var.aval.shape for x, _ in found if gives_weight(x) for var in dense_operands(x)},
     )
@@ -55,7 +55,7 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], shared: Collection[int]) -> Values:
 
 
 class _Whole(NamedTuple):
-    divisions: Mapping[Equation, Any]
+    plan: means.Plan
     forward: Collection[Hashable]
     """The sites of the equations in forward passes."""
     shapes: Collection[tuple[int, ...]]
@@ -75,7 +75,7 @@ class _Correction:
             scopes = [(equation, scope := factors.scope.of(equation))]
             scopes += [x[:2] for body in jaxprs.bodies(equation) for x in scoped(body, scope)]
             product, sends = None, _sends(equation, scope)
-            if sends or any(x in whole.divisions for x, _ in scopes):
+            if sends or any(x in whole.plan.divisions for x, _ in scopes):
                 product = factors.of.get(equation) if sends else factors.ahead[equation]
                 if any(is_weighed_alike(scope) for _, scope in scopes):
                     product = factors.given[equation]
@@ -89,6 +89,7 @@ class _Correction:
         self.received = idle.Received(factors.makers, whole.forward)
         self._pending: dict[Any, Any] = {}
         self._handed_on: dict[Any, Any] = {}
+        self._twins: dict[Any, Any] = {}
 
     def run(self, args: Sequence[Any]) -> Values:
         results = jaxprs.evaluate(self._jaxpr, args, self._apply, self._order)
@@ -100,8 +101,13 @@ class _Correction:
         weight: Weight = "comes before the weight can be known"
         if equation not in self._late:
             weight = _value(product, self._outer, read)
+        if equation in self._whole.plan.readers:
+            values = _replaced(equation.invars, values, self._twins)
         if not scope.is_backward:
             values = self._after_handing_on(equation.invars, values)
+            if equation in self._whole.plan.twinned:
+                self._make_twins(equation, values, weight)
+                return jaxprs.bind(equation, values)
             return self._corrected(equation, values, scope, weight)
         received = self.received
         if product and len(product) == 1 and product[0][0] is not None:
@@ -126,8 +132,20 @@ class _Correction:
             grads = idle.handed_on(list(self._pending.values()), self.received.weights[wanted[0]])
             self._handed_on |= dict(zip(self._pending, grads, strict=True))
             self._pending = {}
-        pairs = zip(atoms, values, strict=True)
-        return [self._handed_on.get(x, old) if isinstance(x, Var) else old for x, old in pairs]
+        return _replaced(atoms, values, self._handed_on)
+
+    def _make_twins(self, equation: Equation, values: Values, weight: Weight) -> None:
+        division = self._whole.plan.divisions.get(equation)
+        if division is None:
+            twins = jaxprs.bind(equation, _replaced(equation.invars, values, self._twins))
+        elif weight is None:
+            return
+        elif isinstance(weight, str) and division.is_differentiated:
+            raise _refusal(equation, weight)
+        else:  # Where the weight is not known, the count alone tells an idle replica.
+            known = 1 if isinstance(weight, str) else weight
+            twins = [means.over_all(equation, values, known, division.groups)]
+        self._twins |= dict(zip(equation.outvars, twins, strict=True))
 
     def _corrected(
         self, equation: Equation, values: Values, scope: Scope, weight: Weight, passing: Any = None
@@ -144,8 +162,8 @@ class _Correction:
             if _assumes_weight(equation):
                 return values
             raise _refusal(equation, weight)
-        if equation in self._whole.divisions:
-            return [means.over_all(values[0], values[1], weight, self._whole.divisions[equation])]
+        if division := self._whole.plan.divisions.get(equation):
+            return [means.over_all(equation, values, weight, division.groups)]
         first = int(_assumes_weight(equation))
         own = self.received.without_own(equation.invars[first:], values[first:], weight)
         cotangents, by = idle.sendable(own, weight), idle.divisor(weight)
@@ -186,6 +204,11 @@ class _Correction:
         return jaxprs.descend(equation, values, run)
 
 
+def _replaced(atoms: Sequence[Any], values: Values, new: Mapping[Any, Any]) -> Values:
+    pairs = zip(atoms, values, strict=True)
+    return [new.get(x, old) if isinstance(x, Var) else old for x, old in pairs]
+
+
 def _assumes_weight(equation: Equation) -> bool:
     """Whether this is where `collectives.mean` takes its own weight for that of the gradient."""
     is_mark = equation.primitive.name == "optimization_barrier"
@@ -218,19 +241,29 @@ def _value(product: Product | None, outer: Weight, read: Callable[[Any], Any]) -
 
 
 def _order(
-    jaxpr: Jaxpr, needs: Mapping[Equation, Product], makers: Mapping[Any, Equation]
+    jaxpr: Jaxpr, needs: dict[Equation, Product], makers: Mapping[Any, Equation]
 ) -> tuple[list[Equation], set[Equation]]:
-    """The program's own, but with each weight before its first use; and where that cannot be."""
+    """The program's own, but with each weight before its first use; and where that cannot be.
+
+    A factor that cancels out only tells who is idle, so it is taken from `needs` if it comes late.
+    """
     equations, late = jaxprs.opened(jaxpr).eqns, set()
     order: dict[Equation, None] = {}
-    for equation in equations:
-        pending, early = [var for var, _ in needs.get(equation, ())], set()
+
+    def brought_forward(product: Product) -> set[Equation] | None:
+        pending, early = [var for var, _ in product], set()
         while pending:
             maker = makers.get(pending.pop())
             if maker and maker not in order and maker not in early:
                 early.add(maker)
                 pending += jaxprs.variables(maker.invars)
-        if any(x in needs or any(map(_is_mutable, x.invars)) for x in early):
+        return None if any(x in needs or any(map(_is_mutable, x.invars)) for x in early) else early
+
+    for equation in equations:
+        if (early := brought_forward(needs.get(equation, ()))) is None:
+            needs[equation] = tuple((var, power) for var, power in needs[equation] if power)
+            early = brought_forward(needs[equation])
+        if early is None:
             late.add(equation)
         elif early:
             order |= dict.fromkeys(filter(early.__contains__, equations))

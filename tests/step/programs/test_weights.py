@@ -118,6 +118,48 @@ def pooled(h, mask, axis):
     return h * (lax.pmean(mean, axis) if axis else mean)
 
 
+def pmean(x, axis):
+    return lax.pmean(x, axis) if axis else x
+
+
+def weighed_by_hand(h, mask, axis):
+    count = mask.sum()
+    mean = masked_mean(h, mask)
+    return h * pmean(mean * count, axis) / pmean(count, axis)
+
+
+def guarded(h, mask, axis):
+    count = mask.sum()
+    first = jnp.where(count > 0, (mask @ h) / count, 0)
+    second = jnp.nan_to_num(jnp.sin(h).mean(0, where=mask[:, None]))
+    return h * pmean(first + second + (count > 0) * masked_mean(h * h, mask), axis)
+
+
+def spelled_otherwise(h, mask, axis):
+    count = jnp.float32(mask.sum())
+    means = (
+        (h * (mask / count)[:, None]).sum(0),
+        (jnp.sin(h) * mask[:, None] / count).sum(),
+        (mask @ jnp.cos(h)) * (1 / count),
+        (mask @ jnp.tanh(h)) * count**-1,
+        masked_mean(h * h, mask) @ W,
+        h.mean(0),
+    )
+    return h * sum(pmean(means, axis))
+
+
+def balance(h, mask, axis):
+    """A router's load has no derivative, and is also looked at on its own replica."""
+    load = masked_mean(jax.nn.one_hot(h.argmax(1), 4), mask)
+    jax.debug.callback(lambda _: None, load)
+    return h * jnp.dot(*pmean((load, masked_mean(jax.nn.softmax(h), mask)), axis))
+
+
+def by_a_shared_number(h, mask, axis):
+    mix = jnp.asarray(W[0] ** 2 / 100)
+    return h * pmean((h * (mix / mix.sum())).mean(0) + h.sum(0) / mix.sum() / len(h), axis)
+
+
 def total_loss(layer, axis, w, batch):
     x, y, mask = batch
     return (jnp.square(layer(x @ w, mask, axis) - y).sum(1) * mask).sum()
@@ -139,6 +181,11 @@ def counted_in_the_loss(loss, state, batch):
 def divided_afterwards(loss, state, batch):
     grads = jax.grad(loss)(state.params, batch)
     return grads / jnp.maximum(batch[2].sum(), 1), batch[2].sum()
+
+
+def divided_by_the_weight(loss, state, batch):
+    count = batch[2].sum()
+    return jax.grad(loss)(state.params, batch) / count, count
 
 
 def with_gradients(loss, state, batch, microbatches=1):
@@ -210,6 +257,12 @@ LOOPS = in_microbatches, in_a_loop_of_ones_own, stacked
         (own_norm, stacked, 2),
         (contrastive, divided_afterwards, 2),
         (means_of_sums, in_a_loop_of_ones_own, 1),
+        (weighed_by_hand, plainly, 1),
+        (spelled_otherwise, plainly, 1),
+        (balance, plainly, 1),
+        (unmasked_norm, divided_by_the_weight, 1),
+        *slow((guarded, plainly, 1), (by_a_shared_number, plainly, 1)),
+        *slow(*((x, in_microbatches, 1) for x in (weighed_by_hand, spelled_otherwise))),
         *slow(*((layer, plainly, 4) for layer in (*LAYERS, other_mask, grouped_norm))),
         *slow(*((layer, in_microbatches, 2) for layer in LAYERS)),
         *slow(*((linen_norm, x, 2) for x in (divided_afterwards, with_gradients, LOOPS[1], gated))),
@@ -273,6 +326,36 @@ def test_a_mean_of_what_is_no_mean_stays_as_it_is_written():
     mask = MASK | (np.arange(32) == 8)
     state, _ = step_of(shares, plainly)(new_state(), (X, Y, mask))
     np.testing.assert_allclose(W - state.params, jax.grad(whole)(W), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, *slow(jnp.bfloat16)])
+def test_a_loss_that_is_averaged_may_also_be_reported(dtype):
+    def loss(w, batch, axis):
+        x, y, mask = batch
+        errors = jnp.square(x.astype(dtype) @ w.astype(dtype) - y.astype(dtype)).sum(1)
+        own = errors.mean(where=mask)
+        return pmean(own * jnp.cos(w[0, 0]), axis), own
+
+    @fnpar.parallelize
+    def step(state, batch):
+        (value, own), grads = jax.value_and_grad(loss, has_aux=True)(state.params, batch, "data")
+        metrics = {"loss": value, "own": fnpar.PerReplica(own)}
+        return state.apply_gradients(grads, weight=batch[2].sum()), metrics
+
+    state, metrics = step(new_state(1), BATCH)
+    (value, _), grads = jax.jit(jax.value_and_grad(lambda w: loss(w, BATCH, None), has_aux=True))(W)
+    error = 1e-4 if dtype == jnp.float32 else 3e-2
+    np.testing.assert_allclose(W - state.params, grads, atol=error * np.abs(grads).max())
+    np.testing.assert_allclose(metrics["loss"], value, error)
+    first = np.square(X @ W - Y).sum(1)[:8].mean()
+    np.testing.assert_allclose(np.float32(metrics["own"][0]), first, error)
+
+
+def test_one_example_on_each_replica_keeps_its_own_count():
+    batch = X[:4], Y[:4], np.ones(4, bool)
+    state, _ = step_of(pooled, plainly)(new_state(1), batch)
+    expected = jax.jit(jax.grad(functools.partial(total_loss, pooled, None)))(W, batch) / 4
+    np.testing.assert_allclose(W - state.params, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_each_of_two_states_has_its_own_weight():
@@ -339,13 +422,11 @@ def test_a_line_search_has_the_whole_batchs_gradient(search, layer):
 @pytest.mark.parametrize(
     "mean",
     [
-        lambda h, mask: (h * (mask / mask.sum())[:, None]).sum(0),
-        lambda h, mask: (mask @ h) * (1 / mask.sum()),
-        lambda h, mask: (mask @ h) * jnp.float32(mask.sum()) ** -1,
-        lambda h, mask: masked_mean(h, mask) @ W,
+        lambda h, mask: (h * masked_mean(h, mask)).mean(0),
+        lambda h, mask: lax.map(lambda x: masked_mean(x, mask), jnp.stack([h, h * h])).sum(0),
         lambda h, mask: (lambda x: x + jnp.sin(x))(masked_mean(h, mask)),
     ],
-    ids=["shares", "reciprocal", "power", "projected", "used twice"],
+    ids=["times the rows", "from a loop", "used twice"],
 )
 def test_another_mean_of_means_is_refused(mean):
     step = step_of(lambda h, mask, axis: h * lax.pmean(mean(h, mask), axis), plainly)

@@ -1,0 +1,128 @@
+"""Chooses the equations to change, in the forward and the backward passes."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+
+from fnpar._errors import UsageError
+from fnpar.collectives import REPLICA_AXES
+from fnpar.step.programs import jaxprs
+from fnpar.step.programs.derivatives import Scope, scoped, site
+from fnpar.step.programs.jaxprs import Equation, Jaxpr, Values
+from fnpar.step.programs.means.quotients import Quotients
+from fnpar.step.programs.replicas import is_over_replicas
+
+
+class Division(NamedTuple):
+    groups: Any
+    """The `axis_index_groups` of its mean."""
+    is_differentiated: bool
+
+
+class Plan(NamedTuple):
+    divisions: dict[Equation, Division]
+    """Those by a count, in forward and in backward passes."""
+    twinned: set[Equation]
+    """The forward divisions, and all on their way to a `pmean`. Their results get twins."""
+    readers: set[Equation]
+    """The equations that take the twins in place of their operands."""
+
+
+def plan(jaxpr: Jaxpr, shared: Collection[int]) -> Plan:
+    """A mean of means is refused if it is differentiated and its divisions cannot be changed."""
+    by_site: dict[Any, tuple[list[Any], list[Any]]] = collections.defaultdict(lambda: ([], []))
+    for equation, scope, program in scoped(jaxpr, Scope()):
+        if equation.primitive.name == "psum" and is_over_replicas(equation):
+            by_site[site(equation)][scope.is_backward].append((equation, program))
+    found = Plan({}, set(), set())
+    if by_site:
+        quotients = Quotients(jaxpr, shared)
+        for forward, backward in by_site.values():
+            _add(found, quotients, [psum for psum, _ in forward], backward)
+    return found
+
+
+def over_all(equation: Equation, values: Values, weight: Any, groups: Any) -> jax.Array:
+    """What takes the place of `total / count`. A guard may have raised a count of 0 to 1."""
+    (total, count), dtype = [1, *values][-2:], equation.outvars[0].aval.dtype
+    active = (weight != 0) | (count > 1)
+    count = jnp.where(active, count, 0).astype(jnp.promote_types(dtype, jnp.float32))
+    count = lax.pmean(count, REPLICA_AXES, axis_index_groups=groups)
+    return (jnp.where(active, total, 0) / jnp.where(count != 0, count, 1)).astype(dtype)
+
+
+def _add(found: Plan, quotients: Quotients, forward: list[Equation], backward: list[Any]) -> None:
+    """Plans for the sums of one line. Those of the `backward` passes come with their programs."""
+    suspects = [psum for psum in forward if quotients.averages_means(psum)]
+    if not suspects:
+        return
+    division = Division(suspects[0].params["axis_index_groups"], bool(backward))
+    ways = {psum: quotients.way_to(psum) for psum in suspects}
+    sites = {site(x): False for way in ways.values() for x in way}
+    for psum, way in ways.items():
+        sources = [x for x, is_source in way.items() if is_source]
+        sites |= dict.fromkeys(map(site, sources), True)
+        found.divisions.update({x: division for x in sources if backward or x not in found.twinned})
+        found.twinned.update(way)
+        found.readers.update([psum] if way else [])
+    ends = [_way_back(found, quotients, psum, program, sites) for psum, program in backward]
+    if backward and (
+        not all(ways.values()) or None in ends or ends.count([]) > len(forward) - len(suspects)
+    ):
+        raise UsageError(
+            f"The pmean at {source_info_util.summarize(suspects[0].source_info)} averages the "
+            "replicas' own means, which is the whole batch's only if their counts are equal. "
+            'Write lax.psum(total, "data") / lax.psum(count, "data") in its place, or '
+            "lax.psum(mean / replicas, ...) if each replica's mean is to count alike."
+        )
+    for equation in (x for some in ends for x in some or ()):
+        if equation.primitive.name == "div":
+            found.divisions[equation] = division
+        else:
+            found.readers.add(equation)
+
+
+def _way_back(
+    found: Plan,
+    quotients: Quotients,
+    psum: Equation,
+    program: Jaxpr,
+    sites: Mapping[Hashable, bool],
+) -> list[Equation] | None:
+    """Where its cotangent is divided by a count or multiplied by a mean, if that can be changed.
+
+    It cannot once another cotangent has been added, or if the mean comes from another program.
+    `sites` are those of the way there, and true where that divides by a count.
+    """
+    # For each cotangent, the products before it whose other factor may be such a mean.
+    reached: dict[Any, set[Equation]] = {var: set() for var in psum.outvars}
+    ends, mixed, unexplained = [], set[Any](), set[Equation]()
+    for equation in program.eqns[program.eqns.index(psum) + 1 :]:
+        name, operands = equation.primitive.name, jaxprs.variables(equation.invars)
+        ours, others = ([x for x in operands if (x in reached) == side] for side in (True, False))
+        if not ours or not (name == "add_any" or site(equation) in sites):
+            continue
+        if not mixed.isdisjoint(ours) and name != "add_any":
+            return None
+        if name == "add_any" and (others or not mixed.isdisjoint(ours)):
+            mixed.update(equation.outvars)
+        products = set[Equation]().union(*map(reached.__getitem__, ours))
+        factors = list(filter(quotients.differs, others))
+        multiplies = name in ("mul", "dot_general") and factors
+        divides = name == "div" and factors and sites[site(equation)]
+        if divides or (multiplies and quotients.makers.get(factors[0]) in found.twinned):
+            ends.append(equation)
+            unexplained -= products
+            continue
+        if multiplies:
+            products.add(equation)
+            unexplained.add(equation)
+        reached |= dict.fromkeys(equation.outvars, products)
+    return None if unexplained else ends
