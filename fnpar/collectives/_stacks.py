@@ -14,9 +14,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-_SMALL_VALUES = 1 << 14
+from fnpar.collectives._buckets import on_cpu
+
+_SMALL_VALUES, _FEW_LEAVES = 1 << 14, 4
 # A stack may hold one zero for this many values, and a few more.
 _VALUES_A_ZERO, _FREE_ZEROS = 16, 256
 
@@ -84,8 +87,7 @@ class Stacks:
                 shape = alike[0].shape
                 if alike[0].width < width:
                     piece = piece.reshape(-1, width)[:, : alike[0].width]
-                piece = piece.reshape(-1, *shape[1:])
-                parts = _split(piece, [shape[0]] * len(alike)) if shape else jnp.unstack(piece)
+                parts = _unstack(piece.reshape(len(alike), *shape))
                 found.update(zip((x.position for x in alike), parts, strict=True))
         return [
             found[i] if x.size else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(self.leaves)
@@ -107,6 +109,19 @@ def _by_width(members: Sequence[_Member], most_values: int) -> list[list[_Member
 
 def _by_shape(stack: Sequence[_Member]) -> list[list[_Member]]:
     return [list(alike) for _, alike in itertools.groupby(stack, lambda x: (x.shape, x.layers))]
+
+
+def _unstack(x: jax.Array) -> Sequence[jax.Array]:
+    """With their places hidden from XLA, one compiled kernel serves all rows, if they are many."""
+    if len(x) <= _FEW_LEAVES or not on_cpu():
+        return jnp.unstack(x)
+    places = lax.optimization_barrier(list(np.arange(len(x), dtype=np.uint32)))
+    return [_row(x, place) for place in places]
+
+
+@jax.jit
+def _row(x: jax.Array, place: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, place, keepdims=False)
 
 
 def _split(x: jax.Array, sizes: Sequence[int]) -> Sequence[jax.Array]:

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import fnpar
-from fnpar.collectives import _buckets, _devices, adasum, adasum_stacked
+from fnpar.collectives import _buckets, _devices, _stacks, adasum, adasum_stacked
 from tests import reference
 from tests.replicas import assert_close, mesh_of
 from tests.sweeps import slow
@@ -83,10 +83,25 @@ def equations(jaxpr):
 
 
 @pytest.mark.parametrize("devices", [2, *slow(1, 8)])
-def test_more_small_leaves_add_no_operations(devices):
-    """On either kernel, as "auto" traces both."""
+def test_more_small_leaves_add_no_operations(devices, monkeypatch):
+    """On either kernel, as "auto" traces both. For CPUs, see the next test."""
+    monkeypatch.setattr(_stacks, "on_cpu", lambda: False)
     few, many = (traced([(8, 8), (16,), (15,)] * n, devices).jaxpr for n in (150, 600))
     assert equations(many) <= equations(few)
+
+
+@pytest.mark.every_jax
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="this XLA looks through barriers")
+def test_more_small_leaves_add_no_kernels_to_compile_on_a_cpu():
+    def kernels(leaves):
+        tree = list(np.random.default_rng(0).normal(1, 1, (leaves, 2, 16)).astype(np.float32))
+        combine = jax.jit(lambda tree: [jax.numpy.sin(x) for x in adasum_stacked(tree)])
+        compiled = combine.lower(tree).compile()
+        assert_close(compiled(tree), [np.sin(reference.adasum(x)) for x in tree])
+        bodies = re.findall(r"^%\S+ .*?\{\n(.*?)^\}", compiled.as_text(), re.DOTALL | re.MULTILINE)
+        return len({re.sub(r", metadata=\{.*?\}|%[\w.\-]+", "", body) for body in bodies})
+
+    assert kernels(24) <= kernels(12)
 
 
 def test_leaves_of_many_sizes_share_few_stacks():
