@@ -132,6 +132,40 @@ def test_in_a_step_it_has_the_gradient_of_the_loop_and_skips_what_is_not_finite(
     assert_close((value, moved), (expected()[0], expected()[1][0]))
 
 
+@pytest.mark.parametrize(
+    ("replicas", "repeats", "counts"),
+    [(2, 1, [3, 1]), *slow((2, 2, [0, 2]), (4, 2, [3, 0, 1, 2]))],
+    ids=str,
+)
+def test_layers_may_communicate_between_replicas_of_unequal_weights(replicas, repeats, counts):
+    def centered(w, x):
+        hidden = x / jnp.linalg.norm(x, axis=1, keepdims=True) @ w
+        return x + jnp.tanh(hidden - lax.pmean(hidden.mean(0), fnpar.REPLICA_AXES))
+
+    def total(stack):
+        """All replicas at once. Each microbatch has statistics of its own."""
+
+        def one(x, w):
+            hidden = x / jnp.linalg.norm(x, axis=3, keepdims=True) @ w
+            return x + jnp.tanh(hidden - hidden.mean((0, 1), keepdims=True)), None
+
+        y = lax.scan(one, X.reshape(replicas, -1, 2, WIDTH), stack)[0]
+        return jnp.average(jnp.square(y).mean((1, 2, 3)), weights=np.float32(counts))
+
+    @fnpar.parallelize
+    def step(state, batch):
+        def own(stack):
+            return jnp.square(fnpar.pipeline(centered, stack, batch[0], 2, repeats=repeats)).mean()
+
+        return state.apply_gradients(jax.grad(own)(state.params), weight=batch[1][0]), {}
+
+    stack, strategy = PARAMS["stack"][:4], fnpar.strategies.mean(optax.sgd(1.0))
+    options = {"mesh": make_mesh(data=2, stage=2), "replicas": replicas, "param_specs": P("stage")}
+    state = fnpar.TrainState.create(stack, strategy, **options)
+    state, _ = step(state, (X, np.float32(counts)))
+    assert_close(stack - np.asarray(state.params), jax.jit(jax.grad(total))(stack))
+
+
 def test_without_the_axis_any_batch_runs_and_exports():
     def forward(x):
         return fnpar.pipeline(lambda w, x: jnp.tanh(x @ w), PARAMS["stack"], x, repeats=2)

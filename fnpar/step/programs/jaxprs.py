@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from fnpar import _compat
 from fnpar.step.meshes import automatic
@@ -226,6 +226,23 @@ def descend(equation: Equation, values: Values, run: Run) -> Values:
             values = lax.optimization_barrier(values)  # Or XLA would keep the first results.
     (body,) = (params[name] for name in _BODY if name in params)
     return run(body, values)
+
+
+def descend_with(
+    equation: Equation, values: Values, run: Callable[..., Values], *more: Any
+) -> Values:
+    """`descend`, with `more` for `run`. A `shard_map` gives its own mesh only to its operands."""
+    if equation.primitive.name != "shard_map":
+        return descend(equation, values, lambda body, args: run(body, args, *more))
+    places = [i for i, x in enumerate(more) if isinstance(x, jax.Array)]
+
+    def inside(body: Jaxpr, args: Sequence[Any]) -> Values:
+        given = dict(zip(places, args[len(values) :], strict=True))
+        return run(body, args[: len(values)], *(given.get(i, x) for i, x in enumerate(more)))
+
+    specs = *equation.params["in_specs"], *[PartitionSpec()] * len(places)
+    wider = equation.replace(params={**equation.params, "in_specs": specs})
+    return descend(wider, [*values, *(more[i] for i in places)], inside)
 
 
 def rewriter(rule: Rule) -> Run:

@@ -186,7 +186,7 @@ class _Correction:
             )
             fed[carry] = [True] * count
 
-        def run(body: Jaxpr, args: Sequence[Any]) -> Values:
+        def run(body: Jaxpr, args: Sequence[Any], weight: Weight, passing: Any) -> Values:
             program = jaxprs.opened(body)
             fits = len(program.outvars) == len(equation.outvars)
             wanted = self._factors.outputs(equation) if fits and weight is not None else ()
@@ -201,7 +201,7 @@ class _Correction:
             inner.received.add(given, passing)
             return inner.received.without_own(program.outvars, inner.run(args), passing)
 
-        return jaxprs.descend(equation, values, run)
+        return jaxprs.descend_with(equation, values, run, weight, passing)
 
 
 def _replaced(atoms: Sequence[Any], values: Values, new: Mapping[Any, Any]) -> Values:
