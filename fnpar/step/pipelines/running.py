@@ -64,6 +64,8 @@ def pipeline(
             or one of `jax.checkpoint_policies`. A `jax.checkpoint` in `layer` counts for all of it.
         key: If given, `layer` takes a third argument: this key with the layer's number folded in,
             and then the microbatch's. NNX's streams in `stacked_params` differ by microbatch too.
+            Any other key in there, or one that `layer` closes over, is the same for all
+            microbatches, which would share their dropout masks.
     """
     layers, rows = _length(stacked_params, "stacked_params"), _length(x, "x")
     microbatches = positive_int("microbatches", microbatches)
