@@ -30,6 +30,8 @@ def guarded_step(
     size: Any,
     judge: Callable[[jax.Array], base.Outcome],
     adjust: Callable[[TracedStep, PyTree, PyTree], Step] | None = None,
+    *,
+    is_sharded: bool = False,
 ) -> tuple[PyTree, PyTree, base.Outcome]:
     """Steps a shared optimizer, or gives zeros and its old state, so that it can work in place.
 
@@ -39,6 +41,7 @@ def guarded_step(
         size: At least the gradients' `magnitude`.
         judge: From whether the step is finite to whether it is applied.
         adjust: From the traced step, its updates and its state to the two that count.
+        is_sharded: Whether the state is in slices. A step that is taken twice then sends twice.
     """
     grads, old, _ = arguments
 
@@ -56,14 +59,14 @@ def guarded_step(
     tried, limit = step(), None if adjust else proved_limit(traced)
     outcome = judge(size <= limit if limit else stays_finite(grads, tried[0], old, tried[1]))
     # The try is then never stored. Of a `select` on a CPU, XLA would first copy the state.
-    if traced.is_cheap and (on_cpu() or not limit):
+    if traced.is_cheap and (on_cpu() if limit else not is_sharded):
         updates, new = lax.cond(outcome.applied, step, skip)
     else:
         updates, new = base.select(outcome.applied, tried, skip())
     return updates, new, outcome
 
 
-def magnitude(tree: PyTree) -> jax.Array:
+def magnitude(tree: PyTree, *, is_sharded: bool = False) -> jax.Array:
     """A bound on the tree's values in float32, which is not finite if one of them is not.
 
     It is the largest sum of a leaf's absolute values, since XLA finds sums fastest.
@@ -71,7 +74,7 @@ def magnitude(tree: PyTree) -> jax.Array:
     if not (leaves := list(filter(_is_float, jax.tree.leaves(tree)))):
         return jnp.float32(0)
     with jax.named_scope(WHOLE_LEAVES):  # Where leaves are shards, any one's verdict counts.
-        sums = layer_sums(_absolute, [leaves], [False] * len(leaves))
+        sums = layer_sums(_absolute, [leaves], [False] * len(leaves), is_sharded=is_sharded)
         # A float64 beyond the range is still finite. A maximum need not keep a NaN.
         largest = jnp.minimum(sums.max(), jnp.finfo(jnp.float32).max).astype(jnp.float32)
         return jnp.where(jnp.isfinite(sums).all(), largest, jnp.inf)

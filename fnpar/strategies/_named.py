@@ -87,14 +87,10 @@ def one_bit_sgd(
     min_size: int = 1024,
     warmup_steps: int = 0,
     kernel: KernelChoice = "auto",
-    shard_optimizer: bool = False,
 ) -> Strategy:
-    """CNTK's 1-bit SGD: gradients travel as `rules.one_bit`, which describes the options.
-
-    `shard_optimizer` is as for `synchronous`.
-    """
+    """CNTK's 1-bit SGD: gradients travel as `rules.one_bit`, which describes the options."""
     rule = rules.one_bit(min_size=min_size, warmup_steps=warmup_steps, kernel=kernel)
-    return synchronous(optimizer, rule, shard_optimizer=shard_optimizer)
+    return synchronous(optimizer, rule)
 
 
 def power_sgd(
@@ -103,14 +99,10 @@ def power_sgd(
     *,
     min_size: int = 1024,
     warmup_steps: int = 0,
-    shard_optimizer: bool = False,
 ) -> Strategy:
-    """PowerSGD: gradients travel as `rules.power_sgd`, which describes the options.
-
-    `shard_optimizer` is as for `synchronous`.
-    """
+    """PowerSGD: gradients travel as `rules.power_sgd`, which describes the options."""
     rule = rules.power_sgd(rank, min_size=min_size, warmup_steps=warmup_steps)
-    return synchronous(optimizer, rule, shard_optimizer=shard_optimizer)
+    return synchronous(optimizer, rule)
 
 
 def dgc(

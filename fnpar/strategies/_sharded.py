@@ -7,7 +7,6 @@ where values become the same on all replicas, and the step splits them from ther
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +19,6 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
 from fnpar.collectives import STEP_AXES, Axes, AxisName, stacked_leaves
 from fnpar.rules import Rule, all_weights, ratio
-
-_log = logging.getLogger("fnpar.strategies")
 
 AGREED = Primitive("fnpar_agreed")
 """Its operands, which are the same on all replicas."""
@@ -97,20 +94,15 @@ def in_slices(rule: Rule) -> Rule:
         stacked = stacked_leaves(rule.stacked, tree)
         return _marked(COMBINED, tree, weight, combine=combine, stacked=stacked), state
 
-    def whole(tree: PyTree, state: PyTree, **options: Any) -> tuple[PyTree, PyTree]:
-        result, state = rule.combine(tree, state, **options)
-        return agreed(result), state
-
     if (is_mean := _is_made_by(rule, rules.mean)) or _is_made_by(rule, rules.sum):
         return dataclasses.replace(rule, combine=_Linear(is_mean))
     if _is_made_by(rule, rules.adasum) and rule.adasum_group == 1:
         return dataclasses.replace(rule, combine=adasum)
-    _log.warning(
-        "The rule %s gives every device its whole result, so shard_optimizer=True adds an "
-        "uncompressed all-gather of the parameters to each exchange.",
-        rule.name,
+    raise UsageError(
+        "shard_optimizer=True works with the rules mean, sum and adasum, without wire= or groups. "
+        f"The rule {rule.name} gives every device its whole result, so gathering the parameters "
+        "would send more than before. Use one of those rules, or leave the option out."
     )
-    return dataclasses.replace(rule, combine=whole)
 
 
 def require_flag(shard_optimizer: Any) -> bool:

@@ -20,18 +20,20 @@ def layer_sums(
     terms: Callable[..., Sequence[jax.Array]],
     trees: Sequence[Sequence[jax.Array]],
     marks: Sequence[bool],
+    *,
+    is_sharded: bool = False,
 ) -> jax.Array:
     """A row for each of the `terms`, with a column for its sum over each layer.
 
     `terms` gets a leaf of each of the `trees`, in at least float32. A leaf is one layer, unless it
-    is marked as a stack of them.
+    is marked as a stack of them. With `is_sharded` it may be in slices, which a copy would gather.
     """
     leaves = list(zip(*trees, strict=True))
     groups: dict[Hashable, list[int]] = {}
     mesh = jax.sharding.get_abstract_mesh()
     is_split = any(mesh.shape[name] > 1 for name in (*mesh.auto_axes, *mesh.explicit_axes))
     for i, (own, mark) in enumerate(zip(leaves, marks, strict=True)):
-        is_alone = is_split or mark or math.prod(jnp.shape(own[0])) > _SMALL
+        is_alone = is_sharded or is_split or mark or math.prod(jnp.shape(own[0])) > _SMALL
         groups.setdefault(i if is_alone else tuple(map(jax.typeof, own)), []).append(i)
     sums = [
         _sums(terms, leaves[first], marks[first])

@@ -47,8 +47,8 @@ def synchronous(
             in stage 1 of ZeRO. It gets only its slice of the rule's result, steps that, and the new
             parameters are gathered. Any optimizer gives what it gives unsharded, up to rounding:
             norms are added up over the slices, and what needs a whole leaf, as Muon does, gets it.
-            The mean, the sum and Adasum send as much as before, and a few numbers for norms. With
-            `wire`, groups or a compressor, the gather is extra, and is not compressed.
+            The mean, the sum and Adasum send as much as before, and a few numbers for norms. Other
+            rules are refused, as are `wire` and groups, since the gather would undo their saving.
 
             A leaf is split along one dimension that is at least N long. If none divides,
             `state.strategy_state` holds the leaf padded. A step and a checkpoint have it in its own
@@ -89,15 +89,14 @@ def build(
         weight = base.check_inputs(grads, params, weight, axes)
         if weight is not None and not sharded.is_linear(rule):  # Those may be in slices already.
             grads = base.zero_unless(weight > 0, grads)
-        size = (
-            magnitude(grads) if weight is None else base.zero_unless(weight > 0, magnitude(grads))
-        )
+        size = magnitude(grads, is_sharded=is_sharded)
+        size = size if weight is None else base.zero_unless(weight > 0, size)
         faulty = base.is_faulty(jnp.isfinite(size) & base.all_finite(extra_args), weight)
         with jax.named_scope("fnpar/combine"):
             mixed, rule_state = rule.combine(grads, state.rule, axis_name=axis_name, weight=weight)
         # What bounds the replicas' gradients bounds their mean.
         is_mean = rule.name == "mean"
-        found = None if is_mean and on_cpu() else magnitude(mixed)
+        found = None if is_mean and on_cpu() else magnitude(mixed, is_sharded=is_sharded)
         poll = base.poll(faulty, weight, axes, size[None], after=found)
         extra_args = _shared_arguments(extra_args, weight, axes)
         with jax.named_scope("fnpar/optimizer"):
@@ -107,6 +106,7 @@ def build(
                 poll.reports.sum() if is_mean else found,
                 lambda is_finite: base.judge(poll.culprit, poll.active, is_finite, weight),
                 adjust and functools.partial(adjust, by=rule_state),
+                is_sharded=is_sharded,
             )
         rule_state = base.select(outcome.applied, rule_state, state.rule)
         outcome = outcome._replace(exchange=Exchange(grads, mixed))

@@ -66,11 +66,13 @@ class Safeguard:
         added = self.report(common, None)[1:] - _typical(jax.vmap(self.report)(moves, weights))
         return state._replace(excess=state.excess + added.astype(jnp.float32))
 
-    def dots(self, combined: PyTree, state: Guarded, params: PyTree) -> jax.Array:
+    def dots(
+        self, combined: PyTree, state: Guarded, params: PyTree, *, is_sharded: bool
+    ) -> jax.Array:
         """For each layer, a column: the squares of the rule's result, the average and the
         parameters, and the product of the first two."""
         marks = stacked_leaves(self.stacked, combined)
-        return _layer_sums(_products, [combined, state.recent, params], marks)
+        return _layer_sums(_products, [combined, state.recent, params], marks, is_sharded)
 
     def remembering(self, combined: PyTree, state: Guarded) -> Guarded:
         """The state after the rule's result `combined`."""
@@ -126,11 +128,14 @@ def _factors(dots: jax.Array, typical: jax.Array, trust: float) -> jax.Array:
     return jnp.where(reach > limit, limit / reach, 1) * jnp.stack([1 + lead, -lead])
 
 
-def _layer_sums(terms: Callable[..., Any], trees: list[PyTree], marks: Sequence[bool]) -> jax.Array:
+def _layer_sums(
+    terms: Callable[..., Any], trees: list[PyTree], marks: Sequence[bool], is_sharded: bool = False
+) -> jax.Array:
     """Over all shards of each layer."""
     leaves = list(map(jax.tree.leaves, trees))
     with jax.named_scope(WHOLE_LEAVES):
-        own = jax.lax.split(layer_sums(terms, leaves, marks), count_layers(leaves[0], marks), 1)
+        sums = layer_sums(terms, leaves, marks, is_sharded=is_sharded)
+        own = jax.lax.split(sums, count_layers(leaves[0], marks), 1)
         return jax.lax.concatenate(sum_over_layers(own, marks), 1)
 
 

@@ -90,13 +90,13 @@ class Sync:
         outer, guard = self.outer(axes.size), None if report is None else self.safeguard
         if guard:
             with jax.named_scope("fnpar/safeguard"):
-                dots = guard.dots(result, rule, params)
+                dots = guard.dots(result, rule, params, is_sharded=self.is_sharded)
                 size = magnitude(dots[0])
                 poll = base.poll(faulty, weight, axes, report, after=size)
                 factors = guard.factors(dots, rule, poll.reports)
                 rule = guard.remembering(result, rule)
         else:
-            size = magnitude(result)
+            size = magnitude(result, is_sharded=self.is_sharded)
             poll = base.poll(faulty, weight, axes, after=size)
 
         def judge(is_finite: Any) -> base.Outcome:
@@ -110,8 +110,9 @@ class Sync:
         updates = guard.step(result, rule, factors) if guard else result
         with jax.named_scope("fnpar/outer_optimizer"):
             arguments = jax.tree.map(jnp.negative, updates), state.outer, params
+            bound = magnitude(updates, is_sharded=self.is_sharded) if guard else size
             updates, outer_state, outcome = guarded_step(
-                outer.update, arguments, magnitude(updates) if guard else size, judge
+                outer.update, arguments, bound, judge, is_sharded=self.is_sharded
             )
         return Synced(updates, base.select(outcome.applied, rule, state.rule), outer_state, outcome)
 

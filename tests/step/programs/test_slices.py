@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 
 import jax
 import jax.numpy as jnp
@@ -133,7 +132,7 @@ KINDS = {
         strategies.synchronous, NESTEROV, rules.adasum(stacked=STACKED)
     ),
     "adascale": functools.partial(strategies.adascale, optax.sgd(0.1, 0.9)),
-    "one_bit": functools.partial(strategies.one_bit_sgd, CLIPPED, min_size=16),
+    "if_finite": functools.partial(strategies.mean, optax.apply_if_finite(optax.adam(0.1), 2)),
     "diloco": functools.partial(strategies.diloco, optax.adam(0.1), 2),
     "bmuf": functools.partial(strategies.bmuf, optax.sgd(0.1), 3),
     "adasum": functools.partial(
@@ -177,6 +176,7 @@ def test_every_strategy_trains_and_evaluates_as_it_does_whole(kind, layout):
     [
         ("mean", "one_each"),
         ("diloco", "one_each"),
+        ("if_finite", "one_each"),
         *slow(*((x, "one_each") for x in ("muon", "sum", "adascale", "adasum", "adasum_period"))),
         *slow(("adasum_rule", "two_each"), ("mean", "two_each"), ("mean", "split")),
     ],
@@ -202,6 +202,16 @@ def test_it_holds_a_share_and_sends_no_more(kind, layout):
         return sum(np.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(shared))
 
     assert size(sharded) == pytest.approx(size(whole) / 4, rel=0.005)
+
+
+@pytest.mark.parametrize("kind", ["sum", *slow("adascale", "diloco", "adasum", "adasum_period")])
+def test_small_leaves_of_one_shape_send_no_more_either(kind):
+    shapes = dict.fromkeys(SHAPES, jax.ShapeDtypeStruct((8, 512), "f4"))
+    whole, sharded = (
+        exchange_cost(create(KINDS[kind](shard_optimizer=x), 4, shapes, fnpar.TrainState.abstract))
+        for x in (False, True)
+    )
+    assert sharded.bytes == pytest.approx(whole.bytes, rel=0.02)  # Each layer has a few norms.
 
 
 @pytest.mark.slow
@@ -300,7 +310,7 @@ def test_a_warm_start_new_weights_and_a_resize_keep_the_padding(tmp_path):
     assert_close(run(shard_optimizer=True), run())
 
 
-def test_what_cannot_be_sharded_is_refused_and_extra_traffic_is_told(caplog):
+def test_what_cannot_be_sharded_is_refused():
     sgd = optax.sgd(0.1, 0.9)
     sharded = strategies.mean(sgd, shard_optimizer=True)
 
@@ -325,10 +335,21 @@ def test_what_cannot_be_sharded_is_refused_and_extra_traffic_is_told(caplog):
     }.items():
         with pytest.raises(fnpar.UsageError, match=message):
             call()
-    own = dataclasses.replace(rules.mean(), combine=lambda tree, state, **_: (tree, state))
-    with caplog.at_level(logging.WARNING):
-        strategies.synchronous(sgd, own, shard_optimizer=True)
-    assert "adds an uncompressed all-gather" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [strategies.synchronous, strategies.local])
+def test_a_rule_that_would_send_more_is_refused(shape):
+    outer = {"outer": NESTEROV} if shape is strategies.local else {}
+    for rule in (
+        rules.one_bit(),
+        rules.mean(wire="bfloat16"),
+        rules.adasum(wire="int8"),
+        rules.adasum(group_size=2),
+        rules.two_level(rules.mean(), rules.adasum(), group_size=2),
+        dataclasses.replace(rules.mean(), combine=lambda tree, state, **_: (tree, state)),
+    ):
+        with pytest.raises(fnpar.UsageError, match=r"would send more .* leave the option out"):
+            shape(optax.sgd(0.1), rule, **outer, shard_optimizer=True)
 
 
 @pytest.mark.slow
