@@ -82,7 +82,7 @@ class Manifest:
         return _OPENING + hashlib.sha256(body).hexdigest().encode() + body
 
     @classmethod
-    def read(cls, folder: epath.Path) -> Manifest:
+    def read(cls, folder: epath.Path, *, any_name: bool = False) -> Manifest:
         try:
             content = (folder / FILE).read_bytes()
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -91,7 +91,7 @@ class Manifest:
             raise Damage(f"{FILE} does not match its checksum")
         fields = json.loads(content)
         _formats.require_known(f"The checkpoint {folder}", fields["format"], _formats.CHECKPOINT)
-        if str(fields["step"]) != folder.name:
+        if not any_name and str(fields["step"]) != folder.name:
             raise Damage(f"it holds step {fields['step']}")
         return cls(**{x.name: fields[x.name] for x in dataclasses.fields(cls) if x.name in fields})
 

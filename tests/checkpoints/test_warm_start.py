@@ -182,6 +182,12 @@ def test_another_run_of_fnpar_is_verified(folder):
     flip(largest(folder / "3" / "params"))
     with pytest.raises(fnpar.UsageError, match="3 is damaged"):
         fnpar.warm_start(given, folder)
+    aside = (folder / "3").rename(folder / "damaged-3")
+    flip(file := largest(aside / "params"))
+    file.write_bytes(file.read_bytes() + b" ")  # Which Orbax does not notice.
+    for path in (aside, aside / "params"):
+        with pytest.raises(fnpar.UsageError, match="damaged-3 is damaged: params/"):
+            fnpar.warm_start(given, path)
 
 
 class Classifier(linen.Module):

@@ -1,6 +1,7 @@
 """Tables in checkpoints and warm starts."""
 
 import dataclasses
+import shutil
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import fnpar
 from fnpar import sparse
 from fnpar.checkpoints import read_snapshot
 from fnpar.checkpoints.arrays import pieces
+from tests.checkpoints.support import flip, largest
 from tests.checkpoints.test_disks import files_limited_to
 from tests.sparse.reference import (
     BATCH,
@@ -102,6 +104,19 @@ def test_a_warm_start_takes_the_rows_and_on_request_their_optimizer(saved):
     renamed = dataclasses.replace(state, tables={"u": state.tables["t"]})
     with pytest.raises(fnpar.UsageError, match="exactly one table named 'u'"):
         fnpar.warm_start(renamed, folder)
+
+
+def test_a_renamed_step_warm_starts_from_what_is_sound_in_it(saved, tmp_path):
+    folder, table, then, _ = saved
+    copy, fresh = shutil.copytree(folder / "2", tmp_path / "best"), state_of(table)
+    require_equal(contents(fnpar.warm_start(fresh, copy)), [*then[:2], 0])
+    flip(file := largest(copy / "tables"))
+    with pytest.raises(fnpar.UsageError, match=f"best is damaged: .*{file.name} does not match"):
+        fnpar.warm_start(fresh, copy)
+    file.unlink()
+    with pytest.raises(fnpar.UsageError, match=f"{file.name} is missing"):
+        fnpar.warm_start(fresh, copy)
+    assert (fnpar.warm_start(fresh, copy, tables=False).params["w"] < 1).all()
 
 
 def test_a_failed_write_of_a_table_is_told_and_leaves_no_step(tmp_path):

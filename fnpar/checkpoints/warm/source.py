@@ -7,10 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from etils import epath
 
 from fnpar._errors import UsageError
-from fnpar.checkpoints import arrays, loading, manifest, paths
+from fnpar.checkpoints import arrays, checksums, loading, manifest, paths
 from fnpar.checkpoints.store import Store
 from fnpar.cluster import on_first_process, together
 
@@ -33,8 +34,11 @@ class Source:
         self.folder = paths.absolute(name)
         step = self.folder.parent if items == [""] and not _number(self.folder) else self.folder
         self.step = int(number) if (number := _number(step)) else None
+        self._whole, self._unverified = step, set[str]()
         if ours and step.name.isdecimal():
             loading.verify(Store(step.parent), int(step.name))
+        elif ours:
+            self._unverified = set(manifest.ITEMS)
         self.leaves: dict[Path, arrays.Stored] = {}
         self._items: dict[Path, str] = {}
 
@@ -49,9 +53,12 @@ class Source:
     def read(self, wanted: Sequence[tuple[Path, Any]], *, park: bool = False) -> list[Any]:
         """For each path and template, what `arrays.placed` finishes. No path may come twice."""
         values: dict[Path, Any] = {}
+        items = dict.fromkeys(self._items[path] for path, _ in wanted)
+        for item in items:
+            self.verify(item or self.folder.name)
 
         def read() -> None:
-            for item in dict.fromkeys(self._items[path] for path, _ in wanted):
+            for item in items:
                 own = {path: like for path, like in wanted if self._items[path] == item}
                 names = [self.leaves[path].name for path in own]
                 found = arrays.read(self.folder / item, names, list(own.values()), park)
@@ -59,6 +66,23 @@ class Source:
 
         together(read, list)
         return [values[path] for path, _ in wanted]
+
+    def verify(self, item: str) -> None:
+        """A renamed step, such as `damaged-3`, is verified by items, so its sound ones serve."""
+
+        def check() -> None:
+            try:
+                listed = manifest.Manifest.read(self._whole, any_name=True).files
+                files = {name: x for name, x in listed.items() if name.startswith(f"{item}/")}
+                checksums.check_listing(self._whole, files, item)
+                share, shares = jax.process_index(), jax.process_count()
+                checksums.check_contents(self._whole, files, share, shares)
+            except manifest.Damage as damage:
+                raise UsageError(f"The checkpoint {self._whole} is damaged: {damage}.") from None
+
+        if item in self._unverified:
+            together(check, list)
+            self._unverified.remove(item)
 
 
 def is_plain_orbax(store: Store, step: int | None) -> bool:

@@ -21,9 +21,10 @@ Later = Callable[[int | None, bool], TableState]
 
 
 def find(source: Source, state: TrainState, name: str, *, optimizer: bool) -> Later:
-    """Checks that the checkpoint has a table of that name and form, and reads none of its rows."""
+    """Checks that the checkpoint has a sound table of that name and form, and loads no rows."""
     folder = source.folder
-    saved = manifest.Manifest.read(folder) if manifest.looks_ours(folder) else None
+    source.verify(contents.TABLES)
+    saved = manifest.Manifest.read(folder, any_name=True) if manifest.looks_ours(folder) else None
     leaves = saved.leaves.get(contents.TABLES, []) if saved else []
     start = next((x["path"][:-2] for x in leaves if x["path"][-3:] == _values(name)), None)
     if not saved or start is None or sum(x["path"][-3:] == _values(name) for x in leaves) > 1:
