@@ -15,6 +15,7 @@ from fnpar._errors import UsageError
 from fnpar.data import IDS
 from fnpar.experiments import folders, records, resuming
 from fnpar.experiments.config import Config, Table
+from fnpar.experiments.wording import show
 from fnpar.loop import changed_fields, jsonable
 
 FILE = "data.json"
@@ -24,7 +25,7 @@ _EARLIER = re.compile(r"data-until-(\d+)\.json")
 # What gives a model's inputs and outputs their meaning. New data may differ in all the rest.
 _MEANING = ("input_shape", "label_shape", "classes", "class_names")
 _ENCODING = ("features", "labels", "tokenizer")
-_STATISTICS = ("mean", "scale", "digits", "distinct", "bag_size")
+_STATISTICS = ("mean", "scale", "digits", "distinct", "shortest", "bag_size")
 
 
 def require_same(folder: epath.Path, description: Table, config: Config, remedy: str) -> None:
@@ -52,6 +53,19 @@ def require_same_meaning(folder: epath.Path, description: Table) -> None:
                 f"The new data has other {', '.join(changed)} than {folder / FILE}, so the run's "
                 "model would misread it. Start a new run with another --out."
             )
+        if (earlier["preprocessing"] or {}).get("kind") == "table":
+            for old, new in zip(before["features"], now["features"], strict=True):
+                _require_zeros(old, new)
+
+
+def _require_zeros(old: Table, new: Table) -> None:
+    """Ids that have lost their leading zeros would be other keys, and lose their rows."""
+    if old["type"] == "key" and (new.get("shortest") or math.inf) < (old["digits"] or 0):
+        raise UsageError(
+            f"So far, zeros have filled the ids of {show(old['name'])} up to {old['digits']} "
+            "digits, but the new data has shorter ones, which would not find their rows. Put the "
+            "zeros back."
+        )
 
 
 def write(folder: epath.Path, description: Table, step: int) -> None:

@@ -80,8 +80,8 @@ def table(
         categorical: Columns whose cells are categories whatever they look like, such as postal
             codes. The label may be one of them.
         ids: Columns that name things, such as users, by text or by whole numbers. Letter case and
-            leading zeros count. But if all have one length, a later file may drop the zeros. A cell
-            that would be a missing number is padding.
+            leading zeros count. But if all have one length, a file to validate or predict on may
+            drop the zeros. A cell that would be a missing number is padding.
         ids_as: With `"keys"`, a whole number is its own 64-bit key, and other ids are hashed. Two
             ids of a file that would share a key are refused. With `"rows"`, ids are row numbers.
         bags: Columns with any number of ids in a cell. In JSON Lines and Parquet they may be lists.

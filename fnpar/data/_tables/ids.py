@@ -91,7 +91,7 @@ def id_feature(
     ids = cells.read(feature)
     if separator and not bag_size:
         feature["bag_size"] = max(int(ids.sizes.max()), 1)
-    return feature | {"distinct": cells.count}, ids
+    return feature | {"distinct": cells.count, "shortest": cells.shortest()}, ids
 
 
 def read_ids(columns: Columns, column: int, feature: Mapping[str, Any]) -> Ids:
@@ -125,6 +125,12 @@ class _Cells:
         padded = len(lengths) == 1 and self._matching(r"^0\d+$").any()
         others = (x.as_py().lower() for x in self._texts.filter(~self._matching(r"^\d+$")))
         return lengths[0].as_py() if padded and all(x in MISSING for x in others) else None
+
+    def shortest(self) -> int | None:
+        """The fewest digits of an id that is a number."""
+        numbers = self._texts.filter(self._matching(r"^\d+([.,]00?)?$"))
+        whole = compute.replace_substring_regex(numbers, "[.,].*", "")
+        return compute.min(compute.utf8_length(whole)).as_py()
 
     def require_separated(self, separator: str) -> None:
         if self._listed:
