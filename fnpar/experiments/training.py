@@ -112,6 +112,7 @@ class Experiment:
         on_first_process(lambda: self._check(folder, new_data=new_data))
         folder.on_start = lambda first, last: self._begin(folder, first, last)
         folder.fingerprint = self.workload.description["fingerprint"]["train"]
+        folder.ids = self.workload.task.embeddings.counts(self.config.data.batch_size_per_replica)
         self._last_step: int | None = None
         self._evaluation: Mapping[str, float] | None = None
         with fnpar.Checkpointer(
@@ -201,7 +202,6 @@ class Experiment:
         planned = self._last_step or last_step(self.config, size, restored)
         with watchdog.excused("hashing the parameters"):
             params_sha256 = tree_sha256(state.params)
-        ids = self.workload.task.embeddings.counts(self.config.data.batch_size_per_replica)
         summary = {
             "format": _formats.RUN,
             "steps": int(state.step),
@@ -214,7 +214,7 @@ class Experiment:
             "processes": jax.process_count(),
             "kernel": self.kernel,
             "params_sha256": params_sha256,
-            "bytes_per_step": exchange_cost(state, ids).bytes,
+            "bytes_per_step": exchange_cost(state, folder.ids).bytes,
             "eval": evaluation,
         }
         if self.config.run.keep_best:

@@ -208,7 +208,7 @@ def fit(
         agreement.require_same({name: str(value) for name, value in settings.items()})
 
     with contextlib.ExitStack() as stack:
-        path, on_start, known = None, None, None
+        path, on_start, known, ids = None, None, None, None
         if directory is not None:
             folder = directory if isinstance(directory, RunFolder) else RunFolder(directory)
             if tensorboard:
@@ -217,7 +217,7 @@ def fit(
             if profile:
                 on_first_process(lambda: check_profile(folder.path / "profile"))
             path = stack.enter_context(folder).path
-            on_start, known = folder.on_start, folder.fingerprint
+            on_start, known, ids = folder.on_start, folder.fingerprint, folder.ids
             checkpointer = checkpointer or stack.enter_context(Checkpointer(path / "checkpoints"))
         position, saved, own, is_new = None, {}, None, False
         if checkpointer is not None:
@@ -287,6 +287,7 @@ def fit(
             show=progress,
             tensorboard=tensorboard,
             deferred=deferred,
+            ids=ids,
         )
         stack.callback(journal.close)
         if position.step:

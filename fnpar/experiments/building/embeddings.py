@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from fnpar import data, models, sparse
@@ -15,6 +18,8 @@ from fnpar.data import IDS
 from fnpar.experiments.building.optimization import build_schedule
 from fnpar.experiments.config import Schedule, Tables, factories
 from fnpar.experiments.wording import show, unknown
+
+_SHARED = "shared"
 
 
 class Embeddings:
@@ -32,7 +37,7 @@ class Embeddings:
         self._section = section or Tables(rows=1, width=1)
         rows, width = self._section.rows, self._section.width
         self._rows = rows if isinstance(rows, dict) else dict.fromkeys(self._ids, rows)
-        self.embedded = with_rows(
+        self.embedded = _with_rows(
             inputs,
             {k: jax.ShapeDtypeStruct((x.shape[0], width), "float32") for k, x in self._ids.items()},
         )
@@ -66,34 +71,55 @@ class Embeddings:
         try:
             return {
                 name: sparse.Table(capacity=rows, **common, **of_keys)
-                if data.are_keys(self._ids[name])
+                if section.shared or data.are_keys(self._ids[name])
                 else sparse.Table(rows=rows, **common)
-                for name, rows in self._rows.items()
+                for name, rows in self._by_table(self._rows).items()
             }
         except UsageError as error:
             raise UsageError(f"[tables] {error}") from None
 
-    def ids(self, inputs: PyTree) -> dict[str, sparse.Bags]:
+    def ids(self, inputs: PyTree) -> dict[str, PyTree]:
         """What each sparse table is asked for."""
         if self._section.dense or not self._ids:
             return {}
-        return data.table_ids(inputs, combine=self._section.combine)
+        ids = data.table_ids(inputs, combine=self._section.combine)
+        if self._section.shared:
+            return {_SHARED: {name: _salted(name, x) for name, x in ids.items()}}
+        return ids
 
     def counts(self, examples: int) -> dict[str, int]:
         """How many ids each sparse table is asked for by so many examples, with the padding."""
         ids = {} if self._section.dense else self._ids
-        return {k: examples * x.size // len(x) // (1 + data.are_keys(x)) for k, x in ids.items()}
+        return self._by_table(
+            {k: examples * x.size // len(x) // (1 + data.are_keys(x)) for k, x in ids.items()}
+        )
 
     def lookup(self, tables: Mapping[str, Any], inputs: PyTree) -> PyTree:
-        return with_rows(inputs, {k: tables[k].lookup(x) for k, x in self.ids(inputs).items()})
+        return self.filled(inputs, {k: tables[k].lookup(x) for k, x in self.ids(inputs).items()})
+
+    def filled(self, inputs: PyTree, rows: Mapping[str, Any] | None) -> PyTree:
+        """The model's inputs, given what each table has answered."""
+        return _with_rows(inputs, rows[_SHARED] if rows and self._section.shared else rows)
 
     def limited(self, limits: Any) -> Any:
         """The limits of the inputs, with those that the tables set for row numbers."""
         own = {k: [None if data.are_keys(x) else self._rows[k]] for k, x in self._ids.items()}
-        return with_rows(limits, own)
+        return _with_rows(limits, own)
+
+    def _by_table(self, numbers: dict[str, int]) -> dict[str, int]:
+        return {_SHARED: sum(numbers.values())} if self._section.shared else numbers
 
 
-def with_rows(inputs: PyTree, rows: Mapping[str, Any] | None) -> PyTree:
+def _salted(name: str, bags: sparse.Bags) -> sparse.Bags:
+    """Keys for the shared table. Checkpoints and exports rely on this salt."""
+    high, low = np.frombuffer(
+        hashlib.blake2b(name.encode(), digest_size=8).digest(), ">u4"
+    ).tolist()
+    keys = sparse.Keys(bags.ids.high ^ np.uint32(high), bags.ids.low ^ np.uint32(low))
+    return dataclasses.replace(bags, ids=keys)
+
+
+def _with_rows(inputs: PyTree, rows: Mapping[str, Any] | None) -> PyTree:
     return inputs | {IDS: rows} if rows else inputs
 
 
@@ -117,6 +143,11 @@ def _check(section: Tables | None, ids: Any) -> None:
             raise unknown(f"tables.rows names {show(name)}, which is no id of the data", name, ids)
         if lacking := sorted(ids.keys() - section.rows.keys()):
             raise UsageError(f"tables.rows lacks {show(lacking)}; give every id its rows.")
+    if section.shared and (section.dense or not all(map(data.are_keys, ids.values()))):
+        raise UsageError(
+            'tables.shared is true, which needs keys; set data.ids_as = "keys", and leave '
+            "tables.dense out."
+        )
     if section.dense and any(map(data.are_keys, ids.values())):
         raise UsageError(
             "tables.dense is true, which needs row numbers, but the data's ids are keys; set "

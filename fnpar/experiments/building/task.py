@@ -15,7 +15,7 @@ from fnpar import data, models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 from fnpar.experiments.building import lookups, meshes, tuning
-from fnpar.experiments.building.embeddings import Embeddings, with_rows
+from fnpar.experiments.building.embeddings import Embeddings
 from fnpar.experiments.building.scores import Scoring
 from fnpar.experiments.config import Config, Data, Schedule, factories
 from fnpar.experiments.wording import show
@@ -192,9 +192,8 @@ class Task:
     ) -> tuple[jax.Array, PyTree]:
         model = self._assemble(params, tuning.together(model_state, frozen), key)
         model.train()
-        loss = self.scoring.loss(
-            model(self._cast(with_rows(batch["inputs"], rows))), batch["labels"]
-        )
+        inputs = self._cast(self.embeddings.filled(batch["inputs"], rows))
+        loss = self.scoring.loss(model(inputs), batch["labels"])
         return loss, tuning.apart(_split(model)[3])["model_state"]
 
     def _measure(

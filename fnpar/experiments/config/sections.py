@@ -97,6 +97,12 @@ class Tables(Section):
     """For keys, as in `fnpar.sparse.Table`: about how often one must occur to get a row."""
     half_life: Annotated[float, Field(gt=0)] | None = None
     """For keys, the updates in which the score that protects one from eviction halves."""
+    shared: bool = False
+    """For keys, whether all ids go into one table, `shared`, with the sum of their rows.
+
+    On many devices that sends far less. Keys are salted by their column's name, so those of two
+    columns coincide as rarely as 64-bit hashes do. One column's keys may evict another's.
+    """
     dense: bool = False
     """Whether the rows are instead ordinary parameters, which `[optimizer]` trains."""
 

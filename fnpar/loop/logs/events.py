@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -18,7 +18,13 @@ from fnpar.step import TrainState, exchange_cost
 Event = Literal["start", "stop", "early_stop", "finish"]
 
 
-def log_event(directory: epath.Path, event: Event, step: int, states: Sequence[TrainState]) -> None:
+def log_event(
+    directory: epath.Path,
+    event: Event,
+    step: int,
+    states: Sequence[TrainState],
+    ids: Mapping[str, int] | None = None,
+) -> None:
     """Every process calls this, and process 0 writes."""
     line: dict[str, Any] = {
         "event": event,
@@ -28,21 +34,21 @@ def log_event(directory: epath.Path, event: Event, step: int, states: Sequence[T
         "devices": states[0].mesh.size,
         "processes": jax.process_count(),
     }
-    if event == "start" and (sent := _bytes_per_step(states)) is not None:
+    if event == "start" and (sent := _bytes_per_step(states, ids)) is not None:
         line["bytes_per_step"] = sent
     if jax.process_index() == 0:
         with contextlib.closing(LogFile(directory / EVENTS)) as file:
             file.write(line)
 
 
-def _bytes_per_step(states: Sequence[TrainState]) -> int | None:
+def _bytes_per_step(states: Sequence[TrainState], ids: Mapping[str, int] | None) -> int | None:
     if states[0].mesh.size == 1:  # Nothing is sent, which spares tracing the exchange.
         return 0
-    if any(state.tables for state in states):  # Only the step knows how many ids it looks up.
+    if not ids and any(state.tables for state in states):
         return None
     try:
         with watchdog.excused("counting the exchange's bytes"):
-            return sum(exchange_cost(state).bytes for state in states)
+            return sum(exchange_cost(state, ids).bytes for state in states)
     except Exception:
         # The user's optimizer may fail in any way without the arguments that only the step gives.
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
 from etils import epath
@@ -25,6 +25,9 @@ class RunFolder:
 
     fingerprint: Fingerprint | None = None
     """That of the data, if the caller has it, which spares `fit` reading the data again."""
+
+    ids: Mapping[str, int] | None = None
+    """As for `exchange_cost`, if the caller knows them, so that a step's bytes can be logged."""
 
     def __init__(self, path: epath.PathLike) -> None:
         self._lock = FolderLock(path)

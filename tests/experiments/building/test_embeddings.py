@@ -13,9 +13,10 @@ from safetensors.numpy import load_file
 
 import fnpar
 from fnpar.data import describe
+from fnpar.experiments import descriptions
 from fnpar.experiments.building import Task, build_strategy, load_dataset
 from fnpar.experiments.building.embeddings import Embeddings
-from fnpar.experiments.config import load_config
+from fnpar.experiments.config import Tables, load_config
 from tests.experiments.test_planning import sizes_in
 from tests.loop import toy
 from tests.loop.test_evaluation import by_pairs
@@ -62,6 +63,7 @@ def summary(folder):
     "settings",
     [
         {},
+        pytest.param({"tables__shared": "true", "run__microbatches": 2}, marks=pytest.mark.slow),
         pytest.param({"data__ids_as": "rows", "strategy__name": "adasum"}, marks=pytest.mark.slow),
         pytest.param({"data__ids_as": "rows", "tables__dense": "true"}, marks=pytest.mark.slow),
     ],
@@ -70,6 +72,8 @@ def test_an_export_predicts_as_the_run_evaluates(cli, labels, settings):
     code, _, errors = cli("train", "a.toml", run__cpu_devices=2, **settings)
     assert code == 0, errors
     assert 'Different ids: "user" 12, "tags" 9.' in errors
+    start = toy.records(Path("runs/a"), "events.jsonl")[0]
+    assert start["bytes_per_step"] == summary("runs/a")["bytes_per_step"] > 0
     assert cli("export", "runs/a")[0] == 0
     assert not settings or cli("export", "runs/a/export")[0] == 0
     assert cli("predict", "runs/a/export", "held.csv", "--out", "p.npy")[0] == 0
@@ -84,16 +88,18 @@ def test_an_export_predicts_as_the_run_evaluates(cli, labels, settings):
 
     Path("new.csv").write_text("user,tags,price\n64,,1\n9007199254740993,,1\n,,1\n")
     code, output, errors = cli("predict", "runs/a/export", "new.csv")
-    if settings:
+    if "data__ids_as" in settings:
         assert (code, "is no row number" in errors) == (2, True)
+        Path("new.csv").write_text("user,tags,price\n63,31,1\n63,1|32,1\n")
+        code, _, errors = cli("predict", "runs/a/export", "new.csv")
+        assert (code, "32 for 'tags', but that table has 32 rows" in errors) == (2, True)
         return
     assert len(set(output.splitlines()[1:])) == 1  # An unknown key is no id.
     assert cli("report", "runs/a")[0] == 0
     found = rows(section(parse(Path("report.html").read_text("utf-8")), "sparse-tables"))
-    assert {x["Table"]: (x["Admissions"], x["Evictions"]) for x in found} == {
-        "user": ("12", "0"),
-        "tags": ("9", "0"),
-    }
+    # Both columns have the ids 0 to 8, which must not share rows.
+    wanted = {"shared": ("21", "0")} if settings else {"user": ("12", "0"), "tags": ("9", "0")}
+    assert {x["Table"]: (x["Admissions"], x["Evictions"]) for x in found} == wanted
 
 
 @pytest.mark.slow
@@ -154,8 +160,31 @@ def test_new_data_may_have_new_ids_and_longer_bags_with_a_period_in_bfloat16(cli
     assert evaluation["loss"] == pytest.approx(-np.log(chances).mean(), rel=2e-3)
 
 
+def test_new_data_whose_ids_have_lost_their_zeros_is_refused():
+    def described(*ids):
+        Path("z.csv").write_text("user,y\n" + "".join(f"{x},a\n{x},b\n" for x in ids))
+        return describe(
+            fnpar.data.table(path="z.csv", label="y", ids=["user"], validation_path="z.csv")
+        )
+
+    descriptions.write(Path(), described("007", "120"), 0)
+    for ids in (["008", "120"], ["120", "1000", "ann"], ["ann"]):
+        descriptions.require_same_meaning(Path(), described(*ids))
+    for ids in (["7", "120"], ["7.0", "120.0"], ["07", "12"]):
+        with pytest.raises(fnpar.UsageError, match='"user" up to 3 digits'):
+            descriptions.require_same_meaning(Path(), described(*ids))
+
+
 def test_without_ids_a_models_embedding_width_is_its_own():
     assert Embeddings(None, jax.ShapeDtypeStruct((2, 3), "int32")).supplied == {"input_shape": (3,)}
+
+
+def test_the_salts_that_checkpoints_rely_on_stay():
+    inputs = {"ids": {"user": np.array([[0, 0], [1, 7], [-1, -1]]).astype(np.uint32)}}
+    embeddings = Embeddings(Tables(rows=8, width=1, shared=True), inputs)
+    bags, salt = embeddings.ids(inputs)["shared"]["user"], 0xAFDF5C9A7BD48D63
+    assert bags.ids.to_numpy().view(np.uint64)[:2, 0].tolist() == [salt, salt ^ (2**32 + 7)]
+    assert bags.weights.tolist() == [[1], [1], [0]]
 
 
 def test_a_trillion_parameters_are_planned_from_shapes(cli):
@@ -176,6 +205,7 @@ def test_a_trillion_parameters_are_planned_from_shapes(cli):
         ({"tables__rows__usr": 5}, "did you mean user?"),
         ({"tables__rows": 0}, "tables.rows is 0, but must be greater"),
         ({"tables__dense": "true"}, 'set data.ids_as = "rows"'),
+        ({"tables__shared": "true", "data__ids_as": "rows"}, "shared is true, which needs keys"),
         ({"tables__optimizer__name": "adamw"}, "did you mean adam?"),
         ({"tables__optimizer__b3": 1}, "There is no key tables.optimizer.b3"),
         ({"tables__rows": 9, "data__ids_as": "rows"}, "for 'user', but that table has 9 rows"),
