@@ -60,6 +60,11 @@ def is_linear(rule: Rule | None) -> bool:
     return bool(rule and isinstance(rule.combine, _Linear))
 
 
+def is_plain_mean(rule: Rule) -> bool:
+    """In slices or not."""
+    return rule.combine == _Linear(is_mean=True) or _is_made_by(rule, rules.mean)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Linear:
     """A reduce-scatter. It ignores a replica of weight 0 by itself."""

@@ -95,7 +95,7 @@ def build(
         with jax.named_scope("fnpar/combine"):
             mixed, rule_state = rule.combine(grads, state.rule, axis_name=axis_name, weight=weight)
         # What bounds the replicas' gradients bounds their mean.
-        is_mean = rule.name == "mean"
+        is_mean = sharded.is_plain_mean(rule)
         found = None if is_mean and on_cpu() else magnitude(mixed, is_sharded=is_sharded)
         poll = base.poll(faulty, weight, axes, size[None], after=found)
         extra_args = _shared_arguments(extra_args, weight, axes)

@@ -1,5 +1,7 @@
 """The size of gradient up to which an optimizer provably stays finite, against running it."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import optax
 import pytest
 
 import fnpar
-from fnpar import strategies
+from fnpar import rules, strategies
 from fnpar.strategies._finite import magnitude, proved_limit
 from fnpar.strategies._probes import TracedStep
 from tests import problem
@@ -117,3 +119,22 @@ def test_a_step_below_the_limit_is_taken_and_one_above_is_a_counted_skip(shape):
     assert (before.health.skipped, state.health.skipped) == (0, 1)
     np.testing.assert_allclose(before.params, -0.1, 1e-4)
     assert_same_bits((state.params, state.strategy_state), (before.params, before.strategy_state))
+
+
+def test_a_state_that_is_narrower_than_its_step_counts_with_its_own_range():
+    """A NumPy scalar makes this step float32, and a local strategy stores it as float16."""
+    optimizer = optax.sgd(1e-4, momentum=np.float32(0.9))
+    assert limit_of(optimizer, np.zeros(1, "f2")) is None
+    assert limit_of(optimizer, np.zeros(1, jnp.bfloat16))
+
+
+def test_a_rule_that_only_keeps_the_name_of_the_mean_has_its_result_checked():
+    def normalized(grads, state, **options):
+        mean, state = rules.mean().combine(grads, state, **options)
+        return mean / jnp.abs(mean), state
+
+    rule = dataclasses.replace(rules.mean(), combine=normalized)
+    step = fnpar.parallelize(lambda s, grads: (s.apply_gradients(grads[0]), {}))
+    state = problem.create(strategies.synchronous(optax.sgd(0.1), rule), 1, 2, np.ones(1, "f"))
+    state, _ = step(state, np.float32([[1], [-1]]))
+    assert (state.health.skipped, state.params[0]) == (1, 1)

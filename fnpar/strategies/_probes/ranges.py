@@ -159,7 +159,9 @@ def _holds(
         ranges: list[Range] = []
         for i, term in enumerate(terms):
             ranges.append(given[i] if i in given else _range(term, ranges))
-        if not all(_is_finite(ranges[i]) for i in updates | {b for a, b in floats if a != b}):
+        # A step may give a wider type than the state's, in which its result is then stored.
+        stored = [(new, old) for old, new in floats if old != new] + [(i, i) for i in updates]
+        if not all(_fits(ranges[value], terms[place].dtype) for value, place in stored):
             return False
         before = dict(given)
         for old, new in changes:
@@ -187,8 +189,9 @@ def _widened(old: Range, new: Range, dtype: Any) -> Range:
     return low, high
 
 
-def _is_finite(values: Range) -> bool:
-    return values is not None and all(map(math.isfinite, values))
+def _fits(values: Range, dtype: Any) -> bool:
+    extremes = _extremes(dtype)
+    return bool(values and extremes and extremes[0] <= values[0] and values[1] <= extremes[1])
 
 
 @functools.cache
@@ -237,7 +240,7 @@ def _candidates(term: _Term, operands: list[tuple[float, float]]) -> list[float]
     if name == "select_n":
         return [x for branch in operands for x in branch]
     if name in ("sin", "cos"):
-        return [-1, 1] if _is_finite(operands[0]) else []
+        return [-1, 1] if _fits(operands[0], term.dtype) else []
     if name == "reduce_sum":
         low, high = operands[0]
         # Partial sums of both signs may overflow, and a long sum gathers many roundings.
