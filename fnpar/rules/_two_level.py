@@ -26,6 +26,8 @@ def two_level(within: Rule, across: Rule, *, group_size: int) -> Rule:
     A group weighs as much as its replicas together. The usual use is the mean inside a host and a
     compressor between hosts: make `group_size` the replicas of one host. It must divide the
     replicas, and there can be no third level. A group of weight 0 keeps its residual for later.
+    If neither it nor the number of replicas on a device divides the other, neighbouring devices
+    first send each other their replicas' whole trees.
 
     If `across` estimates the mean, each member of a group takes a slice of every leaf's last axis
     across, so the group sends one message in all. The slices count as leaves: `min_size` and
@@ -84,22 +86,24 @@ class _TwoLevel:
                 "rules.two_level exchanges within groups of devices, which a checked shard_map "
                 "cannot type. Pass check_vma=False to shard_map."
             )
-        # Where groups straddle devices unevenly, every device works through all replicas.
-        aligned = self.size % axes.rows == 0 or axes.rows % self.size == 0
-        rows = axes.rows if aligned else axes.size
-        devices = axes.devices if aligned else axes.devices.split(1)
+        # Where groups straddle devices unevenly, the fewest neighbours that hold whole groups
+        # pool their replicas, and each of them works through all of those.
+        aligned = self.size % axes.rows == 0
+        rows, devices = axes.rows if aligned else math.lcm(axes.rows, self.size), axes.devices
+        pool = devices.split(rows // axes.rows)
         members = math.gcd(rows, self.size)
         span = self.size // members
         inside = Axes((*axes.mesh, _MEMBER), devices.split(span), False)
-        between = Axes((*axes.mesh, _GROUP), devices.split(devices.size // span, span), False)
+        apart = span * pool.size
+        between = Axes((*axes.mesh, _GROUP), devices.split(devices.size // apart, apart), False)
 
         def grid(x: jax.Array) -> jax.Array:
-            stacked = (axes.local_rows if aligned else axes.all_rows)(x)
+            stacked = pool.all_gather(axes.local_rows(x))
             return stacked.reshape(rows // members, members, *jnp.shape(x))
 
         def own(x: jax.Array) -> jax.Array:
             stacked = x.reshape(rows, *x.shape[2:])
-            return axes.own_row(stacked) if aligned else stacked[axes.index()]
+            return axes.own_row(stacked) if pool.size == 1 else stacked[axes.index() % rows]
 
         def one(tree: PyTree, state: Levels, weight: jax.Array | None) -> tuple[PyTree, Levels]:
             with naming(inside, between):

@@ -83,6 +83,24 @@ def test_two_levels_on_any_layout(devices, replicas):
     assert_close(Exchanger(rule, tree, devices)(tree, weight), expected)
 
 
+def test_groups_that_straddle_devices_are_pooled_among_neighbours_only():
+    x = normal(0, 12, 8)
+    exchange = Exchanger(rules.two_level(rules.mean(), rules.mean(), group_size=2), x, 4)
+    assert_close(exchange(x), x.mean(0))
+    assert {n for _, _, n in hlo.collectives(exchange.compiled_text(x))} == {2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("devices", "size"), [(4, 2), (6, 2), (8, 4)])
+def test_pooled_groups_keep_the_results_and_the_state_of_one_device(devices, size):
+    rule = rules.two_level(*[rules.top_k(0.5, min_size=0)] * 2, group_size=size)
+    sequence = [normal(step, 3 * devices, 8, 16) for step in range(3)]
+    weight = np.arange(3 * devices, dtype=np.float32) % 4
+    alone, spread = (Exchanger(rule, sequence[0], n) for n in (1, devices))
+    assert_close([spread(x, weight) for x in sequence], [alone(x, weight) for x in sequence])
+    assert_close(spread.state, alone.state)
+
+
 def test_a_jitted_rule_is_given_plain_names_and_follows_the_group_that_they_stand_for():
     names = []
 
