@@ -47,6 +47,16 @@ install(TARGETS fnpar_cpu DESTINATION "${FNPAR_DESTINATION}")
 # plain command, because CMake's CUDA language would let a bad nvcc fail the CPU kernel too.
 find_program(FNPAR_NVCC NAMES $ENV{CUDACXX} nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
              PATH_SUFFIXES bin)
+# A distribution's own toolkit may be too old for these GPUs, as Ubuntu 22.04's is for an H100.
+list(GET FNPAR_CUDA_ARCHITECTURES -1 newest)
+if(FNPAR_CUDA AND FNPAR_NVCC AND NOT DEFINED ENV{CUDACXX})
+  execute_process(COMMAND "${FNPAR_NVCC}" --list-gpu-arch OUTPUT_VARIABLE known ERROR_QUIET)
+  string(REGEX MATCH "^[0-9]+" number "${newest}")
+  if(NOT known MATCHES "compute_${number}")
+    message(WARNING "${FNPAR_NVCC} cannot compile for sm_${newest}, and is passed over.")
+    unset(FNPAR_NVCC CACHE)
+  endif()
+endif()
 # Without a toolkit, the one from NVIDIA's Python packages. It does not know where its libraries are.
 if(NOT FNPAR_NVCC)
   execute_process(
@@ -61,7 +71,6 @@ if(FNPAR_CUDA AND FNPAR_NVCC)
   foreach(generation IN LISTS FNPAR_CUDA_ARCHITECTURES)
     list(APPEND codes "-gencode=arch=compute_${generation},code=sm_${generation}")
   endforeach()
-  list(GET FNPAR_CUDA_ARCHITECTURES -1 newest)
   list(APPEND codes "-gencode=arch=compute_${newest},code=compute_${newest}")
   get_filename_component(tools "${FNPAR_NVCC}" DIRECTORY)
   set(cuda_library "${CMAKE_CURRENT_BINARY_DIR}/libfnpar_cuda.so")

@@ -104,6 +104,20 @@ def test_a_git_url_installs_and_a_broken_nvcc_costs_only_the_cuda_kernel(source,
 
 
 @pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize(("newest", "chosen"), [(87, "nvidia/cu13"), (90, "toolkit")])
+def test_a_toolkit_that_is_too_old_gives_way_to_the_downloaded_nvcc(newest, chosen, tmp_path):
+    for folder, generation in {"toolkit": newest, "nvidia/cu13": 90}.items():
+        (tmp_path / folder / "bin").mkdir(parents=True)
+        (nvcc := tmp_path / folder / "bin/nvcc").write_text(f"#!/bin/sh\necho compute_{generation}")
+        nvcc.chmod(0o755)
+    path = f"{tmp_path}/toolkit/bin:{os.environ['PATH']}"
+    configure = "cmake", "-LA", "-S", ROOT, "-B", "build", f"-DPython_EXECUTABLE={sys.executable}"
+    log = run(*configure, cwd=tmp_path, FNPAR_CUDA="ON", PATH=path, PYTHONPATH=str(tmp_path))
+    assert f"FNPAR_NVCC:FILEPATH={tmp_path}/{chosen}/bin/nvcc" in log
+
+
+@pytest.mark.slow
 def test_without_a_compiler_the_sdist_installs_the_portable_path_and_says_so(source, tmp_path):
     command, log = install(build_sdist(source), tmp_path, CXX=str(tmp_path / "no-compiler"))
     assert "portable path" in log
