@@ -100,6 +100,16 @@ def test_what_others_could_have_written_is_refused(store, monkeypatch):
         make_private(store.folder)
 
 
+def test_a_rank_does_not_offer_a_file_that_is_cut_short_or_not_private(store):
+    """On GPUs the others would load theirs, while it compiled and waited for them."""
+    store.put("whole", b"program")
+    whole = store.inventory()
+    file_of(store, "open", b"program").chmod(0o640)
+    torn = file_of(store, "torn", b"program")
+    torn.write_bytes(torn.read_bytes()[:-1])
+    assert store.inventory() == whole != set()
+
+
 def test_the_least_recently_used_go_first_and_other_files_stay(store):
     store = later(store, limit=310 * KIB)
     (store.folder / "notes.txt").write_bytes(bytes(400 * KIB))

@@ -12,7 +12,7 @@ from fnpar.cluster.compiled import keeper
 from fnpar.cluster.compiled.store import Store, make_private
 from fnpar.cluster.job import say
 
-_FORMAT = 1
+_FORMAT = 2
 _LIMIT = 4 << 30
 # A program holds plans that these have made, and JAX's key leaves their versions out.
 _PACKAGES = ("jax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "nvidia-cublas-cu12", "nvidia-cublas")

@@ -1,8 +1,8 @@
 """A private folder of compiled programs, of bounded size, which many processes use at once.
 
-A file holds a checksum, the name of the attempt that compiled it, and the program. The checksum
-covers the file's own name too, so a program is never taken for another. Files appear by a rename,
-and nothing is locked. Whatever goes wrong only costs a compilation.
+A file holds its size, a checksum, the name of the attempt that compiled it, and the program. The
+checksum covers the file's own name too, so a program is never taken for another. Files appear by a
+rename, and nothing is locked. Whatever goes wrong only costs a compilation.
 """
 
 import contextlib
@@ -14,9 +14,11 @@ import secrets
 import shutil
 import tempfile
 from pathlib import Path
+from typing import BinaryIO
 
 ORIGIN_BYTES = 16
 _SUM_BYTES = 32
+_SIZE_BYTES = 8
 _OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{64}(\.\w+\.draft)?")
 # What a file counts for at least, which also bounds the number of files.
 _SMALLEST = 1 << 16
@@ -55,7 +57,7 @@ class Store:
         path = self._path(key)
         try:
             with path.open("rb") as file:
-                if not _is_private(os.fstat(file.fileno())):
+                if not _looks_sound(file):
                     return None
                 checksum, origin = file.read(_SUM_BYTES), file.read(ORIGIN_BYTES)
                 program = file.read()
@@ -71,19 +73,21 @@ class Store:
         return program
 
     def put(self, key: str, program: bytes) -> None:
-        path, size = self._path(key), _charge(_SUM_BYTES + ORIGIN_BYTES + len(program))
+        length = _SIZE_BYTES + _SUM_BYTES + ORIGIN_BYTES + len(program)
+        path, size = self._path(key), _charge(length)
         if size > self.limit or _origin(path) == self.origin:  # Another rank has stored it.
             return
         try:
             self._make_room(size)
             disk = shutil.disk_usage(self.folder)
             if not disk.total or disk.free > size + _SPARE:  # Some mounts do not know their size.
-                _write(path, _checksum(path, self.origin, program), self.origin, program)
+                checksum = _checksum(path, self.origin, program)
+                _write(path, length.to_bytes(_SIZE_BYTES), checksum, self.origin, program)
         except OSError:
             self._room = 0  # The next write looks at the folder again.
 
     def inventory(self) -> set[str]:
-        """Names this context's programs, each with the attempt that compiled it."""
+        """Names this context's whole programs, each with the attempt that compiled it."""
         paths = self.folder.glob(f"{_digest(self.context)[:16]}-{'?' * 64}")
         return {_label(path, origin) for path in paths if (origin := _origin(path))}
 
@@ -125,9 +129,16 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & 0o077
 
 
+def _looks_sound(file: BinaryIO) -> bool:
+    """Reads the size with which a file starts, and checks all that needs no further reading."""
+    status = os.fstat(file.fileno())
+    return _is_private(status) and file.read(_SIZE_BYTES) == status.st_size.to_bytes(_SIZE_BYTES)
+
+
 def _origin(path: Path) -> bytes | None:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(_SUM_BYTES + ORIGIN_BYTES)[_SUM_BYTES:]
+        if _looks_sound(file):
+            return file.read(_SUM_BYTES + ORIGIN_BYTES)[_SUM_BYTES:]
     return None
 
 
