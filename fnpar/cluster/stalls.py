@@ -112,6 +112,7 @@ class Judge:
     _notices: int = 0
     _spots: list[str] = dataclasses.field(default_factory=list)
     _stirred: float = 0.0
+    _looked_alike: float = 0.0
     _first_finish: float | None = None
 
     def review(self, now: float, reports: dict[int, Pulse]) -> Verdict | Parting | None:
@@ -133,21 +134,21 @@ class Judge:
             self._positions, self._moved, self._notices = positions, now, 0
         if (spots := [pulse.spot for pulse in pulses]) != self._spots:
             self._spots, self._stirred = spots, now
+        if len({pulse.looks for pulse in pulses}) == 1:
+            self._looked_alike = now
         waited, excused = now - self._moved, _is_excused(pulses)
         self.suspicious = waited >= self.timeout / 2 and (excused or _is_stuck(pulses))
         # A rank's last report before it froze says nothing of where it is now.
         if not self.suspicious or max(quiet.values()) >= self.timeout / 2:
             return None
-        return self._weigh(pulses, waited, still=now - self._stirred, excused=excused)
+        return self._weigh(pulses, now, excused=excused)
 
-    def _weigh(
-        self, pulses: list[Pulse], waited: float, *, still: float, excused: bool
-    ) -> Verdict | None:
-        """Nothing has moved for `waited` seconds, and no main thread for `still`."""
-        started = any(pulse.steps for pulse in pulses)
+    def _weigh(self, pulses: list[Pulse], now: float, *, excused: bool) -> Verdict | None:
+        waited, started = now - self._moved, any(pulse.steps for pulse in pulses)
         limit = self.timeout * (1 if started else PATIENCE_BEFORE_FIRST_STEP)
         limit = self.deadline if excused else limit
-        lost = not excused or _is_hung(pulses, motionless=still >= limit / 2)
+        motionless, unlike = (now - x >= limit / 2 for x in (self._stirred, self._looked_alike))
+        lost = not excused or _is_hung(pulses, motionless=motionless, unlike=unlike)
         if lost and waited >= limit:
             cause, blamed = _describe(pulses, limit)
             return Verdict(f"Stall: {cause} {_DEADLINE_REMEDY if excused else REMEDY}", blamed)
@@ -183,15 +184,21 @@ def _is_stuck(pulses: list[Pulse]) -> bool:
     return not level or any(pulse.waiting or pulse.running for pulse in pulses)
 
 
-def _is_hung(pulses: list[Pulse], *, motionless: bool) -> bool:
-    """Whether long work is more than slow on all ranks alike."""
+def _is_hung(pulses: list[Pulse], *, motionless: bool, unlike: bool) -> bool:
+    """Whether long work is more than slow on all ranks alike.
+
+    Args:
+        pulses: The ranks' reports.
+        motionless: Whether each main thread has long been at one line.
+        unlike: Whether their looks have differed for long. Those are taken at different instants,
+            so they differ now and then between ranks that do the same work.
+    """
     if len({pulse.position for pulse in pulses}) > 1:
         return True
-    looks = {pulse.looks for pulse in pulses}
-    if pulses[0].waiting:
-        return looks != {IN_CALLBACK}
-    if len(looks) > 1:
+    if unlike:
         return True
+    if pulses[0].waiting:
+        return all(pulse.looks != IN_CALLBACK for pulse in pulses)
     # A collective of the user's own may not show, but those who wait in it are at another line.
     apart = len({pulse.spot for pulse in pulses}) > 1
     return apart and motionless and all(pulse.doing for pulse in pulses)

@@ -8,6 +8,7 @@ nothing reads the counters.
 import contextlib
 import dataclasses
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -124,6 +125,7 @@ class _Watch:
     _last_idle: float = 0.0
     _sight: threads.Sight | None = None
     _looked: float = 0.0
+    _awaited: list[weakref.ref[Any]] = dataclasses.field(default_factory=list)
     _pending: list[Any] = dataclasses.field(default_factory=list)
 
     def report(self) -> None:
@@ -177,10 +179,19 @@ class _Watch:
             work=own.work,
         )
         if not self.judge.suspicious:
-            self._sight = None
+            self._sight, self._awaited = None, []
         elif self._sight is None or self._clock - self._looked >= self.judge.timeout / 2:
             self._sight, self._looked = threads.look(), self._clock
+            if doing:
+                self._count_finished_arrays()
         return pulse._replace(**self._sight._asdict()) if self._sight else pulse
+
+    def _count_finished_arrays(self) -> None:
+        """Work of the user's own, such as generating text, shows its progress in no other way."""
+        unfinished = threads.unfinished_arrays()
+        if {id(earlier()) for earlier in self._awaited} - set(map(id, unfinished)):
+            count_work()
+        self._awaited = list(map(weakref.ref, unfinished))
 
     def _watch_alone(self, parting: Parting) -> None:
         """An accelerator's collective may wait for ever for a rank that has left."""

@@ -70,3 +70,24 @@ def test_a_rank_that_hangs_is_named_and_the_job_ends(start, where, doing):
 def test_work_that_is_slow_on_all_ranks_survives(start, where):
     job = start.launch("-n 2 --max-restarts 0", *python(PROGRAM), where, "01", 10, env=HASTY)
     assert "Still waiting" in job.exits_with(0).output
+
+
+def test_a_long_evaluation_of_the_users_own_survives_while_it_advances(start):
+    """Rank 0 is at work on its host whenever one looks, and rank 1 waits for it."""
+    program = """
+    import fnpar
+    fnpar.init()
+    from fnpar.cluster import watchdog
+    import jax, numpy as np
+
+    mesh = jax.sharding.Mesh(jax.devices(), "data")
+    rows = jax.NamedSharding(mesh, jax.P("data"))
+    x = jax.make_array_from_process_local_data(rows, np.ones((256, 256), "f"))
+    advance = jax.jit(lambda x: x.T @ x)
+    jax.block_until_ready(advance(x))
+    with watchdog.excused("evaluating"):
+        for _ in range(24):
+            time.sleep(0.5 * (RANK == 0))
+            jax.block_until_ready(advance(x))
+    """
+    start.launch("-n 2 --max-restarts 0", *python(program), env=HASTY).exits_with(0)

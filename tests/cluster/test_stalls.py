@@ -93,8 +93,9 @@ def test_long_work_that_hangs_is_named_at_each_time_out_until_the_deadline(pulse
         lambda now: [SAVES, SAVES._replace(spot=f"b:{now // 50}")],
         lambda now: [WAITS._replace(calls=1), SAVES._replace(work=now // 150)],
         lambda now: [SAVES, Pulse(steps=5, spot="b:2")],
+        lambda now: [SAVES, SAVES._replace(looks=BLOCKED) if now % 50 < 5 else SAVES],
     ],
-    ids=["alike", "on the devices", "in callbacks", "moving", "advancing", "not waited for"],
+    ids=["alike", "devices", "callbacks", "moving", "advancing", "not waited for", "by turns"],
 )
 def test_work_that_is_only_slow_outlasts_the_deadline(pulses_at):
     judge = Judge(2, TIMEOUT, DEADLINE)
