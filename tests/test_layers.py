@@ -108,7 +108,8 @@ def private_names_of_libraries(module, tree):
 
 def patches(module, tree):
     """Assignments to what belongs to Python or a library, and the tools for doing so by stealth."""
-    found = [path for _, path in imports(tree) if path in ("builtins", "gc", "unittest.mock")]
+    tools = "builtins.", "gc.", "unittest.mock.", "sys.settrace.", "sys.setprofile."
+    found = [path for _, path in imports(tree) if f"{path}.".startswith(tools)]
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
             if not isinstance(node.ctx, ast.Load) or node.attr in ("settrace", "setprofile"):
@@ -141,6 +142,10 @@ MISTAKES = {
         "import sys; sys.unraisablehook = print",
         "from jax import lax; setattr(lax, 'psum', print)",
         "import sys; sys.settrace(print)",
+        "from sys import settrace",
+        "import gc",
+        "from gc import collect, freeze",
+        "from unittest.mock import patch",
     ],
     rebound_globals: ["def f(): global count"],
 }

@@ -127,6 +127,46 @@ def test_a_script_whose_variables_change_starts_afresh(start, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "before",
+    [
+        "import importlib.util; importlib.util.find_spec('jax')" + SETTINGS,
+        "from fnpar import rules" + SETTINGS,
+        "import fnpar; fnpar.TrainState" + SETTINGS,
+        "import tempfile; sys.path.append(tempfile.mkdtemp())",
+    ],
+    ids=["asks for jax", "through a package", "through a name", "temporary path"],
+)
+def test_a_script_that_imports_alike_each_time_runs_no_line_twice(start, tmp_path, before):
+    write_script(tmp_path, before)
+    job = start.launch("-n 1", sys.executable, "job.py", env=ON)
+    os.kill(train_until_standby(job, tmp_path, 0)[0], signal.SIGKILL)
+    job.pids(2)
+    assert len(job.find("first line")) == 2, job.output
+    assert job.find(r"loaded (\w+)")[1] == "True"
+    first, second = (json.loads(facts) | {"path": None} for facts in job.find("facts (.*)"))
+    assert first == second
+
+
+@pytest.mark.slow
+def test_a_restart_runs_the_script_and_the_libraries_as_they_are_by_then(start, tmp_path):
+    library = "print('library', {!r}); open('imports', 'a').write('.')"
+    (tmp_path / "optax.py").write_text(library.format("old"))
+    write_script(tmp_path, before="import jax, optax; print('script old')")
+    job = start.launch("-n 1", sys.executable, "job.py", env=ON)
+    rank, standby = train_until_standby(job, tmp_path, 0)
+    wait_until(lambda: (tmp_path / "imports").read_text() == "..")
+    wait_until(lambda: psutil.Process(standby).cpu_percent(0.5) == 0)
+    (tmp_path / "optax.py").write_text(library.format("newer"))
+    write_script(tmp_path, before="import jax, optax; print('script newer')")
+    os.kill(rank, signal.SIGKILL)
+    job.pids(2)
+    assert job.find(r"script (\w+)") == ["old", "newer"]
+    assert job.find(r"library (\w+)")[-1] == "newer"
+    assert len(job.find("first line")) == 2
+
+
+@pytest.mark.slow
 def test_a_standby_whose_imports_fail_starts_the_script_all_the_same(start, tmp_path):
     (tmp_path / "optax.py").write_text("import os; os.environ['FNPAR_RANK']")
     write_script(tmp_path, before="import optax")

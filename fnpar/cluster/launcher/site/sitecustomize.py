@@ -16,12 +16,11 @@ import os
 import signal
 import sys
 from collections.abc import Mapping
-from gc import collect, freeze
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NoReturn
 
-# In the order of their import. They start no back end, and the user does not edit them.
+# In the order of their import. They start no back end.
 _LIBRARIES = ("numpy", "jax", "optax", "flax", "orbax")
 _WITH_JAX = ("jax", "jaxlib", "optax", "flax", "orbax")
 _PRELOADED = (*_WITH_JAX, "numpy", "fnpar", "etils", "pyarrow", "pydantic", "rich", "tensorstore")
@@ -33,26 +32,42 @@ _VARIABLES = (
 
 
 class _Witness:
-    """Notes under which variables and path the program first imports each library."""
+    """Notes under which variables and path the program first imports each library, and how."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
 
     def find_spec(self, name: str, *_: Any) -> None:
-        if name in _LIBRARIES and os.getpid() == self._pid:
-            _note(f"import {name}", _surroundings())
+        if name not in _LIBRARIES or os.getpid() != self._pid:
+            return
+        import inspect  # Late, so that the program's own modules of such names come first.
+        import traceback
+
+        stack = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        if any(frame.f_code is importlib.util.find_spec.__code__ for frame in stack[:3]):
+            return  # The program only asks whether it is installed.
+        through = [x.f_globals.get("__name__") for x in stack if x.f_code.co_name == "<module>"]
+        path = list(map(str, sys.path))
+        _note(f"import {name}", _surroundings() | {"path": path, "through": through[::-1]})
 
 
 class _Gate:
     """Holds back JAX and what builds on it, until the program imports one of them.
 
     By then the program has set its variables, which must be those that JAX was imported under.
+    If it first came to JAX through a module that is loaded here too, that one is held back as well,
+    or the variables would be compared at a later line than they were noted at.
     """
 
     def __init__(self, expected: dict[str, Any], variables: dict[str, str]) -> None:
         self._expected, self._variables = expected, variables
-        names = [name for name in sys.modules if name.partition(".")[0] in _WITH_JAX]
+        through = [x for x in expected["through"] if x in sys.modules and x != "__main__"][:1]
+        starts = tuple(f"{name}." for name in (*_WITH_JAX, *through))
+        names = [name for name in sys.modules if f"{name}.".startswith(starts)]
         self._modules = {name: sys.modules.pop(name) for name in names}
+        self._own = [name.rpartition(".") for name in through if name.startswith("fnpar.")]
+        for package, _, name in self._own:  # `from fnpar import x` would ask no finder.
+            vars(sys.modules[package]).pop(name, None)
         self._start = os.getpid(), os.getcwd(), dict(os.environ)
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
@@ -66,7 +81,7 @@ class _Gate:
 
     def exec_module(self, module: ModuleType) -> None:
         pid, folder, env = self._start
-        if _surroundings() != self._expected and os.getpid() == pid:
+        if self._expected | _surroundings() != self._expected and os.getpid() == pid:
             _note("imports_vary", True)
             message = "Starting again, since JAX's variables are not those of the last attempt."
             print(f"fnpar: {message}", file=sys.stderr, flush=True)
@@ -76,12 +91,25 @@ class _Gate:
             if name.startswith(_VARIABLES) or name not in os.environ:
                 os.environ[name] = value
         sys.modules.update(self._modules)
+        for package, _, name in self._own:
+            vars(sys.modules[package]).setdefault(name, sys.modules[f"{package}.{name}"])
         self._modules = {}
 
 
 def _surroundings() -> dict[str, Any]:
     variables = {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)}
-    return {"variables": variables, "path": list(map(str, sys.path))}
+    sources = [getattr(PathFinder.find_spec(name), "origin", None) for name in _WITH_JAX]
+    return {"variables": variables, "sources": sources}
+
+
+def _stamps() -> dict[str, tuple[int, int]]:
+    """Tells whether the file of a loaded module has been edited, replaced or removed."""
+    stamps = {}
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(AttributeError, OSError, TypeError):
+            file = object.__getattribute__(module, "__file__")  # A lazy module stays unloaded.
+            stamps[file] = (status := os.stat(file)).st_mtime_ns, status.st_size
+    return stamps
 
 
 def _note(key: str, value: Any) -> None:
@@ -117,9 +145,6 @@ def _preload(plan: dict[str, Any]) -> dict[str, str]:
         raise RuntimeError("An import has taken the devices.")
     _set_environment(env)
     sys.path[:] = path
-    # Or Python would go through all that the imports have made while the step is traced.
-    collect()
-    freeze()
     return changed
 
 
@@ -138,10 +163,14 @@ def _stand_by(hook: dict[str, Any]) -> None:
                 paths = os.pathsep.join(filter(None, (os.path.dirname(__file__), hook["path"])))
                 bare = json.dumps(hook | {"plan": -1})
                 _start_afresh(env | {"PYTHONPATH": paths, "FNPAR_HOOK": bare})
+    stamps = _stamps()
     with open(0, "rb", closefd=False) as pipe:
         os.environ.update(json.load(pipe))
     with open(os.devnull, "r+b") as nothing:
         os.dup2(nothing.fileno(), 0)
+    if stamps.items() - _stamps().items():
+        _start_afresh(dict(os.environ))
+    importlib.invalidate_caches()  # Folders may have appeared meanwhile.
     if hook["plan"] >= 0:
         finder = _Gate(plan["import jax"], changed or {})
     sys.meta_path.insert(0, finder)
