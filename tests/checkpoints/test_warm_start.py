@@ -51,6 +51,15 @@ def old(tmp_path_factory):
     return folder, state
 
 
+def test_moments_that_are_not_finite_are_refused(tmp_path):
+    adam, schedule = ADAM.init(PARAMS)
+    damaged = adam._replace(nu=jax.tree.map(lambda x: x + np.inf, adam.nu)), schedule
+    folder = save(tmp_path / "old", {"params": PARAMS, "opt_state": damaged})
+    state = fnpar.TrainState.create(ZEROS, fnpar.strategies.mean(ADAM), mesh=mesh_of(2))
+    with pytest.raises(fnpar.UsageError, match=r"an infinity at .*nu.*without `optimizer`"):
+        fnpar.warm_start(state, folder, optimizer=True)
+
+
 def test_plain_orbax_reads_the_whole_state_under_its_names(folder):
     with ocp.CheckpointManager(folder) as manager:
         items = dict.fromkeys(("params", "state"), ocp.args.StandardRestore())

@@ -13,7 +13,7 @@ from etils import epath
 
 from fnpar._checks import whole_number
 from fnpar._errors import UsageError
-from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica
+from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica, named_leaves
 from fnpar.checkpoints import arrays, contents
 from fnpar.checkpoints.warm import matching
 from fnpar.checkpoints.warm import tables as sparse_tables
@@ -99,6 +99,7 @@ def warm_start(
             replaced = [getattr(state, name) for name in trees if name != "optimizer"]
             contents.delete(contents.live_arrays((replaced, state.strategy_state)))
         values = {name: jax.tree.map(arrays.placed, read[name], trees[name]) for name in trees}
+        _require_finite(values.get("optimizer"), path)
         rows = {
             name: later[name](number, donate) if name in later else sparse_tables.at_step(x, number)
             for name, x in state.tables.items()
@@ -120,6 +121,23 @@ def _read(source: Source, found: Sequence[Path], tree: PyTree, *, park: bool = F
     wanted = dict(zip(found, jax.tree.leaves(tree), strict=True))
     values = dict(zip(wanted, source.read(list(wanted.items()), park=park), strict=True))
     return jax.tree.unflatten(jax.tree.structure(tree), [values[path] for path in found])
+
+
+def _require_finite(optimizer: PyTree, path: epath.PathLike) -> None:
+    """A step may trust the moments that it is given. A single number may be a best loss so far."""
+    named = named_leaves(optimizer)
+    moments = {name: x for name, x in named if x.ndim and jnp.issubdtype(x.dtype, jnp.inexact)}
+    for name, is_finite in _are_finite(moments).items() if moments else ():
+        if not is_finite:
+            raise UsageError(
+                f"The optimizer's state in {path} holds a NaN or an infinity at {name}. Start from "
+                "an earlier checkpoint, or without `optimizer`."
+            )
+
+
+@jax.jit
+def _are_finite(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.isfinite(x).all(), tree)
 
 
 def _step(source: Source, step: Any) -> tuple[int | None, Path | None]:
