@@ -65,7 +65,7 @@ EVERY_JAX = (
     "tests/step/test_parallelize.py",
     "tests/step/test_pipelines.py",
     "tests/step/test_state.py",
-    "tests/test_docs.py",
+    "tests/test_docs.py::test_the_programs",
     "tests/test_layers.py",
 )
 

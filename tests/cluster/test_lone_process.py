@@ -131,7 +131,7 @@ def test_catching_leaves_all_as_it_was(monkeypatch, number):
         signal.raise_signal(number)
         assert preemption.should_stop(1)
     assert list(map(signal.getsignal, STOPS)) == handlers
-    assert preemption.exit_code() == 128 + number
+    assert preemption.heed() == 128 + number
 
     def fit():
         with preemption.catching():

@@ -40,8 +40,14 @@ def assert_is_adasum(result, tree, group_size=1):
         assert_close(ours, reference.adasum(groups.mean(1)), TOLERANCE[rows.dtype.name])
 
 
-@KERNELS
-@pytest.mark.parametrize("replicas", [1, 2, 5, 21, *slow(3, 6, 8, 12, 64)])
+@pytest.mark.parametrize(
+    ("replicas", "kernel"),
+    [
+        *((replicas, kernel) for replicas in (1, 2, 5) for kernel in ("native", "xla")),
+        (21, "native"),
+        *slow((21, "xla"), *((n, x) for n in (3, 6, 8, 12, 64) for x in ("native", "xla"))),
+    ],
+)
 def test_stacked(replicas, kernel):
     tree = mixed_tree(replicas)
     assert_is_adasum(adasum_stacked(tree, kernel=kernel), tree)
@@ -85,7 +91,7 @@ def test_hierarchical(devices, rows, group_size):
 @pytest.mark.usefixtures("like_a_large_tree")
 @pytest.mark.parametrize(
     ("world", "kernel"),
-    [(2, "native"), (8, "native"), (2, "xla"), *slow((4, "native"), (4, "xla"), (8, "xla"))],
+    [(2, "native"), (8, "native"), *slow((4, "native"), (2, "xla"), (4, "xla"), (8, "xla"))],
 )
 def test_matches_horovod(world, kernel):
     cases = reference.horovod_cases(world)

@@ -33,7 +33,8 @@ def test_plan_divides_memory_over_the_mesh(cli):
     sizes = sizes_in(output)
     shard = 4 * (12 * 4096**2 + (256 + 2048) * 4096) / 32
     assert "data 8 x fsdp 8 x model 4" in output
-    assert sizes["State per device"] == pytest.approx(4 * shard, rel=0.01)
+    # The parameters, two moments, and the safeguard's average in bfloat16.
+    assert sizes["State per device"] == pytest.approx(3.5 * shard, rel=0.01)
     assert sizes["Gradients per device"] == pytest.approx(shard, rel=0.01)
     assert sizes["bfloat16 copy per device"] == pytest.approx(shard / 2, rel=0.01)
     assert sizes["Sent per step and device"] == pytest.approx(2 * 7 / 8 * shard, rel=0.02)
@@ -79,5 +80,5 @@ def test_plan_of_the_7b_llama_with_adapters(cli):
     frozen = 32 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096) + 2 * 256 * 4096 + 4096
     assert re.search(f"Parameters +{adapters:,}\nFrozen parameters +{frozen:,}", output)
     sizes = sizes_in(output)
-    assert sizes["State per device"] == pytest.approx(2 * frozen / 32 + 16 * adapters / 8, rel=0.01)
+    assert sizes["State per device"] == pytest.approx(2 * frozen / 32 + 14 * adapters / 8, rel=0.01)
     assert sizes["Sent per step and device"] < 4 * adapters

@@ -128,7 +128,8 @@ def test_resizing_passes_optimizers_on():
 def test_cost_from_shapes_for_a_mesh_that_is_not_there():
     params = {"w": jax.ShapeDtypeStruct((4096, 4096), jnp.float32)}
     mesh = AbstractMesh((16,), ("data",))
-    for strategy, rounds in [(fnpar.strategies.mean(optax.sgd(1)), 1), (ADASUM, 3)]:
+    # Adasum's fourth round is the poll for the skip, which follows the exchange.
+    for strategy, rounds in [(fnpar.strategies.mean(optax.sgd(1)), 1), (ADASUM, 4)]:
         cost = exchange_cost(fnpar.TrainState.abstract(params, strategy, mesh=mesh, replicas=64))
         assert cost.bytes == pytest.approx(2 * 15 / 16 * 4 * 4096**2, rel=1e-3)
         assert cost.rounds == rounds
