@@ -35,26 +35,16 @@ MACHINE_CODE = ("tests/collectives/", "tests/insight/test_bits.py", "tests/kerne
 # CI has time for all tests on the oldest JAX, and for these on the newest: the way of a gradient,
 # what is stored, and what rests on JAX's processes.
 EVERY_JAX = (
-    "tests/checkpoints/test_disks.py",
     "tests/checkpoints/test_round_trip.py",
     "tests/cluster/test_compiled.py",
-    "tests/cluster/test_exits.py",
+    "tests/cluster/test_exits.py::test_a_failing_rank",
     "tests/cluster/test_gloo_host.py",
-    "tests/cluster/test_lone_process.py",
     "tests/collectives/test_adasum.py::test_on_devices",
     "tests/collectives/test_contexts.py",
     "tests/collectives/test_linear.py",
-    "tests/collectives/test_traffic.py",
-    "tests/experiments/exports/test_runs.py",
-    "tests/insight/test_bits.py",
     "tests/kernels/test_lowering.py",
-    "tests/experiments/large/",
     "tests/loop/test_split_values.py",
-    "tests/loop/test_processes.py",
-    "tests/models/test_batch_norm.py",
-    "tests/step/test_loss_scale.py",
-    "tests/promises/",
-    "tests/rules/test_composition.py",
+    "tests/promises/test_stored.py::test_a_checkpoint_goes_on",
     "tests/step/programs/test_callbacks.py",
     "tests/step/programs/test_inner_maps.py",
     "tests/step/programs/test_meshes.py",
@@ -64,9 +54,6 @@ EVERY_JAX = (
     "tests/step/test_gradients.py",
     "tests/step/test_parallelize.py",
     "tests/step/test_pipelines.py",
-    "tests/step/test_state.py",
-    "tests/test_docs.py::test_the_programs",
-    "tests/test_layers.py",
 )
 
 

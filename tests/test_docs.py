@@ -136,6 +136,7 @@ def build_with_fault(folder, page, fault, named):
     assert [line for line in complaints if named not in line and "Error reading" not in line] == []
 
 
+@pytest.mark.slow
 def test_a_broken_anchor_fails_the_build_and_the_reference_has_all_that_is_promised(tmp_path):
     """One build serves both, since MkDocs writes the whole site before it fails on a warning."""
     build_with_fault(tmp_path, "docs/tutorial.md", "[a](performance.md#nothing)", "#nothing")

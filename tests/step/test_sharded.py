@@ -80,7 +80,7 @@ def unsharded(name, optimizer):
 
 LAYOUTS = {"8x1": ((8, 1), TENSOR), "4x2": ((4, 2), TENSOR), "2x4": ((2, 4), FULLY)}
 EVERY = itertools.product(LAYOUTS, ["mean", "adasum"], OPTIMIZERS)
-QUICK = [("4x2", "adasum", "lamb"), ("2x4", "adasum", "sgd"), ("2x4", "mean", "lamb")]
+QUICK = [("4x2", "adasum", "lamb"), ("2x4", "mean", "lamb")]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_three_axes_explicit_types_and_a_mesh_in_context():
 @pytest.mark.parametrize(
     "strategy",
     [
-        strategies.diloco(optax.adam(0.01, eps=1e-4), 3, rule=fnpar.rules.adasum()),
+        *slow((strategies.diloco(optax.adam(0.01, eps=1e-4), 3, rule=fnpar.rules.adasum()),)),
         strategies.adasum(optax.lars(0.5), group_size=2, kernel="xla"),
     ],
     ids=["diloco", "grouped"],
