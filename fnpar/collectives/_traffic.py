@@ -27,7 +27,10 @@ _SHARES = {
 
 
 def count_traffic(jaxpr: Any, axis_sizes: Mapping[Any, int]) -> Traffic:
-    """The traffic of `jaxpr`. Of a conditional, the last branch counts: the true one."""
+    """The traffic of `jaxpr`. Of a conditional, the last branch that sends anything counts.
+
+    That is the one after a warm-up, and the one in which a sync or an update is not skipped.
+    """
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     sent, depths = _walk(jaxpr, axis_sizes, [0] * len(jaxpr.invars))
     return Traffic(round(sent), max(depths, default=0))
@@ -52,7 +55,8 @@ def _walk(jaxpr: Any, axis_sizes: Mapping[Any, int], inputs: list[int]) -> tuple
         elif inner := list(_inner_jaxprs(equation.params)):
             # Operands that an inner program does not take, such as a predicate, come first.
             taken = before[len(before) - len(inner[-1].invars) :]
-            more, after = _walk(inner[-1], axis_sizes, taken)
+            walks = [_walk(branch, axis_sizes, taken) for branch in reversed(inner)]
+            more, after = next((walk for walk in walks if walk[0]), walks[0])
             sent += more * equation.params.get("length", 1)
         depths.update(zip(equation.outvars, after, strict=True))
     return sent, depths_of(jaxpr.outvars)

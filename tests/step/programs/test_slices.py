@@ -214,6 +214,13 @@ def test_small_leaves_of_one_shape_send_no_more_either(kind):
     assert sharded.bytes == pytest.approx(whole.bytes, rel=0.02)  # Each layer has a few norms.
 
 
+def test_the_gather_counts_where_the_optimizer_may_skip_its_step():
+    shapes = dict.fromkeys(SHAPES, jax.ShapeDtypeStruct((8, 512), "f4"))
+    strategy = strategies.mean(optax.MultiSteps(optax.sgd(0.1), 2), shard_optimizer=True)
+    cost = exchange_cost(create(strategy, 4, shapes, fnpar.TrainState.abstract))
+    assert cost.bytes == pytest.approx(2 * 3 / 4 * len(SHAPES) * 8 * 512 * 4, rel=0.01)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["one_each", "split"])
 def test_the_compiled_step_scatters_and_gathers_once_and_between_syncs_not_at_all(layout):
