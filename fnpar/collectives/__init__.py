@@ -14,7 +14,13 @@ from fnpar.collectives._axes import (
     naming,
     split_like,
 )
-from fnpar.collectives._buckets import from_wire, on_cpu, split_columns, to_wire
+from fnpar.collectives._buckets import (
+    default_bucket_bytes,
+    from_wire,
+    on_cpu,
+    split_columns,
+    to_wire,
+)
 from fnpar.collectives._counts import Counts, scale
 from fnpar.collectives._layers import Mask, count_layers, stacked_leaves
 from fnpar.collectives._leaves import require_floats, require_groups

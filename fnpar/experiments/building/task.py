@@ -131,9 +131,9 @@ class Task:
             **self._options,
         )
 
-    def train_step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree]:
-        """One replica's step, for `parallelize`."""
-        result = gradients(
+    def gradients(self, state: TrainState, batch: PyTree) -> Any:
+        """The part of a step that comes before the exchange."""
+        return gradients(
             functools.partial(self._loss, state.extras),
             state,
             batch,
@@ -143,6 +143,10 @@ class Task:
             tables=self.embeddings.ids(batch["inputs"]) or None,
             shard=self._config.run.shard_gradients,
         )
+
+    def train_step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, PyTree]:
+        """One replica's step, for `parallelize`."""
+        result = self.gradients(state, batch)
         state = state.apply_gradients(
             result.grads,
             model_state=result.model_state,
