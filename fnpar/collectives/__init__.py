@@ -3,7 +3,7 @@
 `__all__` is for users. The other names here are for the layers above.
 """
 
-from fnpar.collectives._adasum import adasum, adasum_of_leaves
+from fnpar.collectives._adasum import adasum, adasum_of_leaves, adasum_stacked
 from fnpar.collectives._axes import (
     DATA_AXIS,
     REPLICA_AXES,
@@ -38,7 +38,6 @@ from fnpar.collectives._shards import (
     typed_like,
 )
 from fnpar.collectives._slices import Reducer
-from fnpar.collectives._stacked import adasum_stacked
 from fnpar.collectives._traffic import Traffic, count_traffic
 from fnpar.collectives._varying import varying_axes
 

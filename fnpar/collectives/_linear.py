@@ -11,8 +11,8 @@ from jax import lax
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.collectives._adasum import Leaves, combine
 from fnpar.collectives._axes import Axes, AxisName, names_replicas
+from fnpar.collectives._exchange import Leaves, combine
 from fnpar.collectives._leaves import as_arrays, require_floats
 from fnpar.collectives._shards import on_shards
 from fnpar.kernels import sum_rows
