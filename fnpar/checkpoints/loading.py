@@ -11,7 +11,7 @@ import jax
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.checkpoints import arrays, checksums, contents, sharing
+from fnpar.checkpoints import arrays, checksums, contents, sharing, upgrading
 from fnpar.checkpoints.contents import Item
 from fnpar.checkpoints.manifest import Damage, Manifest
 from fnpar.checkpoints.store import Store
@@ -32,14 +32,16 @@ class Loaded:
     mended: str | None  # This step's own damage, if the template's arrays made up for it.
     template: PyTree
     read: PyTree  # Like `template`, with what `arrays.read` gave in place of some or all leaves.
+    wanted: PyTree = None  # The shapes to migrate to, if the template has those of format 1.
 
     def values(self) -> PyTree:
         """Puts the arrays on their devices. All processes call it together, and once."""
-        return jax.tree.map(
+        placed = jax.tree.map(
             lambda value, like: like if value is like else arrays.placed(value, like),
             self.read,
             self.template,
         )
+        return placed if self.wanted is None else upgrading.upgraded(placed, self.wanted)
 
 
 def load_state(
@@ -57,15 +59,22 @@ def load_state(
     host. All processes call this together, and get the same step or the same error.
     """
 
-    def as_saved(saved: Manifest) -> PyTree:
+    def wanted(saved: Manifest) -> PyTree:
         return _with_fields_as_saved(template(saved), saved)
+
+    def is_old(saved: Manifest) -> bool:
+        return saved.format == 1 and not only
+
+    def as_saved(saved: Manifest) -> PyTree:
+        return upgrading.as_stored(wanted(saved), saved) if is_old(saved) else wanted(saved)
 
     if not (found := _load(store, step, lambda x: contents.split(as_saved(x), only), park)):
         return None
     attempt, damaged = found
     like = as_saved(attempt.manifest)
     read = contents.join(like, attempt.values, only)
-    return Loaded(attempt.manifest, damaged, attempt.mended, like, read)
+    shapes = wanted(attempt.manifest) if is_old(attempt.manifest) else None
+    return Loaded(attempt.manifest, damaged, attempt.mended, like, read, shapes)
 
 
 def load_params(store: Store, step: int | None, params: PyTree) -> Loaded | None:

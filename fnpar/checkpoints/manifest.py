@@ -59,6 +59,7 @@ class Manifest:
     metrics: dict[str, float]
     leaves: dict[str, list[Leaf]]  # By item.
     files: dict[str, File]
+    format: int = _formats.CHECKPOINT
     # The rest is new in format 2.
     run: str | None = None  # The same in a step and in those that went on from it.
     launch: str | None = None  # The process that wrote it.

@@ -22,20 +22,26 @@ from fnpar.collectives._buckets import (
     to_wire,
 )
 from fnpar.collectives._counts import Counts, scale
-from fnpar.collectives._layers import Mask, count_layers, stacked_leaves
+from fnpar.collectives._devices import Devices
+from fnpar.collectives._layers import Mask, Names, Part, count_layers, stacked_leaves
 from fnpar.collectives._leaves import require_floats, require_groups
 from fnpar.collectives._linear import ASSUMED_WEIGHT, all_gather, broadcast, mean, sum
 from fnpar.collectives._order import find_orders, in_orders
 from fnpar.collectives._schedule import plan
 from fnpar.collectives._shards import (
+    STATE_THEM,
     WHOLE_LEAVES,
     Shard,
     any_shard,
     axes_of,
+    dividing,
     holding,
+    holding_parts,
+    parts_of,
     sum_over_layers,
     sum_over_shards,
     typed_like,
+    varying_on_shards,
 )
 from fnpar.collectives._slices import Reducer
 from fnpar.collectives._traffic import Traffic, count_traffic

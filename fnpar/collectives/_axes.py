@@ -15,6 +15,7 @@ from jax import lax
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 from fnpar.collectives._devices import ALONE, Devices
+from fnpar.collectives._layers import Part
 from fnpar.collectives._varying import as_invariant, as_varying, varying_axes
 
 AxisName = Hashable | tuple[Hashable, ...]
@@ -62,6 +63,8 @@ class Axes:
     """Where the arrays at hand are shards: the mesh axes along which the rest of them lie."""
     stacked: tuple[bool, ...] = ()
     """For each array at hand, whether its leading axis numbers layers; empty if none does."""
+    parts: tuple[Part, ...] = ()
+    """For a compressor: what each array at hand is of its leaf."""
     ready: tuple[int, ...] = ()
     """For each array at hand, when the backward pass yields it; empty if that is not known."""
     tree_bytes: int = 0

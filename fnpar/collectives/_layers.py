@@ -1,24 +1,68 @@
-"""Which leaves are stacks of layers, as a model that scans over its layers holds them."""
+"""Which leaves are stacks of layers, as a scan holds them, and what a device has of each layer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree]
 """A prefix of a tree whose leaves are booleans, or a function from the tree to one, or None."""
+Names = tuple[Hashable, ...]
 
 _REMEDY = (
     "Give True or False for each leaf or subtree, such as {'blocks': True, 'embed': False}, or a "
     "function of the tree that does."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """What one device has of a leaf, where the mesh axes that split the leaf are manual."""
+
+    local: tuple[int, ...]
+    """The shape of the array at hand."""
+    split: tuple[Names, ...]
+    """For each dimension, the mesh axes that split it, major first."""
+    stacked: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the whole leaf."""
+        return tuple(length * self.ways(i) for i, length in enumerate(self.local))
+
+    @property
+    def layer(self) -> tuple[int, ...]:
+        """The shape of one whole layer."""
+        return self.shape[self.stacked :]
+
+    @property
+    def layers(self) -> int:
+        """How many are at hand."""
+        return self.local[0] if self.stacked else 1
+
+    @property
+    def within(self) -> Names:
+        """The mesh axes along which the rest of these layers lies."""
+        return tuple(itertools.chain(*self.split[self.stacked :]))
+
+    def ways(self, dimension: int) -> int:
+        return math.prod(map(lax.axis_size, self.split[dimension]))
+
+    def start(self, dimension: int) -> Any:
+        """The index, in the whole leaf, of the first value at hand."""
+        names = self.split[dimension]
+        return lax.axis_index(names) * self.local[dimension] if names else 0
 
 
 def stacked_leaves(stacked: Mask, tree: PyTree) -> tuple[bool, ...]:

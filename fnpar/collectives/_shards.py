@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,31 +13,81 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from fnpar._errors import UsageError
 from fnpar.collectives._axes import Axes
+from fnpar.collectives._layers import Names, Part
 from fnpar.collectives._varying import as_invariant, as_varying, varying_axes
 
 Leaves = list[jax.Array]
-Names = tuple[Hashable, ...]
 
 WHOLE_LEAVES = "fnpar_whole_leaves"
 """In a traced program, marks what works on shards and yet gives the whole leaves' result."""
+
+STATE_THEM = (
+    "Give distributed_optimizer the parameters' specs as param_specs=, which is "
+    "PartitionSpec() if every device holds whole leaves."
+)
 
 _HELD = jax.make_user_context(default_value=())
 
 
 class Shard(NamedTuple):
-    """One device's part of a leaf that the caller's own `shard_map` has split."""
+    """One device's part of a leaf that an enclosing `shard_map` has split."""
 
     shape: tuple[int, ...]
     split: Names
     """The mesh axes along which the rest of the leaf lies."""
     within_layers: Names
     """Those that split another dimension than the leading one."""
+    dimensions: tuple[Names, ...] | None = None
+    """Those that split each dimension, major first, if that is known."""
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], spec: PartitionSpec, names: Sequence[Hashable]) -> Shard:
+        """Of the axes in `spec`, only `names` count."""
+        entries = [axes_of(PartitionSpec(x)) for x in (*spec, *[None] * (len(shape) - len(spec)))]
+        split = tuple(tuple(name for name in entry if name in names) for entry in entries)
+        ordered = (tuple(n for n in names if n in sum(split[first:], ())) for first in (0, 1))
+        return cls(shape, next(ordered), next(ordered), split)
 
 
-def holding(shards: tuple[Shard, ...]) -> contextlib.AbstractContextManager[None]:
+def holding(shards: Sequence[Shard]) -> contextlib.AbstractContextManager[None]:
     """In this scope, collectives take a tree of these shapes for parts of larger leaves."""
-    return _HELD(shards)
+    return _HELD(tuple(shards) if any(own.split for own in shards) else ())
+
+
+def parts_of(leaves: Sequence[Any], stacked: Sequence[bool]) -> tuple[Part, ...]:
+    """What these arrays are of their leaves, as `holding` has said."""
+    shapes = list(map(jnp.shape, leaves))
+    if all(lax.axis_size(name) == 1 for name in _split_axes()):
+        return tuple(Part(x, ((),) * len(x), mark) for x, mark in zip(shapes, stacked, strict=True))
+    if shapes != [own.shape for own in _HELD.value]:
+        raise UsageError(
+            "In a shard_map that splits the parameters, a compressor or two_level must be given a "
+            "tree like them, or it cannot tell which part of each leaf it has."
+        )
+    parts = []
+    for own, mark in zip(_HELD.value, stacked, strict=True):
+        if own.dimensions is None and any(lax.axis_size(name) > 1 for name in own.split):
+            raise UsageError(
+                "A compressor or two_level must know more of leaves that may be split over "
+                f"{own.split[0]!r}. {STATE_THEM}"
+            )
+        split = own.dimensions or ((),) * len(own.shape)
+        kept = tuple(tuple(n for n in names if lax.axis_size(n) > 1) for names in split)
+        parts.append(Part(own.shape, kept, mark))
+    return tuple(parts)
+
+
+def holding_parts(arrays: Leaves, parts: Sequence[Part]) -> contextlib.AbstractContextManager[None]:
+    """`holding`, for arrays of any shape that lie on the devices as those parts do."""
+    pairs = zip(arrays, parts, strict=True)
+    return holding([Shard(x.shape, sum(own.split, ()), own.within) for x, own in pairs])
+
+
+def varying_on_shards(x: jax.Array, names: Names | None = None) -> jax.Array:
+    """`x`, typed as differing along these axes: by default, all that split any leaf."""
+    return _varying(x, _split_axes() if names is None else names)
 
 
 def any_shard(flags: jax.Array) -> jax.Array:
@@ -68,6 +119,15 @@ def typed_like(x: jax.Array, like: jax.Array) -> jax.Array:
 def axes_of(spec: PartitionSpec) -> tuple[Hashable, ...]:
     parts = (part if isinstance(part, tuple) else (part,) for part in spec if part is not None)
     return tuple(name for part in parts for name in part)
+
+
+def dividing(spec: PartitionSpec, shape: Sequence[int], mesh: Any) -> PartitionSpec:
+    """`spec` for an array of this shape, without the entries that do not divide it."""
+    entries = [
+        None if length % math.prod(mesh.shape[n] for n in axes_of(PartitionSpec(entry))) else entry
+        for entry, length in zip(spec, shape, strict=False)
+    ]
+    return PartitionSpec(*entries)
 
 
 def on_shards(function: Callable[..., Leaves], leaves: Leaves, axes: Axes, *whole: Any) -> Leaves:

@@ -6,6 +6,8 @@ float32 levels, low then high, and then its bits, with row `r` at bit `r % 32` o
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -35,6 +37,28 @@ def quantize(
         resolve(kernel)  # Refuses "native" without the library.
     native = kernel != "xla" and not isinstance(library.load("cpu"), library.Unavailable)
     return dispatch(_custom_call, ("cpu",) if native else (), _portable, (), (x, residual))
+
+
+def join(
+    message: jax.Array, residual: jax.Array, rows: int, total: Callable[[jax.Array], jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """From what `quantize` made of some rows to what it would have made of them in whole columns.
+
+    Those have `rows` values, beside any zeros that fill a part. `total` adds up over the parts.
+    """
+    here, own = residual.shape[-2], lax.bitcast_convert_type(message[..., :2, :], jnp.float32)
+    words = message[..., 2:, :]
+    upper = lax.population_count(words).sum(-2, keepdims=True, dtype=jnp.int32).astype(jnp.float32)
+    sums = total(
+        jnp.concatenate([own * jnp.concatenate([here - upper, upper], -2), here - upper], -2)
+    )
+    lower = sums[..., 2:, :]
+    levels = sums[..., :2, :] / jnp.maximum(jnp.concatenate([lower, rows - lower], -2), 1)
+
+    def with_levels(levels: jax.Array) -> jax.Array:
+        return jnp.concatenate([lax.bitcast_convert_type(levels, jnp.uint32), words], -2)
+
+    return with_levels(levels), residual + decode(with_levels(own - levels), here)
 
 
 def decode(message: jax.Array, rows: int) -> jax.Array:

@@ -53,8 +53,8 @@ class Rule:
             the shapes, and `state` has the replica axis. `fnpar.testing` checks it.
         by_slices: Whether the rule may be given slices of leaves as if they were leaves, so that
             the devices of a group can share its work. Not so for Adasum, which needs whole norms.
-        on_shards: Whether it accepts parameters that `param_specs` splits. It sees them as whole
-            arrays, and `fnpar.collectives` exchange them without gathering.
+        on_shards: Whether `two_level` may give it one device's shards of split leaves. Elsewhere in
+            a step a rule sees whole arrays, which `fnpar.collectives` exchange without gathering.
         kernel: The kernel that the rule asks for, if it uses one. Runs report it.
         adasum_group: If the result is Adasum of the means of groups of replicas, their size. It
             is 1 for plain Adasum.
@@ -67,7 +67,7 @@ class Rule:
     resize: Callable[[PyTree, int], PyTree] = inherit
     residual: Callable[[PyTree, PyTree], PyTree] | None = None
     by_slices: bool = False
-    on_shards: bool = True
+    on_shards: bool = False
     kernel: KernelChoice | None = None
     adasum_group: int | None = None
     stacked: Mask = None

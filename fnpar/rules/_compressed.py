@@ -6,30 +6,41 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from fnpar import collectives, kernels
 from fnpar._checks import step_count, whole_number
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica, map_per_replica
 from fnpar.collectives import (
+    WHOLE_LEAVES,
     Axes,
     AxisName,
     Counts,
     Mask,
+    Part,
     adasum_of_leaves,
+    axes_of,
+    holding_parts,
+    parts_of,
     require_floats,
     split_columns,
     stacked_leaves,
+    typed_like,
+    varying_on_shards,
 )
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule, all_weights, mean_of_rows, ratio, scaled
+from fnpar.rules._shards import in_shards
+from fnpar.rules._states import CompressedState, names_in, specs_of
 
 Reduction = Literal["mean", "adasum"]
+Choice = TypeVar("Choice")
 Leaves = list[jax.Array]
 Exchanged = tuple[Leaves, list[Any]]
 
@@ -37,23 +48,20 @@ Exchanged = tuple[Leaves, list[Any]]
 _LARGEST_PACKED = 1 << 16
 
 
-class CompressedState(NamedTuple):
-    step: jax.Array
-    """Exchanges so far."""
-    leaves: dict[str, Any]
-    """By path, so that a checkpoint still fits after a model's fields have been reordered."""
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Compressor(abc.ABC):
-    """Exchanges lists of float32 leaves, each with its own state. `rule` makes a rule of it."""
+    """Exchanges lists of float32 leaves, each with its own state. `rule` makes a rule of it.
+
+    It sees one device's shards, which `axes.parts` describe, and must give what the whole leaves
+    would get, with each layer of a stack as a leaf. A leaf's state has the leaf's dimensions and
+    is split like it, unless it has a method `specs`.
+    """
 
     combine: Reduction
     min_size: int
     warmup_steps: int
     kernel: KernelChoice
     stacked: Mask = None
-    """For Adasum. The `Axes` of an exchange say which of its leaves this marks."""
 
     def __post_init__(self) -> None:
         if self.combine not in ("mean", "adasum"):
@@ -61,11 +69,9 @@ class Compressor(abc.ABC):
         whole_number("min_size", self.min_size)
         step_count("warmup_steps", self.warmup_steps)
         kernels.require_known(self.kernel)
-        if self.stacked is not None and self.combine == "mean":
-            raise UsageError('stacked= tells Adasum of the layers; give combine="adasum" too.')
 
     @abc.abstractmethod
-    def init(self, shape: tuple[int, ...]) -> Any:
+    def init(self, part: Part) -> Any:
         """The state of a leaf that is compressed."""
 
     @abc.abstractmethod
@@ -91,16 +97,10 @@ class Compressor(abc.ABC):
         return state.residual.value.mean(0)
 
     def pays_for(self, shape: tuple[int, ...]) -> bool:
+        """For a whole layer of this shape, so that the choice is the same on any mesh."""
         return True
 
-    def pays_for_stack(self, shape: tuple[int, ...]) -> bool:
-        """For a stack of layers, which the exchange must then be able to tell apart."""
-        return self.pays_for(shape)
-
-    def init_stack(self, shape: tuple[int, ...]) -> Any:
-        return self.init(shape)
-
-    def init_dense(self, shape: tuple[int, ...]) -> Any:
+    def init_dense(self, part: Part) -> Any:
         return None
 
     def exchange_dense(
@@ -116,52 +116,52 @@ class Compressor(abc.ABC):
         )
 
     def reduce(self, leaves: Leaves, axes: Axes, counts: Counts) -> Leaves:
-        if self.combine == "mean":
-            return packed_mean(leaves, axes)
-        return adasum_of_leaves(axes.varying(leaves), counts, axes, self.kernel)
+        """Takes an array of any shape for each of `axes.parts`. A stack's has its layers first."""
+        with holding_parts(leaves, axes.parts):
+            if self.combine == "mean":
+                return packed_mean(leaves, axes)
+            plain = dataclasses.replace(axes, parts=())
+            return adasum_of_leaves(axes.varying(leaves), counts, plain, self.kernel)
 
     def rule(self, name: str, *, uses_kernel: bool = False, conserves: bool = True) -> Rule:
         by_mean = self.combine == "mean"
         return Rule(
             name=name if by_mean else f"adasum({name})",
             init=self._init,
-            combine=self._combine,
+            combine=in_shards(self._combine),
             resize=lambda state, n: state._replace(
                 leaves={name: self.resize(x, n) for name, x in state.leaves.items()}
             ),
             residual=self._residual if by_mean and conserves else None,
             by_slices=by_mean,
-            on_shards=False,
+            on_shards=True,
             kernel=self.kernel if uses_kernel or not by_mean else None,
             stacked=self.stacked,
         )
 
-    def _marks(self, tree: PyTree) -> tuple[bool, ...]:
-        """A mean is the same whatever the layers are."""
-        return tuple(x and self.combine == "adasum" for x in stacked_leaves(self.stacked, tree))
+    def _parts(self, tree: PyTree) -> tuple[Part, ...]:
+        return parts_of(jax.tree.leaves(tree), stacked_leaves(self.stacked, tree))
 
-    def _compresses(self, leaf: Any, stacked: bool = False) -> bool:
-        shape = jnp.shape(leaf)
-        is_large = math.prod(shape) >= max(self.min_size, 1)
-        return is_large and (self.pays_for_stack if stacked else self.pays_for)(shape)
+    def _compresses(self, part: Part) -> bool:
+        is_large = all(part.shape) and math.prod(part.layer) >= self.min_size
+        return is_large and self.pays_for(part.layer)
 
     def _init(self, tree: PyTree) -> CompressedState:
+        def init(part: Part) -> Any:
+            state = (self.init if self._compresses(part) else self.init_dense)(part)
+            specs = specs_of(state, PartitionSpec(*(names or None for names in part.split)))
+            return jax.tree.map(lambda x, spec: varying_on_shards(x, axes_of(spec)), state, specs)
+
         require_floats(tree, "A compressed rule")
-        states = {}
-        for name, leaf, mark in zip(
-            _names(tree), jax.tree.leaves(tree), self._marks(tree), strict=True
-        ):
-            init = self.init_stack if mark else self.init
-            states[name] = (init if self._compresses(leaf, mark) else self.init_dense)(
-                jnp.shape(leaf)
-            )
-        return CompressedState(jnp.int32(0), states)
+        states = map(init, self._parts(tree))
+        return CompressedState(jnp.int32(0), dict(zip(names_in(tree), states, strict=True)))
 
     def _residual(self, tree: PyTree, state: CompressedState) -> PyTree:
-        leaves, structure = flatten(tree)
-        return structure.unflatten(
-            self.residual(own).reshape(x.shape) if self._compresses(x) else jnp.zeros(x.shape)
-            for x, own in zip(leaves, map(state.leaves.__getitem__, _names(tree)), strict=True)
+        return flatten(tree)[1].unflatten(
+            self.residual(state.leaves[name]).reshape(part.shape)
+            if self._compresses(part)
+            else jnp.zeros(part.shape)
+            for name, part in zip(names_in(tree), self._parts(tree), strict=True)
         )
 
     def _combine(
@@ -175,11 +175,21 @@ class Compressor(abc.ABC):
         axes = Axes.of(axis_name)
         require_floats(tree, "A compressed rule")
         axes.require_varying(tree)
-        given, structure = flatten(tree)
-        names = _names(tree)
-        states = [state.leaves[name] for name in names]
-        marks = self._marks(tree)
-        large = list(map(self._compresses, given, marks))
+        (given, structure), names, parts = flatten(tree), names_in(tree), self._parts(tree)
+        axes = dataclasses.replace(axes, parts=parts, stacked=tuple(x.stacked for x in parts))
+        before = given, [state.leaves[name] for name in names]
+        with jax.named_scope(WHOLE_LEAVES):
+            # What travels together must have one type.
+            leaves, states = jax.tree.map(varying_on_shards, before)
+            after = self._of_leaves(leaves, states, state.step, weight, axes)
+            results, states = jax.tree.map(typed_like, after, before)
+        kept = dict(zip(names, states, strict=True))
+        return structure.unflatten(results), CompressedState(state.step + 1, kept)
+
+    def _of_leaves(
+        self, given: Leaves, states: list[Any], step: jax.Array, weight: Any, axes: Axes
+    ) -> Exchanged:
+        large = list(map(self._compresses, axes.parts))
         leaves = [
             x.astype(jnp.float32 if big else jnp.promote_types(x.dtype, jnp.float32))
             for x, big in zip(given, large, strict=True)
@@ -191,25 +201,24 @@ class Compressor(abc.ABC):
 
         def exchange(big: bool, leaves: Leaves, states: list[Any], axes: Axes) -> Exchanged:
             def typed(exchanged: Exchanged) -> Exchanged:
-                return exchanged[0], map_per_replica(axes.varying, exchanged[1])
+                results, states = jax.tree.map(varying_on_shards, exchanged)
+                return results, map_per_replica(axes.varying, states)
 
             def compressed(leaves: Leaves, states: list[Any]) -> Exchanged:
                 send = self.exchange if counts is None else self._exchange_unequal
-                return typed(send(leaves, states, state.step - self.warmup_steps, axes, counts))
+                return typed(send(leaves, states, step - self.warmup_steps, axes, counts))
 
             def dense(leaves: Leaves, states: list[Any]) -> Exchanged:
                 return typed(self.exchange_dense(leaves, states, axes, counts))
 
             operands = axes.varying(leaves), states
             if big and self.warmup_steps:
-                return lax.cond(state.step >= self.warmup_steps, compressed, dense, *operands)
+                return lax.cond(step >= self.warmup_steps, compressed, dense, *operands)
             return (compressed if big else dense)(*operands)
 
-        axes = dataclasses.replace(axes, stacked=marks, tree_bytes=sum(x.nbytes for x in leaves))
+        axes = dataclasses.replace(axes, tree_bytes=sum(x.nbytes for x in leaves))
         results, states = by_choice(large, exchange, leaves, states, axes)
-        results = [new.astype(x.dtype) for new, x in zip(results, given, strict=True)]
-        kept = dict(zip(names, states, strict=True))
-        return structure.unflatten(results), CompressedState(state.step + 1, kept)
+        return [new.astype(x.dtype) for new, x in zip(results, given, strict=True)], states
 
     def _exchange_unequal(
         self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes, counts: Counts
@@ -232,8 +241,8 @@ class Compressor(abc.ABC):
 
 
 def by_choice(
-    choices: Sequence[bool],
-    exchange: Callable[[bool, Leaves, list[Any], Axes], Exchanged],
+    choices: Sequence[Choice],
+    exchange: Callable[[Choice, Leaves, list[Any], Axes], Exchanged],
     leaves: Leaves,
     states: list[Any],
     axes: Axes,
@@ -242,7 +251,8 @@ def by_choice(
     results, states = list(leaves), list(states)
     for choice in dict.fromkeys(choices):
         chosen = [i for i, own in enumerate(choices) if own == choice]
-        own = dataclasses.replace(axes, stacked=tuple(axes.stacked[i] for i in chosen))
+        parts = tuple(axes.parts[i] for i in chosen)
+        own = dataclasses.replace(axes, parts=parts, stacked=tuple(x.stacked for x in parts))
         exchanged = exchange(choice, [leaves[i] for i in chosen], [states[i] for i in chosen], own)
         for i, result, state in zip(chosen, *exchanged, strict=True):
             results[i], states[i] = result, state
@@ -252,13 +262,6 @@ def by_choice(
 def own_share(counts: jax.Array, axes: Axes) -> jax.Array:
     """This replica's weight over the largest."""
     return ratio(counts, counts.max())[axes.index()]
-
-
-def _names(tree: PyTree) -> list[str]:
-    """The leaves' paths, whichever container types hold them; numbered if two are spelled alike."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
-    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
-    return names if len(set(names)) == len(names) else [f"{i} {x}" for i, x in enumerate(names)]
 
 
 def packed_mean(leaves: Leaves, axes: Axes) -> Leaves:

@@ -24,7 +24,9 @@ from fnpar.rules._quantized import EightBit
 Wire = Literal["bfloat16", "float16", "int8"]
 
 
-def mean(*, wire: Wire | None = None, min_size: int = 1024, warmup_steps: int = 0) -> Rule:
+def mean(
+    *, wire: Wire | None = None, min_size: int = 1024, warmup_steps: int = 0, stacked: Mask = None
+) -> Rule:
     """The mean of the replicas' trees, weighted by their weights. It costs one all-reduce.
 
     Args:
@@ -33,9 +35,10 @@ def mean(*, wire: Wire | None = None, min_size: int = 1024, warmup_steps: int = 
             "int8" quarters them, with a scale for each output unit and error feedback.
         min_size: With `wire`, leaves with fewer values are sent as they are.
         warmup_steps: With `wire`, this many exchanges at the start send everything as it is.
+        stacked: As for `fnpar.collectives.adasum`. With `wire`, each layer counts as a leaf.
     """
     if wire is not None:
-        return _narrowed(wire, "mean", min_size, warmup_steps, "auto")
+        return _narrowed(wire, "mean", min_size, warmup_steps, "auto", stacked)
     _require_no_warm_up(warmup_steps)
 
     def combine(
@@ -55,7 +58,7 @@ def mean(*, wire: Wire | None = None, min_size: int = 1024, warmup_steps: int = 
     def nothing(tree: PyTree, state: PyTree) -> PyTree:
         return jax.tree.map(jnp.zeros_like, tree)
 
-    return Rule(name="mean", combine=combine, residual=nothing, by_slices=True)
+    return Rule(name="mean", combine=combine, residual=nothing, by_slices=True, on_shards=True)
 
 
 def sum() -> Rule:
@@ -68,7 +71,7 @@ def sum() -> Rule:
             tree, _ = _by_weight(tree, weight, axis_name, jnp.max)
         return collectives.sum(tree, axis_name), state
 
-    return Rule(name="sum", combine=combine, by_slices=True)
+    return Rule(name="sum", combine=combine, by_slices=True, on_shards=True)
 
 
 def adasum(
@@ -88,8 +91,7 @@ def adasum(
     and weighs as much as its replicas together.
 
     `kernel`, `group_size`, `bucket_bytes` and `stacked` are as in `fnpar.collectives.adasum`, and
-    the other arguments as in `mean`. `wire` does not work with `group_size` or `bucket_bytes`. Its
-    `min_size` and its scales apply to a stacked leaf as a whole.
+    the other arguments as in `mean`. `wire` does not work with `group_size` or `bucket_bytes`.
     """
     kernels.require_known(kernel)
     positive_int("group_size", group_size)
@@ -128,6 +130,7 @@ def adasum(
         name=name,
         init=init,
         combine=combine,
+        on_shards=True,
         kernel=kernel,
         adasum_group=group_size,
         stacked=stacked,
@@ -140,7 +143,7 @@ def _narrowed(
     min_size: int,
     warmup_steps: int,
     kernel: KernelChoice,
-    stacked: Mask = None,
+    stacked: Mask,
 ) -> Rule:
     if wire not in get_args(Wire):
         raise UsageError(f"wire={wire!r} must be one of {get_args(Wire)}, or None.")

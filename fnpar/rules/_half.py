@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from fnpar.collectives import Axes, Counts
+from fnpar.collectives import Axes, Counts, Part, split_columns
 from fnpar.rules._compressed import Compressor, Exchanged, Leaves
 
 
@@ -16,7 +17,7 @@ from fnpar.rules._compressed import Compressor, Exchanged, Leaves
 class Half(Compressor):
     dtype: str
 
-    def init(self, shape: tuple[int, ...]) -> None:
+    def init(self, part: Part) -> None:
         return None
 
     def exchange(
@@ -29,8 +30,15 @@ class Half(Compressor):
 
 
 def _into_range(leaves: Leaves, axes: Axes) -> list[Any]:
-    """A power of two for each leaf, agreed by all, that fits the replicas' sum into float16."""
-    here = axes.local_rows(jnp.stack([jnp.abs(x).max() for x in leaves])).max(0)
-    largest = axes.devices.max(here)
+    """A power of two for each layer, agreed by all, that fits the replicas' sum into float16."""
+
+    def of_layers(x: jax.Array, part: Part) -> jax.Array:
+        largest = jnp.abs(x).max(tuple(range(part.stacked, x.ndim)), keepdims=True)
+        return lax.pmax(largest, part.within) if part.within else largest
+
+    own = list(map(of_layers, leaves, axes.parts))
+    largest = axes.devices.max(axes.local_rows(jnp.concatenate(own, None)).max(0))
     exponents = 14 - (axes.size - 1).bit_length() - jnp.frexp(largest)[1]
-    return list(jnp.ldexp(jnp.float32(1), jnp.clip(exponents, -126, 126)))
+    scales = jnp.ldexp(jnp.float32(1), jnp.clip(exponents, -126, 126))
+    pairs = zip(split_columns(scales, [x.size for x in own]), own, strict=True)
+    return [scale.reshape(x.shape) for scale, x in pairs]

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import math
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnpar import collectives
 from fnpar._trees import PerReplica
-from fnpar.collectives import Axes, Counts, Mask, Reducer, count_layers, plan, split_columns
+from fnpar.collectives import Axes, Counts, Devices, Mask, Names, Part, Reducer, plan, split_columns
 from fnpar.kernels import KernelChoice, sum_rows
 from fnpar.kernels import one_bit as one_bit_kernel
 from fnpar.rules._base import Rule
+from fnpar.rules._columns import Columns, as_matrix
 from fnpar.rules._compressed import (
     Compressor,
     Exchanged,
     Leaves,
     Reduction,
     by_choice,
-    matrix_shape,
     own_zeros,
 )
 
@@ -47,13 +48,14 @@ def one_bit(
     values, that is `4 R / (8 + 4 ceil(R / 32))` times fewer bytes than an all-reduce: 30 at 1,024.
     A device with very many replicas combines their values first, and a leaf with far fewer columns
     than there are replicas is sent as it is. So it never sends more than float32 would.
+    Devices that split a column agree on its two floats, and each sends them with its own signs.
 
     Args:
         combine: How the decoded contributions are combined: by their "mean" or by "adasum".
         min_size: Leaves with fewer values are sent as they are.
         warmup_steps: This many exchanges at the start send everything as it is.
         kernel: As for `fnpar.collectives.adasum`.
-        stacked: For "adasum", as for `fnpar.collectives.adasum`.
+        stacked: As for `fnpar.collectives.adasum`. Each layer has its own columns.
     """
     options = {"min_size": min_size, "warmup_steps": warmup_steps}
     return OneBit(combine=combine, kernel=kernel, stacked=stacked, **options).rule(
@@ -61,19 +63,30 @@ def one_bit(
     )
 
 
-class Residuals(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Residuals:
     sender: PerReplica[jax.Array]
     owner: PerReplica[jax.Array]
-    """The owned columns come first. There is room for half of all columns, the most that a replica
-    can own, because `init` may not know the number of replicas."""
+    """As `Columns.room` has it. That suits any number of replicas, which `init` may not know."""
+    stacked: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, sender: jax.Array, owner: jax.Array, columns: Columns) -> Residuals:
+        return cls(PerReplica(sender), PerReplica(owner), columns.part.stacked)
 
 
 class Quantizer(Compressor):
-    """The exchange, for any way to turn the columns of a matrix into columns of 32-bit words."""
+    """The exchange, for any way to turn columns into columns of 32-bit words.
+
+    Values are `[layers, rows, columns]`, and messages `[layers, words, columns]`.
+    """
 
     @abc.abstractmethod
-    def encode(self, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The message for `x + residual`, and what it leaves out."""
+    def encode(
+        self, x: jax.Array, residual: jax.Array, columns: Columns
+    ) -> tuple[jax.Array, jax.Array]:
+        """The message for `x + residual`, and what it leaves out. Scales are of whole columns."""
 
     @abc.abstractmethod
     def decode(self, message: jax.Array, rows: int) -> jax.Array: ...
@@ -87,35 +100,59 @@ class Quantizer(Compressor):
         """The length of a column's message."""
 
     def pays_for(self, shape: tuple[int, ...]) -> bool:
-        return _columns(shape)[0] > 2
+        return as_matrix(shape)[0] > 2
 
-    def pays_for_stack(self, shape: tuple[int, ...]) -> bool:
-        return self.pays_for(shape) and _columns(shape)[0] % shape[0] == 0
-
-    def init(self, shape: tuple[int, ...]) -> Residuals:
-        rows, columns = _columns(shape)
-        return Residuals(own_zeros(rows, columns), own_zeros(rows, -(-columns // 2)))
+    def init(self, part: Part) -> Residuals:
+        return Residuals(own_zeros(*part.local), own_zeros(*Columns(part).room), part.stacked)
 
     def exchange(
         self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes, counts: Counts
     ) -> Exchanged:
-        def exchange(pays: bool, leaves: Leaves, states: list[Any], axes: Axes) -> Exchanged:
-            return (self._in_stages if pays else self._whole)(leaves, states, axes, counts)
+        def choose(part: Part) -> Callable[..., Exchanged]:
+            if not self._always_pays(part.layer, axes.size):
+                return self._whole
+            columns, rounds = Columns(part), 1 if self.combine == "mean" else 2
+            cost = self._cost(columns.height, columns.width, axes.size, axes.rows)
+            return self._at_once if axes.devices.size > 1 and cost > rounds else self._in_stages
 
-        pays = [self._always_pays(x.shape, axes.size) for x in leaves]
-        return by_choice(pays, exchange, leaves, states, axes)
+        ways = list(map(choose, axes.parts))
+        return by_choice(ways, lambda way, *chosen: way(*chosen, counts), leaves, states, axes)
+
+    def map_unsent(
+        self, function: Callable[..., jax.Array], state: Residuals, *others: Residuals
+    ) -> Residuals:
+        """An owner's residual is of the result, and so goes out whatever the owner's weight."""
+        senders = (x.sender for x in (state, *others))
+        return dataclasses.replace(state, sender=jax.tree.map(function, *senders))
+
+    def residual(self, state: Residuals) -> jax.Array:
+        columns = Columns.whole(state.sender.value.shape[1:], state.stacked)
+        return state.sender.value.mean(0) + columns.pooled(state.owner.value)
+
+    def resize(self, state: Residuals | None, replicas: int) -> Residuals | None:
+        if state is None:
+            return None
+        columns, rooms = (
+            Columns.whole(state.sender.value.shape[1:], state.stacked),
+            state.owner.value,
+        )
+        if replicas == 1:
+            return Residuals.of(self.residual(state)[None], jnp.zeros_like(rooms[:1]), columns)
+        sender = super().resize(state.sender, replicas).value
+        return Residuals.of(sender, columns.dealt(columns.pooled(rooms), replicas), columns)
 
     def _always_pays(self, shape: tuple[int, ...], replicas: int) -> bool:
         """On any number of devices, since the result must not depend on that."""
-        rows, columns = _columns(shape)
-        words, padded = self.words(rows), columns + -columns % replicas
+        layouts = (here for here in range(1, replicas) if replicas % here == 0)
+        return replicas > 1 and all(
+            self._cost(*as_matrix(shape), replicas, n) <= 1 for n in layouts
+        )
 
-        def pays(here: int) -> bool:
-            left = self._rows_left(here)
-            dealt = min(here * words, left * rows + _SCALE_WORDS)
-            return (dealt + words) * padded <= (left + 1) * rows * columns
-
-        return replicas > 1 and all(pays(n) for n in range(1, replicas) if replicas % n == 0)
+    def _cost(self, rows: int, columns: int, replicas: int, here: int) -> float:
+        """The bytes of the two stages over those of the plain rule, with `here` on each device."""
+        words, left = self.words(rows), self._rows_left(here)
+        dealt = min(here * words, left * rows + _SCALE_WORDS)
+        return (dealt + words) * (columns + -columns % replicas) / ((left + 1) * rows * columns)
 
     def _rows_left(self, rows: int) -> int:
         """Of a device's replicas, once it has combined all that it can without the others."""
@@ -123,100 +160,113 @@ class Quantizer(Compressor):
 
     def _whole(self, leaves: Leaves, states: list[Any], axes: Axes, counts: Counts) -> Exchanged:
         """Residuals may be left from a run with other replicas. They go out now."""
-
-        def unsent(state: Residuals) -> jax.Array:
-            sender, owner = state.sender.value, state.owner.value
-            width = -(-sender.shape[1] // axes.size)
-            if axes.size == 1:
-                return sender
-            spread = jnp.tile(owner[:, :width], -(-sender.shape[1] // width))[:, : sender.shape[1]]
-            is_own = jnp.arange(sender.shape[1]) // width == axes.index()
-            return sender + jnp.where(
-                is_own, spread * (axes.size if self.combine == "mean" else 1), 0
-            )
-
-        whole = [x + unsent(s).reshape(x.shape) for x, s in zip(leaves, states, strict=True)]
+        whole = [x + state.sender.value for x, state in zip(leaves, states, strict=True)]
+        if axes.size > 1:
+            factor = axes.size if self.combine == "mean" else 1
+            whole = [x + factor * y for x, y in zip(whole, _owed(states, axes), strict=True)]
         return self.reduce(whole, axes, counts), jax.tree.map(jnp.zeros_like, states)
+
+    def _at_once(self, leaves: Leaves, states: list[Any], axes: Axes, counts: Counts) -> Exchanged:
+        """The same result from float32 messages, for shards with too few rows or columns."""
+        views = list(map(Columns, axes.parts))
+        messages, senders = self._encode_own(leaves, states, views)
+        values = list(map(self._values, messages, views))
+        if self.combine == "mean":
+            values = [x + axes.size * y for x, y in zip(values, _owed(states, axes), strict=True)]
+            owed = list(map(jnp.zeros_like, values))
+        else:
+            owed = collectives.sum(_owed(states, axes), axes.name)
+        results, states = [], []
+        totals = self.reduce(values, axes, counts)
+        for view, total, rest, sender in zip(views, totals, owed, senders, strict=True):
+            message, left = self.encode(view.of(total), view.of(axes.invariant(rest)), view)
+            results.append(self._values(message, view))
+            states.append(Residuals.of(sender, view.holding(view.stripe(left, axes), axes), view))
+        return results, states
 
     def _in_stages(
         self, leaves: Leaves, states: list[Any], axes: Axes, counts: Counts
     ) -> Exchanged:
         axes.require_contiguous("A quantized rule")
-        matrices = [x.reshape(_columns(x.shape)) for x in leaves]
-        with jax.named_scope("fnpar/quantize"):
-            sent = [self.encode(x, s.sender.value) for x, s in zip(matrices, states, strict=True)]
-
+        views = list(map(Columns, axes.parts))
+        messages, senders = self._encode_own(leaves, states, views)
         with jax.named_scope("fnpar/reduce_owned"):
-            totals = self._reduce_owned([x for x, _ in sent], leaves, axes, counts)
-            owned = [self._encode_owned(x, s, axes) for x, s in zip(totals, states, strict=True)]
+            totals = self._reduce_owned(messages, axes, counts)
+            owned = [self._encode_owned(*x, axes) for x in zip(totals, states, views, strict=True)]
         with jax.named_scope("fnpar/all_gather"):
-            final = _collect([message for message, _ in owned], axes)
-            results = [
-                self.decode(message[:, : matrix.shape[1]], len(matrix)).reshape(leaf.shape)
-                for message, matrix, leaf in zip(final, matrices, leaves, strict=True)
-            ]
-        pairs = zip(sent, owned, strict=True)
-        return results, [Residuals(PerReplica(a), PerReplica(b)) for (_, a), (_, b) in pairs]
+            final = zip(_collect([message for message, _ in owned], axes), views, strict=True)
+            results = [self._values(view.in_order(x, axes.size), view) for x, view in final]
+        return results, list(map(Residuals.of, senders, (room for _, room in owned), views))
 
-    def map_unsent(
-        self, function: Callable[..., jax.Array], state: Residuals, *others: Residuals
-    ) -> Residuals:
-        """An owner's residual is of the result, and so goes out whatever the owner's weight."""
-        senders = (x.sender for x in (state, *others))
-        return state._replace(sender=jax.tree.map(function, *senders))
+    @jax.named_scope("fnpar/quantize")
+    def _encode_own(
+        self, leaves: Leaves, states: list[Any], views: list[Columns]
+    ) -> tuple[Leaves, Leaves]:
+        """This replica's messages, and its new residuals."""
+        messages, residuals = [], []
+        for x, state, view in zip(leaves, states, views, strict=True):
+            message, residual = self.encode(view.of(x), view.of(state.sender.value), view)
+            messages.append(message)
+            residuals.append(view.leaf(residual))
+        return messages, residuals
 
-    def residual(self, state: Residuals) -> jax.Array:
-        return state.sender.value.mean(0) + _owners_residual(state)
+    def _values(self, message: jax.Array, view: Columns) -> jax.Array:
+        return view.leaf(self.decode(message, view.height))
 
-    def resize(self, state: Residuals | None, replicas: int) -> Residuals | None:
-        if state is None:
-            return None
-        room = state.owner.value.shape[2]
-        if replicas == 1:
-            owner = jnp.zeros_like(state.owner.value[:1])
-            return Residuals(PerReplica(self.residual(state)[None]), PerReplica(owner))
-        stripes = _cut(_owners_residual(state), replicas)
-        owner = jnp.pad(stripes, ((0, 0), (0, 0), (0, room - stripes.shape[2])))
-        return Residuals(super().resize(state.sender, replicas), PerReplica(owner))
-
-    def _reduce_owned(self, messages: Leaves, leaves: Leaves, axes: Axes, counts: Counts) -> Leaves:
+    def _reduce_owned(self, messages: Leaves, axes: Axes, counts: Counts) -> Leaves:
         """The replicas' combined values in the columns that are owned on this device."""
 
-        def reduce(is_early: bool, leaves: Leaves, messages: Leaves, axes: Axes) -> Exchanged:
-            padded = [jnp.pad(x, ((0, 0), (0, -x.shape[1] % axes.size))) for x in messages]
-            held = [axes.local_rows(x).reshape(axes.rows, *x.shape) for x in padded]
-            held = held if is_early else _deal(held, axes)
-            values = [
-                self.decode(m, _columns(x.shape)[0]) for m, x in zip(held, leaves, strict=True)
-            ]
-            if self.combine == "mean":
-                return _mean(values, list(map(self.largest, held)), is_early, axes), messages
-            reducer = Reducer(self.kernel, layers=count_layers(leaves, axes.stacked))
-            return _adasum(values, counts, reducer, is_early, axes), messages
+        def decode(held: jax.Array, view: Columns, is_early: bool) -> jax.Array:
+            values, real = self.decode(held, view.height), view.real()
+            if real is None:
+                return values
+            real = view.by_owner(real, axes.size)
+            return jnp.where(real if is_early else _own_columns(real, axes), values, 0)
 
-        # Whether a device's replicas are combined before they travel, which then takes fewer bytes.
-        is_early = [
-            axes.devices.size > 1
-            and axes.rows * len(m)
-            > self._rows_left(axes.rows) * _columns(x.shape)[0] + _SCALE_WORDS
-            for m, x in zip(messages, leaves, strict=True)
-        ]
-        return by_choice(is_early, reduce, leaves, messages, axes)[0]
+        def reduce(is_early: bool, messages: Leaves, unused: list[Any], axes: Axes) -> Exchanged:
+            views = list(map(Columns, axes.parts))
+            held = [view.by_owner(x, axes.size) for x, view in zip(messages, views, strict=True)]
+            held = [axes.local_rows(x).reshape(axes.rows, *x.shape) for x in held]
+            held = held if is_early else _deal(held, axes)
+            values = [decode(*x, is_early) for x in zip(held, views, strict=True)]
+            if self.combine == "mean":
+                return _mean(values, list(map(self.largest, held)), is_early, axes), unused
+            layers, shards = (
+                tuple(x.layers for x in axes.parts),
+                Devices.along(axes.parts[0].within),
+            )
+            reducer = Reducer(self.kernel, shards=shards, layers=layers)
+            return _adasum(values, counts, reducer, is_early, axes), unused
+
+        def kind(part: Part) -> tuple[bool, Names]:
+            """Whether a device combines its replicas first, and who shares in Adasum's norms."""
+            rows = Columns(part).height
+            saves = axes.rows * self.words(rows) > self._rows_left(axes.rows) * rows + _SCALE_WORDS
+            return axes.devices.size > 1 and saves, part.within if self.combine == "adasum" else ()
+
+        kinds = list(map(kind, axes.parts))
+        return by_choice(kinds, lambda x, *rest: reduce(x[0], *rest), messages, messages, axes)[0]
 
     def _encode_owned(
-        self, total: jax.Array, state: Residuals, axes: Axes
+        self, total: jax.Array, state: Residuals, view: Columns, axes: Axes
     ) -> tuple[jax.Array, jax.Array]:
         """The message for all columns owned on this device, and this replica's new residual."""
-        rows, width = len(total), total.shape[1] // axes.rows
-        held = axes.local_rows(state.owner.value[:, :width]).reshape(axes.rows, rows, width)
-        message, residual = self.encode(total, _join(held))
-        return message, state.owner.value.at[:, :width].set(axes.own_row(_cut(residual, axes.rows)))
+        stripe = view.held(state.owner.value, axes)
+        held = axes.local_rows(stripe).reshape(axes.rows, *stripe.shape)
+        message, residual = self.encode(total, _join(held), view)
+        return message, view.holding(axes.own_row(_cut(residual, axes.rows)), axes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OneBit(Quantizer):
-    def encode(self, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return one_bit_kernel.quantize(x, residual, kernel=self.kernel)
+    def encode(
+        self, x: jax.Array, residual: jax.Array, columns: Columns
+    ) -> tuple[jax.Array, jax.Array]:
+        message, residual = one_bit_kernel.quantize(x, residual, kernel=self.kernel)
+        if not columns.sharers:
+            return message, residual
+        total = functools.partial(lax.psum, axis_name=columns.sharers)
+        return one_bit_kernel.join(message, residual, columns.rows, total)
 
     def decode(self, message: jax.Array, rows: int) -> jax.Array:
         return one_bit_kernel.decode(message, rows)
@@ -232,24 +282,24 @@ class OneBit(Quantizer):
 class EightBit(Quantizer):
     """A row of scales, each a column's largest magnitude over 127, then four values a word."""
 
-    def encode(self, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def encode(
+        self, x: jax.Array, residual: jax.Array, columns: Columns
+    ) -> tuple[jax.Array, jax.Array]:
         x = x + residual
         # By their bits, since a back end's largest float may pass over a NaN.
-        largest = lax.bitcast_convert_type(jnp.abs(x), jnp.int32).max(0, keepdims=True)
+        largest = lax.bitcast_convert_type(jnp.abs(x), jnp.int32).max(1, keepdims=True)
+        largest = lax.pmax(largest, columns.sharers) if columns.sharers else largest
         scale = lax.bitcast_convert_type(largest, jnp.float32) / 127
         codes = jnp.clip(jnp.round(x / jnp.where(scale > 0, scale, 1)), -127, 127)
-        unsigned = jnp.pad((codes + 128).astype(jnp.uint32), ((0, -len(x) % 4), (0, 0)))
-        a, b, c, d = unsigned.reshape(4, -1, x.shape[1])
+        unsigned = jnp.pad((codes + 128).astype(jnp.uint32), ((0, 0), (0, -x.shape[1] % 4), (0, 0)))
+        a, b, c, d = jnp.split(unsigned, 4, 1)
         words = a | b << 8 | c << 16 | d << 24
-        message = jnp.concatenate([lax.bitcast_convert_type(scale, jnp.uint32), words])
+        message = jnp.concatenate([lax.bitcast_convert_type(scale, jnp.uint32), words], 1)
         return message, x - codes * scale
 
     def decode(self, message: jax.Array, rows: int) -> jax.Array:
-        scale, words = (
-            lax.bitcast_convert_type(message[..., :1, :], jnp.float32),
-            message[..., 1:, :],
-        )
-        unsigned = jnp.concatenate([words >> shift & 255 for shift in (0, 8, 16, 24)], -2)
+        scale = lax.bitcast_convert_type(message[..., :1, :], jnp.float32)
+        unsigned = jnp.concatenate([message[..., 1:, :] >> n & 255 for n in (0, 8, 16, 24)], -2)
         return (unsigned[..., :rows, :].astype(jnp.float32) - 128) * scale
 
     def largest(self, message: jax.Array) -> jax.Array:
@@ -259,42 +309,39 @@ class EightBit(Quantizer):
         return 1 + -(-rows // 4)
 
 
-def _columns(shape: tuple[int, ...]) -> tuple[int, int]:
-    """A vector is one column, unless it is so long that several owners should share it."""
-    rows, columns = matrix_shape(shape)
-    if min(rows, columns) > 1:
-        return rows, columns
-    size = math.prod(shape)
-    lengths = [n for n in range(1024, 255, -1) if size % n == 0 and size > 4096]
-    return (lengths[0], size // lengths[0]) if lengths else (size, 1)
+def _owed(states: list[Residuals], axes: Axes) -> Leaves:
+    """What this replica holds back as an owner, in the shapes of the leaves."""
+    pairs = zip(map(Columns, axes.parts), states, strict=True)
+    return [view.leaf(view.spread(view.held(x.owner.value, axes), axes)) for view, x in pairs]
 
 
-def _cut(matrix: jax.Array, count: int) -> jax.Array:
-    """`[count, rows, width]`: runs of columns, of which the last are filled with zeros."""
-    padded = jnp.pad(matrix, ((0, 0), (0, -matrix.shape[1] % count)))
-    return padded.reshape(len(matrix), count, -1).swapaxes(0, 1)
+def _cut(x: jax.Array, count: int) -> jax.Array:
+    """Runs of columns, along a new leading axis."""
+    return jnp.moveaxis(x.reshape(*x.shape[:-1], count, -1), -2, 0)
 
 
 def _join(stripes: jax.Array) -> jax.Array:
-    return stripes.swapaxes(0, 1).reshape(stripes.shape[1], -1)
+    return lax.collapse(jnp.moveaxis(stripes, 0, -2), -2)
 
 
-def _owners_residual(state: Residuals) -> jax.Array:
-    replicas, _, columns = state.sender.value.shape
-    if replicas == 1:
-        return jnp.zeros_like(state.sender.value[0])
-    return _join(state.owner.value[:, :, : -(-columns // replicas)])[:, :columns]
+def _own_columns(x: jax.Array, axes: Axes) -> jax.Array:
+    """Those that are owned on this device."""
+    width = x.shape[-1] // axes.devices.size
+    return lax.dynamic_slice_in_dim(x, axes.devices.index() * width, width, -1)
 
 
 def _mean(values: Leaves, largest: Leaves, is_early: bool, axes: Axes) -> Leaves:
     """Adds whole numbers, so that the bits, and with them the next signs, fit any layout.
 
-    `values` are `[replicas, rows, columns]`, and `largest` bounds them in each column.
+    `values` are `[replicas, layers, rows, columns]`, and `largest` bounds them in each column.
     """
     # The exponent's field of each float32, which is 255 unless it is finite.
-    fields = [(lax.bitcast_convert_type(x, jnp.int32) >> 23 & 255).max((0, 1)) for x in largest]
+    fields = [lax.bitcast_convert_type(x, jnp.int32) >> 23 & 255 for x in largest]
+    fields = [x.max(0).max(1, keepdims=True) for x in fields]
     if is_early:
-        fields = split_columns(axes.devices.max(jnp.concatenate(fields)), list(map(len, fields)))
+        fields = [
+            x[0] for x in _unpack(axes.devices.max(jnp.concatenate(fields, None))[None], fields)
+        ]
     digits = 29 - (axes.size - 1).bit_length()
 
     def scale(field: jax.Array, sign: int) -> jax.Array:
@@ -305,7 +352,7 @@ def _mean(values: Leaves, largest: Leaves, is_early: bool, axes: Axes) -> Leaves
     totals = [sum_rows(jnp.round(x * scale(field, 1)).astype(jnp.int32)) for x, field in pairs]
     if is_early:
         totals = list(map(sum_rows, _deal([x[None] for x in totals], axes)))
-        fields = [x.reshape(axes.devices.size, -1)[axes.devices.index()] for x in fields]
+        fields = [_own_columns(x, axes) for x in fields]
     return [
         jnp.where(field < 255, x.astype(jnp.float32) / axes.size * scale(field, -1), jnp.nan)
         for x, field in zip(totals, fields, strict=True)
@@ -332,9 +379,8 @@ def _adasum(values: Leaves, counts: Counts, reducer: Reducer, is_early: bool, ax
 
 @jax.named_scope("fnpar/all_to_all")
 def _deal(leaves: Leaves, axes: Axes) -> Leaves:
-    """From this device's `[n, rows, columns]` to all devices' values in the columns owned here."""
-    devices = axes.devices.size
-    parts = [jnp.moveaxis(x.reshape(*x.shape[:2], devices, -1), 2, 0) for x in leaves]
+    """From this device's `[n, ..., columns]` to all devices' values in the columns owned here."""
+    parts = [_cut(x, axes.devices.size) for x in leaves]
     packed = lax.concatenate([x.reshape(*x.shape[:2], -1) for x in parts], 2)
     dealt = axes.devices.all_to_all(packed)
     return _unpack(dealt.reshape(-1, packed.shape[2]), [x[0, 0] for x in parts])

@@ -16,7 +16,7 @@ from fnpar import collectives
 from fnpar._checks import fraction, step_count
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica
-from fnpar.collectives import Axes, Counts, Mask, count_layers, split_columns
+from fnpar.collectives import Axes, Counts, Mask, Part, count_layers, split_columns
 from fnpar.kernels import KernelChoice
 from fnpar.rules._base import Rule
 from fnpar.rules._compressed import Compressor, Exchanged, Leaves, Reduction, by_choice, own_zeros
@@ -91,12 +91,16 @@ class TopK(Compressor):
     momentum: float
     nesterov: bool
 
-    def init(self, shape: tuple[int, ...]) -> Unsent:
-        size = int(np.prod(shape))
+    def init(self, part: Part) -> Unsent:
+        size = int(np.prod(part.local))
         return Unsent(own_zeros(size), own_zeros(size) if self.momentum else None)
 
-    def init_dense(self, shape: tuple[int, ...]) -> Unsent | None:
-        return Unsent(None, jnp.zeros(int(np.prod(shape)), jnp.float32)) if self.momentum else None
+    def init_dense(self, part: Part) -> Unsent | None:
+        return (
+            Unsent(None, jnp.zeros(int(np.prod(part.local)), jnp.float32))
+            if self.momentum
+            else None
+        )
 
     def exchange_dense(
         self, leaves: Leaves, states: list[Any], axes: Axes, counts: Counts

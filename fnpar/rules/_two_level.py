@@ -14,8 +14,10 @@ from fnpar import collectives
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, by_marker, is_per_replica, map_per_replica
-from fnpar.collectives import Axes, AxisName, from_wire, naming, require_groups, to_wire
+from fnpar.collectives import WHOLE_LEAVES, Axes, AxisName, naming, require_groups
 from fnpar.rules._base import Rule, mean_of_rows, require_rule
+from fnpar.rules._shards import in_shards
+from fnpar.rules._slices import Slices
 
 _GROUP, _MEMBER = "fnpar_group", "fnpar_member"
 
@@ -34,6 +36,9 @@ def two_level(within: Rule, across: Rule, *, group_size: int) -> Rule:
     top-k's choice apply to each. Any other rule is run whole by every member; for the mean within
     and Adasum across, `rules.adasum(group_size=)` sends less.
 
+    Slices are those of the whole leaf, so the devices that split its last axis trade columns first.
+    A rule of your own is given whole leaves here, which each device of a replica gathers.
+
     >>> from fnpar import rules
     >>> rules.two_level(rules.mean(), rules.one_bit(), group_size=8).name
     'two_level(mean, one_bit, group_size=8)'
@@ -43,20 +48,24 @@ def two_level(within: Rule, across: Rule, *, group_size: int) -> Rule:
         if rule.name.startswith("two_level("):
             raise UsageError(f"{role} is itself {rule.name}, but only two levels are supported.")
     levels = _TwoLevel(within, across, positive_int("group_size", group_size))
+    on_shards = within.on_shards and across.on_shards
     return Rule(
         name=f"two_level({within.name}, {across.name}, group_size={group_size})",
         init=levels.init,
-        combine=levels.combine,
+        combine=in_shards(levels.combine, gathers=not on_shards),
         resize=levels.resize,
         residual=levels.residual if within.residual and across.residual else None,
-        on_shards=False,
+        on_shards=on_shards,
         kernel=across.kernel or within.kernel,
     )
 
 
-class Levels(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Levels:
     within: PyTree
     across: PyTree
+    size: int = dataclasses.field(metadata={"static": True})
 
 
 class GroupShared(NamedTuple):
@@ -72,8 +81,11 @@ class _TwoLevel:
     size: int
 
     def init(self, tree: PyTree) -> Levels:
-        own = jax.tree.map(lambda x: self._slices(x)[0], tree)
-        return _marked(Levels(self.within.init(tree), self.across.init(own)))
+        slices = self._slices(tree)
+        own = slices.taken(tree, 0)
+        with slices.holding(own):
+            across = self.across.init(own)
+        return _marked(Levels(self.within.init(tree), across, self.size))
 
     def combine(
         self, tree: PyTree, state: Levels, *, axis_name: AxisName, weight: jax.Array | None = None
@@ -138,7 +150,7 @@ class _TwoLevel:
             for i in range(self.size)
         ]
         across = jax.tree.map(interleave, *resized, is_leaf=is_per_replica)
-        return Levels(map_per_replica(repeat, state.within), across)
+        return Levels(map_per_replica(repeat, state.within), across, self.size)
 
     def residual(self, tree: PyTree, state: Levels) -> PyTree:
         assert self.within.residual
@@ -149,54 +161,34 @@ class _TwoLevel:
             self.within.residual(tree, _of_run(state.within, slice(start, start + self.size)))
             for start in range(0, replicas, self.size)
         ]
-        part = jax.tree.map(lambda x: self._slices(x)[0], tree)
+        slices = self._slices(tree)
+        part = slices.taken(tree, 0)
         positions = [
             self.across.residual(part, _of_run(state.across, slice(i, None, self.size)))
             for i in range(self.size)
         ]
         inner = jax.tree.map(lambda *x: sum(x) / len(x), *groups)
-        return jax.tree.map(lambda x, *p: x + self._whole(jnp.stack(p), x), inner, *positions)
+        outer = slices.joined(jax.tree.map(lambda *x: jnp.stack(x), *positions))
+        return jax.tree.map(jnp.add, inner, outer)
 
     def _one_replica(
         self, tree: PyTree, state: Levels, weight: jax.Array | None, inside: Axes, between: Axes
     ) -> tuple[PyTree, Levels]:
-        before, across = _unmarked(state)
+        state, slices = _unmarked(state), self._slices(tree)
+        before, across = state.within, state.across
         whole, within = self.within.combine(tree, before, axis_name=inside.name, weight=weight)
         if weight is not None:
             weight = collectives.sum(weight, inside.name)
             within = _unless_idle(weight, within, before)
-        part = jax.tree.map(lambda x: self._own_slice(x, inside), whole)
-        part, across = self.across.combine(part, across, axis_name=between.name, weight=weight)
-        if self.across.by_slices:
+        with jax.named_scope(WHOLE_LEAVES):
+            part = slices.taken(whole, inside.index())
+        with slices.holding(part):
+            part, across = self.across.combine(part, across, axis_name=between.name, weight=weight)
+        with jax.named_scope(WHOLE_LEAVES):
+            return slices.gathered(part, inside), _marked(Levels(within, across, self.size))
 
-            def gathered(x: jax.Array, like: jax.Array) -> jax.Array:
-                rows = from_wire(inside.all_rows(to_wire(x)), x.dtype)
-                return self._whole(rows.reshape(self.size, *x.shape), like)
-
-            part = jax.tree.map(gathered, part, whole)
-        return part, _marked(Levels(within, across))
-
-    def _slices(self, x: jax.Array) -> jax.Array:
-        """What each member of a group takes across, along a new leading axis."""
-        if not self.across.by_slices:
-            return jnp.asarray(x)[None]
-        x = jnp.atleast_1d(x)
-        width = -(-x.shape[-1] // self.size)
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, self.size * width - x.shape[-1])])
-        return jnp.moveaxis(x.reshape(*x.shape[:-1], self.size, width), -2, 0)
-
-    def _own_slice(self, x: jax.Array, inside: Axes) -> jax.Array:
-        if not self.across.by_slices:
-            return x
-        return lax.dynamic_index_in_dim(self._slices(x), inside.index(), keepdims=False)
-
-    def _whole(self, slices: jax.Array, like: jax.Array) -> jax.Array:
-        if not self.across.by_slices:
-            return slices[0]
-        joined = jnp.moveaxis(slices, 0, -2).reshape(
-            *slices.shape[1:-1], self.size * slices.shape[-1]
-        )
-        return joined[..., : math.prod(like.shape[-1:])].reshape(like.shape)
+    def _slices(self, tree: PyTree) -> Slices:
+        return Slices.of(tree, self.size if self.across.by_slices else None)
 
 
 def _unless_idle(weight: jax.Array, new: PyTree, old: PyTree) -> PyTree:

@@ -184,7 +184,6 @@ def recipe(
         return plain
     shapes = jax.eval_shape(plain.params, Values(values.params, None, None, key_data))
     placed = sharding.resolve(param_specs, shapes, layout.mesh, "params")
-    _require_rule_for_shards(strategy, placed, layout)
     policies = [x for x in (param_specs, extras_specs) if isinstance(x, sharding.FullySharded)]
     batch_axis = policies[0].axis if policies else None
     layout = layout.sharded(placed, placed_extras, batch_axis)
@@ -217,21 +216,6 @@ def _require_trainable(params: PyTree) -> None:
             raise TypeError(
                 f"Parameter {path} is {dtype}, which has no gradient. Keep counters and random "
                 "keys in model_state or extras."
-            )
-
-
-def _require_rule_for_shards(
-    strategy: Strategy, placed: tuple[sharding.Placed, ...], layout: Layout
-) -> None:
-    if strategy.rule is None or strategy.rule.on_shards:
-        return
-    for path, _, spec in placed:
-        if any(layout.mesh.shape[name] > 1 for name in axes_of(spec)):
-            raise UsageError(
-                f"The rule {strategy.rule.name} cannot work on params{jax.tree_util.keystr(path)}, "
-                f"which {spec} splits. It would have to gather the leaf, or work on shards and "
-                "so give results and checkpoints that depend on the mesh. Use the mean or Adasum, "
-                "with a period for slow links; or leave the trained parameters unsplit."
             )
 
 

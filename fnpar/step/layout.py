@@ -18,7 +18,8 @@ from fnpar._checks import positive_int
 from fnpar._deferred import Deferred
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
-from fnpar.collectives import DATA_AXIS, axes_of, split_like
+from fnpar.collectives import DATA_AXIS, axes_of, dividing, split_like
+from fnpar.rules import compressor_specs, numbered
 from fnpar.sparse import is_stored, spread
 from fnpar.step.meshes import automatic, make_mesh
 from fnpar.step.sharding import Cut, Placed, Sliced, constrained, restricted, ways
@@ -165,14 +166,17 @@ class Layout:
     def shardings(self, tree: PyTree, *, stacked: bool = True) -> PyTree:
         """The sharding of each leaf of a state, whose `PerReplica` leaves may be `stacked`.
 
-        A leaf whose path ends like a parameter's, and that has
-        its shape, is split like it. So an optimizer's moments follow their parameters, and so does
-        a moving average in `extras`. A sparse table is split over all devices.
+        A leaf whose path ends like a parameter's, and that has its shape, is split like it. So an
+        optimizer's moments follow their parameters, and so does a moving average in `extras`. A
+        compressor states its own specs. A sparse table is split over all devices.
         """
         sliced = {leaf.path: leaf.stored_spec for leaf in self.sliced}
         leaders = {(leaf.path, leaf.shape): leaf.spec for leaf in self.params}
         extras = jax.tree_util.GetAttrKey("extras")
         leaders |= {((extras, *leaf.path), leaf.shape): leaf.spec for leaf in self.extras}
+        names = numbered(leaf.path for leaf in self.params)
+        by_name = {name: leaf.spec for name, leaf in zip(names, self.params, strict=True)}
+        stated = compressor_specs(tree, by_name.get) if by_name else {}
 
         def sharding(path: tuple[Any, ...], leaf: Any, marked: PartitionSpec) -> NamedSharding:
             own = bool(marked) and stacked
@@ -180,6 +184,8 @@ class Layout:
             follows = leaders and path and path[0] in _FOLLOWERS
             keys = ((path[i:], shape[own:]) for i in range(len(path) + 1))
             spec = next((leaders[key] for key in keys if key in leaders), None) if follows else None
+            if path in stated:
+                spec = dividing(stated[path], shape[own:], self.mesh)
             spec = sliced.get(path, spec)
             if not spec or not any(spec):
                 return self.by_replica if own else self.replicated

@@ -88,7 +88,9 @@ def adascale(
         squares, weights = Axes.of(axis_name).all_rows(own).T
         return combined, _advance(state, squares, weights, squared_norm(combined), smoothing)
 
-    rule = dataclasses.replace(mean, name="adascale", init=init, combine=combine, by_slices=False)
+    rule = dataclasses.replace(
+        mean, name="adascale", init=init, combine=combine, by_slices=False, on_shards=False
+    )
 
     def shape(replicas: int) -> Strategy:
         def lengthen(step: TracedStep, updates: PyTree, new: PyTree, by: Gain) -> tuple[Any, Any]:

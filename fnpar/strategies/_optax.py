@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, by_marker, is_per_replica, map_per_replica
 from fnpar.collectives import Axes, AxisName, holding, is_bound
+from fnpar.rules import compressor_specs
 from fnpar.strategies import _split as split
 from fnpar.strategies._base import Strategy, require_strategy, same_on_shards
 
@@ -62,9 +63,10 @@ def distributed_optimizer(
             "fnpar.parallelize, which keep each replica's parameters."
         )
 
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
     def outside(state: PyTree) -> PyTree:
         state = map_per_replica(lambda x: jnp.asarray(x)[None], state)
-        names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
         if all(map(is_bound, names)):
             # A checked scan needs its carry to be typed as varying from the start.
             state = map_per_replica(Axes.of(axis_name).varying, state)
@@ -80,7 +82,9 @@ def distributed_optimizer(
         return x[0]
 
     def init(params: PyTree) -> DistributedState:
-        return DistributedState(outside(strategy.init(params)), jnp.int32(0))
+        is_inside = jax.sharding.get_abstract_mesh().manual_axes and param_specs is not None
+        with holding(split.shards_of(params, param_specs, names) if is_inside else ()):
+            return DistributedState(outside(strategy.init(params)), jnp.int32(0))
 
     def update(
         updates: PyTree, state: DistributedState, params: PyTree = None, **extra_args: Any
@@ -95,7 +99,7 @@ def distributed_optimizer(
             )
             return updates, same_on_shards(new, own), outcome.skipped
 
-        shards, stated = split.shards_of(updates, param_specs, axes), param_specs is not None
+        shards, stated = split.shards_of(updates, param_specs, axes.names), param_specs is not None
         with holding(shards):
             split.require_whole_result(strategy, step, updates, params, shards, axes, stated=stated)
             updates, new, skipped = step(updates, params)
@@ -118,7 +122,13 @@ def state_specs(state: PyTree, axis_name: AxisName, *, param_specs: PyTree = Non
         lambda node, spec: jax.tree.map(lambda _: spec, node), state, prefix, is_leaf=is_per_replica
     )
 
+    if param_specs is None:
+        return specs
+    stated = compressor_specs(state, lambda name: split.spec_by_name(name, param_specs))
+
     def follow(path: tuple[Any, ...], leaf: Any, spec: PartitionSpec) -> PartitionSpec:
+        if path in stated:
+            return PartitionSpec(*spec, *stated[path])
         return PartitionSpec(*spec, *split.spec_in_state(path, leaf.ndim - len(spec), param_specs))
 
-    return specs if param_specs is None else jax.tree.map_with_path(follow, state, specs)
+    return jax.tree.map_with_path(follow, state, specs)

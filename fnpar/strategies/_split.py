@@ -13,43 +13,40 @@ from jax.sharding import PartitionSpec
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten, named_leaves
 from fnpar.collectives import (
+    STATE_THEM,
     STEP_AXES,
     Axes,
+    Names,
     Shard,
     axes_of,
     is_bound,
     stacked_leaves,
     varying_axes,
 )
+from fnpar.rules import name_of
 from fnpar.strategies._base import Strategy
 from fnpar.strategies._probes import first_partial_result
 
-_STATE_THEM = (
-    "Give distributed_optimizer the parameters' specs as param_specs=, which is "
-    "PartitionSpec() if every device holds whole leaves."
-)
 
-
-def shards_of(grads: PyTree, param_specs: PyTree, axes: Axes) -> tuple[Shard, ...]:
+def shards_of(grads: PyTree, param_specs: PyTree, replicas: Names) -> tuple[Shard, ...]:
     """How each leaf is split, or nothing if none is.
 
     Without specs, a checked `shard_map` tells by its types. Under an unchecked one every leaf
     counts as split in every way, which gives Adasum and the mean the same result if it is not.
     """
     mesh = jax.sharding.get_abstract_mesh()
-    others = [n for n in mesh.manual_axes if n not in axes.names]
+    others = [n for n in mesh.manual_axes if n not in replicas]
     others = [n for n in others if mesh.shape[n] > 1 or _checked(n)]  # Types vary over any axis.
     if is_bound(STEP_AXES[1]):  # A parallel step sees whole leaves.
         others = []
-    leaves, specs = jax.tree.leaves(grads), _for_each_leaf(param_specs, grads, axes)
+    leaves, specs = jax.tree.leaves(grads), _for_each_leaf(param_specs, grads, replicas)
     shards = []
     for leaf, spec in zip(leaves, specs, strict=True):
         if param_specs is not None:
-            split, within = axes_of(spec), axes_of(PartitionSpec(*spec[1:]))
-        else:
-            split = within = tuple(n for n in others if n in varying_axes(leaf) or not _checked(n))
-        kept = (tuple(n for n in others if n in names) for names in (split, within))
-        shards.append(Shard(jnp.shape(leaf), *kept))
+            shards.append(Shard.of(jnp.shape(leaf), spec, others))
+            continue
+        split = tuple(n for n in others if n in varying_axes(leaf) or not _checked(n))
+        shards.append(Shard(jnp.shape(leaf), split, split))
     return tuple(shards) if any(shard.split for shard in shards) else ()
 
 
@@ -69,7 +66,8 @@ def require_whole_result(
     )
     if not any(shard.split for shard in shards):
         return
-    _require_rule(strategy, grads, shards, stated=stated)
+    if not stated:
+        _require_no_specs(strategy, grads, shards)
     if found := first_partial_result(update, grads, params, shards, axes.size):
         axis, operation = found
         raise UsageError(
@@ -77,29 +75,29 @@ def require_whole_result(
             f"LAMB, Muon and added noise do, but would see only this device's part along {axis!r}. "
             f"Call update in a shard_map with axis_names={set(axes.mesh)}, in which leaves are "
             "whole; or have it add up its sums with jax.lax.psum over that axis. "
-            f"{'' if stated else _STATE_THEM}".strip()
+            f"{'' if stated else STATE_THEM}".strip()
         )
 
 
-def _require_rule(
-    strategy: Strategy, grads: PyTree, shards: tuple[Shard, ...], *, stated: bool
-) -> None:
+def _require_no_specs(strategy: Strategy, grads: PyTree, shards: tuple[Shard, ...]) -> None:
     if strategy.rule is None:
         return
     marks = stacked_leaves(strategy.rule.stacked, grads)
     for (path, _), shard, is_stack in zip(named_leaves(grads), shards, marks, strict=True):
-        if not shard.split:
-            continue
-        axis = shard.split[0]
-        where = f"the leaf {path}, which {'is' if stated else 'may be'} split over {axis!r}"
-        if not strategy.rule.on_shards:
-            raise UsageError(
-                f"The rule {strategy.rule.name} cannot work on {where}: its result would depend "
-                f"on the mesh. Use the mean or Adasum. {'' if stated else _STATE_THEM}".strip()
-            )
         # Whether other devices hold other layers; and whether they hold copies, for a norm.
-        if not stated and (is_stack or (strategy.rule.name == "adascale" and not _checked(axis))):
-            raise UsageError(f"{strategy.name} must know more of {where}. {_STATE_THEM}")
+        for axis in shard.split[:1]:
+            if is_stack or (strategy.rule.name == "adascale" and not _checked(axis)):
+                raise UsageError(
+                    f"{strategy.name} must know more of the leaf {path}, which may be split over "
+                    f"{axis!r}. {STATE_THEM}"
+                )
+
+
+def spec_by_name(name: str, param_specs: PyTree) -> PartitionSpec | None:
+    """For a parameter as a compressor's state names it."""
+    specs = {name_of(path): x for path, x in jax.tree.leaves_with_path(param_specs, _is_spec)}
+    prefixes = [x for x in specs if not x or f"{name}/".startswith(f"{x}/")]
+    return specs.get(max(prefixes, key=len, default=""))
 
 
 def spec_in_state(path: tuple[Any, ...], rank: int, param_specs: PyTree) -> PartitionSpec:
@@ -110,7 +108,7 @@ def spec_in_state(path: tuple[Any, ...], rank: int, param_specs: PyTree) -> Part
     return spec if spec and len(spec) <= rank else PartitionSpec()
 
 
-def _for_each_leaf(param_specs: PyTree, grads: PyTree, axes: Axes) -> list[PartitionSpec]:
+def _for_each_leaf(param_specs: PyTree, grads: PyTree, replicas: Names) -> list[PartitionSpec]:
     specs, structure = flatten(param_specs, is_leaf=_is_spec)
     try:
         subtrees = structure.flatten_up_to(grads)
@@ -121,10 +119,10 @@ def _for_each_leaf(param_specs: PyTree, grads: PyTree, axes: Axes) -> list[Parti
         if not _is_spec(spec):
             raise UsageError(f"param_specs holds {spec!r}, which is not a PartitionSpec.")
         for name in axes_of(spec or PartitionSpec()):
-            if name in axes.names or name not in known:
+            if name in replicas or name not in known:
                 raise UsageError(
                     f"param_specs splits a leaf over {name!r}, but may name only the mesh's axes "
-                    f"other than the replicas': {[n for n in known if n not in axes.names]}."
+                    f"other than the replicas': {[n for n in known if n not in replicas]}."
                 )
     pairs = zip(specs, subtrees, strict=True)
     return [spec or PartitionSpec() for spec, subtree in pairs for _ in jax.tree.leaves(subtree)]

@@ -3,28 +3,41 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-import fnpar
 from fnpar._trees import map_per_replica
+from fnpar.collectives import STEP_AXES
 from fnpar.step.layout import Layout
 from fnpar.step.replicate import map_replicas
-from tests.replicas import assert_copies_agree, mesh_of
+from fnpar.step.sharding import resolve
+from tests.replicas import assert_copies_agree
 
 
 class Exchanger:
-    def __init__(self, rule, example, devices=1):
-        """`example` has a leading replica axis, as have the trees to exchange."""
-        replicas = len(jax.tree.leaves(example)[0])
-        state = rule.init(jax.tree.map(lambda x: x[0], example))
-        self.state = map_per_replica(lambda x: jnp.broadcast_to(x, (replicas, *x.shape)), state)
+    def __init__(self, rule, example, devices=1, *, specs=None, model=None):
+        """`example` has a leading replica axis, as have the trees to exchange.
+
+        `specs` split each replica over further mesh axes, whose sizes `model` gives by name.
+        """
+        replicas, own = len(jax.tree.leaves(example)[0]), jax.tree.map(lambda x: x[0], example)
+        state = map_per_replica(lambda x: jnp.broadcast_to(x, (replicas, *x.shape)), rule.init(own))
+        sizes = {"data": devices, **(model or {})}
+        grid = np.reshape(jax.devices()[: np.prod([*sizes.values()])], [*sizes.values()])
+        mesh = Mesh(grid, tuple(sizes))
+        layout = Layout.of(mesh, replicas).sharded(resolve(specs, own, mesh, "params"), (), None)
 
         def one(state, batch, _):
             tree, weight = jax.tree.map(lambda x: x[0], batch)
-            return rule.combine(tree, state, axis_name=fnpar.REPLICA_AXES, weight=weight)
+            with layout.exchanging_shards():
+                return rule.combine(tree, state, axis_name=STEP_AXES, weight=weight)
 
-        layout = Layout.of(mesh_of(devices), replicas)
-        self.state = jax.device_put(self.state, layout.shardings(self.state))
-        self.program = jax.jit(lambda state, batch: map_replicas(one, layout, state, batch))
+        results = [jax.NamedSharding(mesh, x.spec) for x in layout.params]
+        results = jax.tree.structure(own).unflatten(results) if results else layout.replicated
+        self.state = jax.device_put(state, layout.shardings(state))
+        self.program = jax.jit(
+            lambda state, batch: map_replicas(one, layout, state, batch),
+            out_shardings=(results, layout.shardings(state)),
+        )
 
     def __call__(self, tree, weight=None):
         result, self.state = self.program(self.state, (tree, weight))

@@ -1,4 +1,4 @@
-"""Under a compressor with Adasum, a stack's layers get what they would get as separate leaves."""
+"""Under a compressor, a stack's layers get what they would get as separate leaves."""
 
 import functools
 
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from flax import nnx
 
-import fnpar
 from fnpar import rules
 from tests.replicas import assert_close
 from tests.sweeps import slow
@@ -43,12 +42,6 @@ def test_a_stack_is_combined_like_its_layers(name):
 
 
 @pytest.mark.parametrize("name", slow(*COMPRESSORS))
-def test_a_variable_may_say_that_it_is_a_stack_which_means_nothing_to_the_mean(name):
-    adasum, mean = (COMPRESSORS[name](combine=combine) for combine in ("adasum", "mean"))
-    assert_close(exchanged(adasum, marked), exchanged(adasum, list))
-    assert_close(exchanged(mean, marked), exchanged(mean, lambda x: x))
-
-
-def test_a_mask_without_adasum_is_refused():
-    with pytest.raises(fnpar.UsageError, match='combine="adasum"'):
-        rules.one_bit(stacked=True)
+def test_a_variable_may_say_that_it_is_a_stack(name):
+    for rule in (COMPRESSORS[name](combine=combine) for combine in ("adasum", "mean")):
+        assert_close(exchanged(rule, marked), exchanged(rule, list))

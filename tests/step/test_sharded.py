@@ -239,8 +239,3 @@ def test_flax_annotations_and_an_average_that_follows_them():
 def test_mistakes(specs, message):
     with pytest.raises(fnpar.UsageError, match=message):
         create(strategy_of("mean", "sgd"), grid(2, 3 if isinstance(specs, P) else 2), specs)
-
-
-def test_a_compressor_refuses_sharded_parameters():
-    with pytest.raises(fnpar.UsageError, match=r"one_bit cannot work on params\['bias'\].*mesh"):
-        create(strategies.one_bit_sgd(optax.sgd(1)), grid(2, 2), TENSOR)

@@ -124,7 +124,7 @@ def test_the_split_changes_neither_the_parameters_nor_the_state(name, checked):
         (strategies.mean(CLIPPED), True, r"reduce_sum .* along 'model'.* axis_names=\{'data'\}"),
         (strategies.adasum(optax.lamb(0.1)), False, "reduce_sum .* param_specs="),
         (strategies.mean(optax.noisy_sgd(0.1, key=0)), True, "random_bits"),
-        (strategies.power_sgd(SGD), True, r"power_sgd.* \['split'\].* Use the mean or Adasum"),
+        (strategies.power_sgd(SGD), False, "compressor .* must know more .* param_specs="),
         (ALIKE["stacked"], False, "must know more .* param_specs="),
         (ALIKE["adascale"], False, "must know more .* param_specs="),
     ],
