@@ -28,10 +28,24 @@ def load(folder: str | Path) -> Callable[[np.ndarray], jax.Array]:
         with open(folder / name, "rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
                 raise ValueError(f"{folder / name} does not match its checksum.")
-    program = jax.export.deserialize(bytearray((folder / "forward.jax").read_bytes()))
     weights = jax.device_put(load_file(folder / "weights.safetensors"))
-    call = jax.jit(program.call)  # Compiles once for each batch size.
-    return lambda inputs: call(weights, inputs)
+    programs = {  # Each compiles once for each batch size.
+        name: jax.jit(jax.export.deserialize(bytearray((folder / name).read_bytes())).call)
+        for name in manifest["files"].keys() & {"forward.jax", "check.jax"}
+    }
+
+    def predict(inputs: np.ndarray) -> jax.Array:
+        for x in jax.tree.leaves(inputs):
+            if x.dtype.kind in "iu" and (wide := x[x != x.astype(jax.typeof(x).dtype)]).size:
+                raise ValueError(f"JAX would cut the input {wide[0]} to 32 bits.")
+        if "check.jax" in programs:  # A sparse table reads NaN for a row that it lacks.
+            number, high, low = np.asarray(programs["check.jax"](weights, inputs), np.int64)
+            if number:
+                table = manifest["tables"][number - 1]
+                raise ValueError(f"The table {table['name']!r} has no row {high << 32 | low}.")
+        return programs["forward.jax"](weights, inputs)
+
+    return predict
 
 
 if __name__ == "__main__":

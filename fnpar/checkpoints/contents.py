@@ -20,6 +20,11 @@ from fnpar.step import TrainState, is_state, place, require_in_range
 TABLES = "tables"
 """The item that holds the rows of sparse tables, if there are any."""
 
+_OTHER_TABLE = (
+    "A table cannot grow or change its width, since an id's place depends on its size. Give it the "
+    "saved size, or start in another folder with a warm start whose `tables` leaves it out. For "
+    "row numbers, `Table(init=array)` can carry over the rows of the old table's `to_numpy()`."
+)
 _SHOWN = 5
 
 
@@ -215,6 +220,7 @@ def match(saved: Manifest, items: dict[str, Item], *, where: object) -> dict[str
                 differences.append(f"{ours['name']}: not in the checkpoint, {_type(ours)} here")
             elif _type(leaf) != _type(ours):
                 differences.append(f"{ours['name']}: {_type(leaf)} saved, {_type(ours)} here")
+                remedy = _OTHER_TABLE if name == TABLES else remedy
             else:
                 arrays[name].append(leaf["array"])
         differences += [

@@ -4,9 +4,9 @@ A language model can also be written for `transformers`, by `hugging_face`.
 """
 
 from fnpar.exporting.folder import destination, folder_named
-from fnpar.exporting.hugging_face import as_json, byte_tokenizer, write_for_transformers
+from fnpar.exporting.hugging_face import byte_tokenizer, write_for_transformers
 from fnpar.exporting.loading import Model, read_source, read_weights
-from fnpar.exporting.manifest import Folder
+from fnpar.exporting.manifest import Folder, as_json
 from fnpar.exporting.predictions import Predictions, are_predictions
 from fnpar.exporting.writing import export, write
 

@@ -10,15 +10,18 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar.checkpoints import absolute, is_local, renames_folders
 from fnpar.exporting import manifest
 from fnpar.exporting.manifest import Folder
 
-_OURS = {manifest.FILE, manifest.FUNCTION, manifest.WEIGHTS, manifest.DATA, manifest.CONFIG}
+_OURS = {manifest.FILE, manifest.FUNCTION, manifest.WEIGHTS, *manifest.OPTIONAL}
 _STAGE = ".fnpar-draft"
 
 
@@ -66,6 +69,18 @@ def drafting(folder: Folder) -> contextlib.AbstractContextManager[Path]:
     except OSError as error:
         raise UsageError(f"Cannot write {folder}: {error.strerror}. Choose another.") from None
     return _renaming(Path(folder)) if renames else _moving_in(folder)
+
+
+def save_weights(arrays: Mapping[str, np.ndarray], path: Path, **options: Any) -> None:
+    """Into a draft."""
+    safetensors = manifest.libraries("Exporting")
+    path.touch()
+    mode = path.stat().st_mode  # The library may make the file private.
+    try:
+        safetensors.numpy.save_file(arrays, path, **options)
+    except safetensors.SafetensorError as error:  # It stands for a full disk too.
+        raise OSError(f"Could not write the weights {path.name}: {error}") from error
+    path.chmod(mode)
 
 
 @contextlib.contextmanager

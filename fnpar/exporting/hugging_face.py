@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fnpar import __version__, _formats
 from fnpar.exporting import manifest
-from fnpar.exporting.folder import destination, drafting
+from fnpar.exporting.folder import destination, drafting, save_weights
+from fnpar.exporting.manifest import as_json
 
 _SHARD_BYTES = 2**31
 
@@ -30,19 +28,7 @@ def write_for_transformers(
         for name, content in files.items():
             (draft / name).write_bytes(content)
         _write_weights(tensors, draft)
-        fields = {
-            "kind": manifest.KIND,
-            "format": _formats.EXPORT,
-            "for": manifest.TRANSFORMERS,
-            "versions": {"fnpar": __version__},
-            "source": source,
-            "files": {path.name: manifest.measure(path) for path in sorted(draft.iterdir())},
-        }
-        (draft / manifest.FILE).write_bytes(as_json(fields))
-
-
-def as_json(content: Any) -> bytes:
-    return (json.dumps(content, indent=2) + "\n").encode()
+        manifest.write(draft, {"for": manifest.TRANSFORMERS, "source": source})
 
 
 def byte_tokenizer() -> dict[str, bytes]:
@@ -67,17 +53,13 @@ def byte_tokenizer() -> dict[str, bytes]:
 
 def _write_weights(tensors: Mapping[str, np.ndarray], draft: Path) -> None:
     """A file at a time, since each needs contiguous copies of its tensors."""
-    safetensors, groups = manifest.libraries("Exporting"), list(_groups(tensors))
+    groups = list(_groups(tensors))
     places: dict[str, str] = {}
     for number, names in enumerate(groups, 1):
         part = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
         path = draft / f"model{part}.safetensors"
         values = {name: np.ascontiguousarray(tensors[name], np.float32) for name in names}
-        try:
-            safetensors.numpy.save_file(values, path, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:  # It stands for a full disk too.
-            raise OSError(f"Could not write {path.name}: {error}") from error
-        shutil.copymode(draft / "config.json", path)  # It may be private.
+        save_weights(values, path, metadata={"format": "pt"})
         places |= dict.fromkeys(names, path.name)
     if len(groups) > 1:
         total = {"total_size": sum(4 * x.size for x in tensors.values())}

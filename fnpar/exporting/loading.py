@@ -23,6 +23,7 @@ from fnpar.data import count
 from fnpar.exporting import lowering, manifest
 from fnpar.exporting.manifest import Folder
 from fnpar.exporting.tables import served
+from fnpar.sparse import require_none
 
 _VALUES_IN_A_BATCH = 1 << 21
 _LARGEST_BATCH = 1024
@@ -36,15 +37,10 @@ class Model:
     def __init__(self, folder: Folder) -> None:
         fields = manifest.read_verified(folder)
         manifest.libraries("Reading an export")
-        try:
-            self._program = jax.export.deserialize(
-                bytearray((folder / manifest.FUNCTION).read_bytes())
-            )
-            self._program.mlir_module()  # Only this parses the operations, which may be unknown.
-        except _UNREADABLE as error:
-            raise _incompatible(folder, fields, error) from None
-        (_, inputs), _ = jax.tree.unflatten(self._program.in_tree, self._program.in_avals)
-        outputs = jax.tree.unflatten(self._program.out_tree, self._program.out_avals)
+        self._folder, self._fields = folder, fields
+        program = self._program(manifest.FUNCTION)
+        (_, inputs), _ = jax.tree.unflatten(program.in_tree, program.in_avals)
+        outputs = jax.tree.unflatten(program.out_tree, program.out_avals)
         takes_file = hasattr(inputs, "shape") or (folder / manifest.DATA).exists()
         rows = jax.tree.leaves(inputs)[0].shape[:1]
         if not takes_file or getattr(outputs, "shape", ())[:1] != rows:
@@ -55,8 +51,9 @@ class Model:
         self.output_shape: tuple[int, ...] = outputs.shape[1:]
         self.description = _description(folder, inputs, outputs)
         self._weights = jax.device_put(_weights(folder))
-        self._call = jax.jit(self._program.call)
-        self._folder, self._fields = folder, fields
+        self._call = jax.jit(program.call)
+        is_checked = manifest.CHECK in fields["files"]
+        self._check = jax.jit(self._program(manifest.CHECK).call) if is_checked else None
 
     def outputs(self, inputs: Any) -> Iterator[np.ndarray]:
         """By batches, whose inputs and outputs take a few megabytes, or are a single example."""
@@ -67,9 +64,20 @@ class Model:
             batch = jax.tree.map(operator.itemgetter(slice(start, start + size)), inputs)
             try:
                 outputs = np.asarray(self._call(self._weights, batch))
+                note = self._check and self._check(self._weights, batch).tolist()
             except (ValueError, NotImplementedError) as error:
                 raise _incompatible(self._folder, self._fields, error) from None
+            if note and note[0]:
+                require_none(note, **self._fields["tables"][note[0] - 1])
             yield outputs
+
+    def _program(self, name: str) -> jax.export.Exported:
+        try:
+            program = jax.export.deserialize(bytearray((self._folder / name).read_bytes()))
+            program.mlir_module()  # Only this parses the operations, which may be unknown.
+        except _UNREADABLE as error:
+            raise _incompatible(self._folder, self._fields, error) from None
+        return program
 
 
 def read_source(folder: Folder) -> dict[str, Any] | None:

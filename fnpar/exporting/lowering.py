@@ -14,7 +14,7 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 
-PLATFORMS = ("cpu", "cuda", "tpu")
+_PLATFORMS = ("cpu", "cuda", "tpu")
 # Code such as `len(x)` needs the batch's size as a number, and fails in many ways without one.
 _UNTRACEABLE = (
     jax.errors.InconclusiveDimensionOperation,
@@ -43,68 +43,78 @@ def names(weights: PyTree) -> list[str]:
     return list(taken)[1:]
 
 
-def flatten(forward: Forward, weights: PyTree) -> tuple[Forward, Arrays]:
-    """The same function of a flat dict, which a loader can build without the model's classes."""
-    leaves, structure = jax.tree.flatten(weights)
-    arrays: Arrays = {}
-    key_types = {}
-    for name, leaf in zip(names(weights), leaves, strict=True):
-        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            key_types[name], leaf = jax.random.key_impl(leaf), jax.random.key_data(leaf)
-        arrays[name] = _on_host(name, leaf)
-
-    def flat(named: PyTree, inputs: PyTree) -> PyTree:
-        leaves = [
-            jax.random.wrap_key_data(named[name], impl=key_types[name])
-            if name in key_types
-            else named[name]
-            for name in arrays
-        ]
-        return forward(jax.tree.unflatten(structure, leaves), inputs)
-
-    return flat, arrays
+def arrays_of(weights: PyTree) -> Arrays:
+    """A flat dict, which a loader can build without the model's classes. Keys become their bits."""
+    leaves = (jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(weights))
+    return {name: _on_host(name, x) for name, x in zip(names(weights), leaves, strict=True)}
 
 
-def lower(forward: Forward, arrays: Arrays, example: PyTree) -> jax.export.Exported:
-    """`forward` for all platforms, with the first axis of the inputs left open."""
+def lower(
+    forward: Forward, weights: PyTree, arrays: Arrays, example: PyTree
+) -> jax.export.Exported:
+    """`forward` as a function of `arrays`, for all platforms, with the batch's size left open."""
+    (batch,) = jax.export.symbolic_shape("batch")
+    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
+    exporter = jax.export.export(jax.jit(_of_arrays(forward, weights)), platforms=_PLATFORMS)
+    with _without_source_paths():
+        return exporter(shapes, _batch_like(example, batch))
+
+
+def for_any_batch(
+    forward: Forward, weights: PyTree, arrays: Arrays, example: PyTree
+) -> tuple[jax.export.Exported, Forward]:
+    """What `lower` gives for `forward`, or else for its map over examples; and which it was."""
     leaves = jax.tree.leaves(example)
     if not leaves or not all(getattr(leaf, "shape", ()) for leaf in leaves):
         raise UsageError(
             "example must be a batch of inputs: arrays or jax.ShapeDtypeStructs, whose first axis "
             "counts the examples."
         )
-    weights = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
-    (batch,) = jax.export.symbolic_shape("batch")
-
-    def export(function: Forward) -> jax.export.Exported:
-        exporter = jax.export.export(jax.jit(function), platforms=PLATFORMS)
-        with _without_source_paths():
-            return exporter(weights, _batch_like(example, batch))
 
     def one_by_one(weights: PyTree, inputs: PyTree) -> PyTree:
         batches_of_one = jax.tree.map(lambda x: x[:, None], inputs)
         outputs = jax.vmap(forward, (None, 0))(weights, batches_of_one)
         return jax.tree.map(lambda x: x.squeeze(1), outputs)
 
-    jax.eval_shape(forward, weights, _batch_like(example, 2))  # A plain mistake is raised as it is.
+    whole = _of_arrays(forward, weights)
+    jax.eval_shape(whole, arrays, _batch_like(example, 2))  # A plain mistake is raised as it is.
     try:
-        return export(forward)
+        return lower(forward, weights, arrays, example), forward
     except _UNTRACEABLE as error:
         reason = str(error).strip().partition("\n")[0]
     try:
-        exported = export(one_by_one)
+        exported = lower(one_by_one, weights, arrays, example)
     except _UNTRACEABLE as error:
         raise UsageError(
-            f"jax.export cannot export the model for {', '.join(PLATFORMS)}: {error}\nUse only "
+            f"jax.export cannot export the model for {', '.join(_PLATFORMS)}: {error}\nUse only "
             "portable JAX operations in it, and no callback or custom call."
         ) from error
-    if not _agree(forward, one_by_one, arrays, example):
+    if not _agree(whole, _of_arrays(one_by_one, weights), arrays, example):
         raise UsageError(
             f"The model cannot be traced for every batch size at once ({reason}), and its outputs "
             "for an example depend on the rest of the batch. Put it in evaluation mode, and write "
             "x.shape[0] for len(x)."
         )
-    return exported
+    return exported, one_by_one
+
+
+def _of_arrays(forward: Forward, weights: PyTree) -> Forward:
+    olds, structure = jax.tree.flatten(weights)
+
+    def flat(arrays: PyTree, inputs: PyTree) -> PyTree:
+        leaves = [
+            jax.random.wrap_key_data(arrays[name], impl=jax.random.key_impl(old))
+            if _is_key(old)
+            else arrays[name]
+            for name, old in zip(names(weights), olds, strict=True)
+        ]
+        return forward(jax.tree.unflatten(structure, leaves), inputs)
+
+    return flat
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 @contextlib.contextmanager

@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
 from etils import epath
 
-from fnpar import _formats
+from fnpar import __version__, _formats
 from fnpar._errors import UsageError
 from fnpar._extras import require
 
@@ -20,7 +21,8 @@ Folder: TypeAlias = Path | epath.Path  # The second in a bucket.
 KIND = "fnpar-export"
 TRANSFORMERS = "transformers"  # The value of "for" in an export that is not for JAX.
 FILE, FUNCTION, WEIGHTS = "manifest.json", "forward.jax", "weights.safetensors"
-DATA, CONFIG = "data.json", "config.toml"
+DATA, CONFIG, CHECK = "data.json", "config.toml", "check.jax"
+OPTIONAL = {DATA, CONFIG, CHECK}
 
 _MAX_BYTES = 1 << 26
 
@@ -40,6 +42,21 @@ def measure(path: Folder) -> dict[str, Any]:
             digest.update(piece)
             size += len(piece)
     return {"bytes": size, "sha256": digest.hexdigest()}
+
+
+def as_json(content: Any) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
+
+
+def write(draft: Path, fields: Mapping[str, Any], **versions: str) -> None:
+    """Once all other files are in `draft`."""
+    opening = {
+        "kind": KIND,
+        "format": _formats.EXPORT,
+        "versions": {"fnpar": __version__, **versions},
+    }
+    files = {path.name: measure(path) for path in sorted(draft.iterdir())}
+    (draft / FILE).write_bytes(as_json({**opening, **fields, "files": files}))
 
 
 def read(folder: Folder) -> dict[str, Any]:
@@ -73,7 +90,7 @@ def read_verified(folder: Folder) -> dict[str, Any]:
             "command, export the run without --format."
         )
     listed = fields.get("files")
-    if not isinstance(listed, dict) or set(listed) - {DATA, CONFIG} != {FUNCTION, WEIGHTS}:
+    if not isinstance(listed, dict) or set(listed) - OPTIONAL != {FUNCTION, WEIGHTS}:
         raise damaged(folder, f"{FILE} does not list its files")
     if DATA not in listed and (folder / DATA).exists():
         raise damaged(folder, f"{FILE} does not list {DATA}")

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fnpar._errors import UsageError
+from fnpar.data import is_language
 
 _CLASS_COLUMNS = 100  # With more classes than this, only the likeliest get columns.
 _LIKELIEST = 5
@@ -50,7 +51,7 @@ class Predictions:
         self._decode = decode
         self._classes, self._positions = description["classes"], tuple(description["label_shape"])
         self._preprocessing = description.get("preprocessing") or {}
-        if self._preprocessing.get("kind") in ("text", "tokens", "chat") and output_shape:
+        if is_language(description) and output_shape:
             self._classes = max(self._classes, output_shape[-1])  # A padded vocabulary.
         self._names = description.get("class_names") or range(self._classes or 0)
         self.shape = (*self._positions, self._classes) if self._classes else self._positions

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.export
 
-from fnpar import __version__, _formats
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.data import Dataset, describe
-from fnpar.exporting import lowering, manifest
-from fnpar.exporting.folder import destination, drafting
+from fnpar.exporting import lowering, manifest, tables
+from fnpar.exporting.folder import destination, drafting, save_weights
 from fnpar.exporting.lowering import Forward
-from fnpar.exporting.tables import served
 
 
 def export(
@@ -38,15 +35,13 @@ def export(
             becomes a constant of the program.
         weights: Any pytree of arrays, such as `state.for_evaluation().params`. It may hold
             `state.tables`, for `forward` to call `lookup` on. Their optimizer's state is left out,
-            and a row number that is out of range reads NaN.
+            and `fnpar predict` names a row number that is out of range.
         example: A batch of inputs, or its `jax.ShapeDtypeStruct`; or a dict or tuple of those. The
             length of the first axis is left open.
         directory: Where to write: a folder, or `gs://BUCKET/FOLDER`.
         dataset: The training data, whose preprocessing and class names `fnpar predict` needs.
     """
-    files = {}
-    if dataset is not None:
-        files[manifest.DATA] = (json.dumps(describe(dataset), indent=2) + "\n").encode()
+    files = {} if dataset is None else {manifest.DATA: manifest.as_json(describe(dataset))}
     write(forward, weights, example, directory, files=files, source=None)
 
 
@@ -60,38 +55,38 @@ def write(
     source: Mapping[str, Any] | None,
 ) -> None:
     """As `export`, given further files, and what to record of the weights' origin."""
-    target, safetensors = destination(folder), manifest.libraries("Exporting")
-    flat, arrays = lowering.flatten(forward, served(weights))
-    exported = lowering.lower(flat, arrays, example)
-    try:
-        program = exported.serialize()
-    except ValueError as error:
-        raise UsageError(
-            f"The model's inputs and outputs must be arrays, or dicts, lists and tuples of them. "
-            f"JAX says: {error}"
-        ) from None
+    target, checked = destination(folder), tables.of_row_numbers(weights)
+    weights = tables.served(weights)
+    arrays = lowering.arrays_of(weights)
+    exported, forward = lowering.for_any_batch(forward, weights, arrays, example)
+    files = {**files, manifest.FUNCTION: _serialized(exported)}
+    if checked:
+        check = lowering.lower(tables.checking(forward), weights, arrays, example)
+        files[manifest.CHECK] = _serialized(check)
     (named, inputs), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
+    fields = {
+        "source": source,
+        "platforms": exported.platforms,
+        "inputs": _signature(inputs),
+        "outputs": _signature(jax.tree.unflatten(exported.out_tree, exported.out_avals)),
+        "weights": _signature(named),
+        "tables": checked,
+    }
     with drafting(target) as draft:
-        (draft / manifest.FUNCTION).write_bytes(program)
-        try:
-            safetensors.numpy.save_file(arrays, draft / manifest.WEIGHTS)
-        except safetensors.SafetensorError as error:  # It stands for a full disk too.
-            raise OSError(f"Could not write the weights of {target}: {error}") from error
-        shutil.copymode(draft / manifest.FUNCTION, draft / manifest.WEIGHTS)  # It may be private.
         for name, content in files.items():
             (draft / name).write_bytes(content)
-        fields = {
-            "kind": manifest.KIND,
-            "format": _formats.EXPORT,
-            "versions": {"fnpar": __version__, "jax": jax.__version__},
-            "source": source,
-            "platforms": exported.platforms,
-            "files": {path.name: manifest.measure(path) for path in sorted(draft.iterdir())},
-            "inputs": _signature(inputs),
-            "outputs": _signature(jax.tree.unflatten(exported.out_tree, exported.out_avals)),
-            "weights": _signature(named),
-        }
-        (draft / manifest.FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+        save_weights(arrays, draft / manifest.WEIGHTS)
+        manifest.write(draft, fields, jax=jax.__version__)
+
+
+def _serialized(exported: jax.export.Exported) -> bytes:
+    try:
+        return bytes(exported.serialize())
+    except ValueError as error:
+        raise UsageError(
+            "The model's inputs and outputs must be arrays, or dicts, lists and tuples of them. "
+            f"JAX says: {error}"
+        ) from None
 
 
 def _signature(tree: PyTree) -> list[dict[str, Any]]:

@@ -12,9 +12,17 @@ from fnpar.sparse._ids import Bags, Keys, bags, keys, require_32_bits
 from fnpar.sparse._operations import carry_out, is_operation, is_update
 from fnpar.sparse._optimizers import adagrad, adam, sgd
 from fnpar.sparse._pages import on_large_pages
-from fnpar.sparse._state import Change, TableState, change, is_table, require_in_range, stepped
+from fnpar.sparse._state import (
+    Change,
+    TableState,
+    change,
+    is_table,
+    require_in_range,
+    stepped,
+    stray_among,
+)
 from fnpar.sparse._storage import is_stored, spread
-from fnpar.sparse._strays import OutOfRange, highest
+from fnpar.sparse._strays import OutOfRange, highest, require_none
 from fnpar.sparse._table import Table
 
 __all__ = [

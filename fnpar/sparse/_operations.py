@@ -77,11 +77,8 @@ def carry_out(equation: Any, values: Sequence[Any], *_: Any) -> list[jax.Array]:
         own = jax.tree.map(lambda x, has: _pooled(x, 0 if has else None, size), own, batched[0])
         results = function(*own, held)
         if is_lookup:
-            return tuple(x.reshape(size, len(x) // size, *x.shape[1:]) for x in results), (
-                True,
-                True,
-            )
-        return results, jax.tree.map(lambda _: False, results)
+            results = tuple(x.reshape(size, len(x) // size, *x.shape[1:]) for x in results)
+        return results, jax.tree.map(lambda _: is_lookup, results)
 
     each, held = equation.params["structure"].unflatten(values[1:])
     with jax.named_scope("fnpar/lookup" if is_lookup else "fnpar/update_rows"):

@@ -22,7 +22,7 @@ from fnpar.sparse._features import Features
 from fnpar.sparse._ids import Keys
 from fnpar.sparse._reading import read
 from fnpar.sparse._storage import Counts, Stored, all_axes, spread
-from fnpar.sparse._table import Table, geometry
+from fnpar.sparse._table import Table, geometry, values_name
 from fnpar.sparse._writing import Moment
 
 # While a replica's gradients add up to less than this, no row's can overflow when it is squared.
@@ -91,8 +91,10 @@ class TableState:
     @property
     def weights(self) -> dict[str, jax.Array]:
         """The arrays that `Table.lookup` needs, without the optimizer's. Rows are out of order."""
-        fields = vars(self.stored.for_reading())
-        return {name: x for name, x in fields.items() if jax.tree.leaves(x)}
+        others = {
+            name: x for name, x in vars(self.stored.for_reading()).items() if jax.tree.leaves(x)
+        }
+        return {values_name(self.table): others.pop("values"), **others}
 
     def to_numpy(self) -> tuple[np.ndarray, np.ndarray]:
         """All ids that have a row, as ascending int64, and those rows. Every process calls it."""
@@ -128,6 +130,11 @@ def is_table(node: Any) -> bool:
 
 def require_in_range(state: TableState, notes: Any) -> None:
     strays.require_none(notes, state.name, state.table.size)
+
+
+def stray_among(ids: PyTree, table: Table) -> jax.Array:
+    """The note of a row number that the table lacks."""
+    return Features.of(ids, geometry(table)).addresses()[1]
 
 
 def change(state: TableState, given: Any) -> Change:

@@ -51,12 +51,13 @@ def largest(words: list[jax.Array]) -> list[jax.Array]:
     return found
 
 
-def require_none(noted: Any, name: str, rows: int) -> None:
+def require_none(noted: Any, name: str | None, rows: int) -> None:
     """Waits for a note, or for several along leading axes."""
     for found, high, low in np.asarray(jax.block_until_ready(noted)).reshape(-1, 3):
         if found:
             raise OutOfRange(
-                f"The table {name!r} has the rows 0 to {rows - 1:,}, but was given the id "
-                f"{int(Keys(high, low).to_numpy()):,}. Mark padding with fnpar.sparse.bags(ids, "
-                "padding=...); for ids that are no row numbers, use Table(capacity=...)."
+                f"The table{f' {name!r}' if name else ''} has the rows 0 to {rows - 1:,}, but was "
+                f"given the id {int(Keys(high, low).to_numpy()):,}. Mark padding with "
+                "fnpar.sparse.bags(ids, padding=...); for ids that are no row numbers, use "
+                "Table(capacity=...)."
             )

@@ -20,6 +20,7 @@ from fnpar.sparse._ids import Keys
 from fnpar.sparse._optimizers import RowOptimizer
 from fnpar.sparse._reading import read
 from fnpar.sparse._storage import Stored
+from fnpar.sparse._strays import require_none
 
 _MOST_ROWS, _MOST_KEYS = 2**47, 2**37
 
@@ -98,24 +99,30 @@ class Table:
         return self.rows or self.capacity or 0
 
     def lookup(self, weights: Mapping[str, Any], ids: PyTree) -> PyTree:
-        """As `TableState.lookup`, in plain JAX on one device, such as for `fnpar.export`.
-
-        A row number that is out of range reads NaN.
+        """As `TableState.lookup`, in plain JAX on one device, such as from an export's weights.
 
         Args:
-            weights: The `weights` of this table's state.
+            weights: The `weights` of this table's state. Those of another size are refused.
             ids: As for `TableState.lookup`.
         """
-        stored, shape = Stored(**jax.tree.map(jnp.asarray, dict(weights))), geometry(self)
-        length, width = stored.values.shape
-        fits = length >= self.size and length % shape.slots == 0 and width == self.width
-        if not fits or (stored.high is not None) != shape.is_keyed:
+        arrays, shape = jax.tree.map(jnp.asarray, dict(weights)), geometry(self)
+        values = arrays.pop(values_name(self), None)
+        if values is None or values.shape[1] != self.width or bool(arrays) != shape.is_keyed:
             raise UsageError(
-                f"These weights, of shape {(length, width)}, are not those of {self}. In a step, "
-                "call state.tables[name].lookup(ids)."
+                f"The weights {jax.tree.map(jnp.shape, dict(weights))} are not those of a table of "
+                f"{self.size:,} {'keys' if shape.is_keyed else 'rows'} of width {self.width}. "
+                "Describe the table as it was trained, since an id's place depends on its size."
             )
-        features = Features.of(ids, shape)
-        return features.rows(lambda x, stored: read(shape, stored, 0, x.addresses()[0]), stored)
+        features, stored = Features.of(ids, shape), Stored(values, **arrays)
+        rows = features.rows(lambda x, stored: read(shape, stored, 0, x.addresses()[0]), stored)
+        if not isinstance(jax.tree.leaves(rows)[0], jax.core.Tracer):
+            require_none(features.addresses()[1], None, self.size)
+        return rows
+
+
+def values_name(table: Table) -> str:
+    """Among its weights. Their shapes do not tell the size, since they are padded for the mesh."""
+    return f"values_of_{table.size}"
 
 
 def geometry(table: Table) -> Geometry:

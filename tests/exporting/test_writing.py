@@ -10,12 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import fnpar
 from fnpar import UsageError
 from fnpar.exporting import manifest
 from fnpar.exporting.writing import export
-from tests.loop import toy
-from tests.replicas import mesh_of
 
 load = runpy.run_path(str(Path(__file__).parents[2] / "examples/serve_export.py"))["load"]
 
@@ -196,13 +193,3 @@ def test_a_program_that_jax_no_longer_reads_names_the_versions(cli, tmp_path, ch
     code, _, error = cli("predict", "model", "x.npy")
     assert code == 2
     assert f"which JAX {jax.__version__} wrote" in error
-
-
-def test_tables_are_exported_without_their_optimizers_state(tmp_path):
-    whole = np.random.default_rng(0).normal(size=(21, 8)).astype(np.float32)
-    table = fnpar.sparse.Table(rows=21, width=8, optimizer=fnpar.sparse.adam(0.1), init=whole)
-    state = fnpar.TrainState.create(KERNEL, toy.MEAN, mesh=mesh_of(2), tables={"items": table})
-    export(lambda w, x: w["items"].lookup(x), state.tables, np.int32([0]), tmp_path / "model")
-    rows = load(tmp_path / "model")(np.int32([20, 0, 7, 21, -1]))
-    np.testing.assert_array_equal(rows, [*whole[[20, 0, 7]], *np.full((2, 8), np.nan)])
-    assert (tmp_path / "model" / manifest.WEIGHTS).stat().st_size < 1.5 * whole.nbytes

@@ -74,14 +74,22 @@ def test_a_snapshot_reads_the_weights_alone(saved):
     restored = found.state.tables["t"]
     assert not any(isinstance(x, jax.Array) for x in jax.tree.leaves(restored.stored.optimizer))
     np.testing.assert_array_equal(jax.jit(table.lookup)(restored.weights, sparse.keys(ids)), rows)
+    smaller = {"rows" if table.rows else "capacity": table.size // 2}
+    for change in (smaller, {"width": 2}):
+        with pytest.raises(fnpar.UsageError, match=f"values_of_{table.size}.* are not those of"):
+            dataclasses.replace(table, **change).lookup(restored.weights, [1])
 
 
 def test_a_table_of_another_size_is_refused(saved):
     folder, table, *_ = saved
     other = dataclasses.replace(table, **{"rows" if table.rows else "capacity": table.size + 1})
-    message = rf"values: float32\[{table.size}, 3\] saved, float32\[{other.size}, 3\] here"
+    message = rf"(?s)\[{table.size}, 3\] saved, float32\[{other.size}, 3\] here.*cannot grow"
     with pytest.raises(fnpar.UsageError, match=message), fnpar.Checkpointer(folder) as checkpoints:
         checkpoints.restore(state_of(other, **ABSTRACT))
+    with pytest.raises(fnpar.UsageError, match=message):
+        fnpar.warm_start(
+            dataclasses.replace(state_of(table), tables=state_of(other, **ABSTRACT).tables), folder
+        )
 
 
 def test_a_flipped_bit_in_a_table_is_found(saved):

@@ -148,6 +148,12 @@ def _check(section: Tables | None, ids: Any) -> None:
             'tables.shared is true, which needs keys; set data.ids_as = "keys", and leave '
             "tables.dense out."
         )
+    of_keys = section.model_dump(include={"admit_after", "half_life"}, exclude_none=True)
+    if of_keys and not any(map(data.are_keys, ids.values())):
+        raise UsageError(
+            f"tables.{min(of_keys)} is for keys, but the data's ids are row numbers, which all "
+            'have a row; remove it, or set data.ids_as = "keys".'
+        )
     if section.dense and any(map(data.are_keys, ids.values())):
         raise UsageError(
             "tables.dense is true, which needs row numbers, but the data's ids are keys; set "

@@ -206,6 +206,8 @@ def test_a_trillion_parameters_are_planned_from_shapes(cli):
         ({"tables__rows": 0}, "tables.rows is 0, but must be greater"),
         ({"tables__dense": "true"}, 'set data.ids_as = "rows"'),
         ({"tables__shared": "true", "data__ids_as": "rows"}, "shared is true, which needs keys"),
+        ({"tables__admit_after": 3, "data__ids_as": "rows"}, "admit_after is for keys"),
+        ({"tables__half_life": 9, "data__ids_as": "rows"}, "half_life is for keys"),
         ({"tables__optimizer__name": "adamw"}, "did you mean adam?"),
         ({"tables__optimizer__b3": 1}, "There is no key tables.optimizer.b3"),
         ({"tables__rows": 9, "data__ids_as": "rows"}, "for 'user', but that table has 9 rows"),
