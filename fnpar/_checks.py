@@ -1,4 +1,4 @@
-"""Checks on numeric arguments, which every layer shares."""
+"""Checks on arguments, which every layer shares."""
 
 import numbers
 import operator
@@ -35,3 +35,9 @@ def fraction(name: str, value: Any) -> float:
     if not is_number(value) or not 0 <= float(value) < 1:
         raise UsageError(f"{name}={value!r} must be a number from 0 up to, but not including, 1.")
     return float(value)
+
+
+def check_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        listed = " or ".join(repr(choice) for choice in choices if choice is not None)
+        raise UsageError(f"{name} is {value!r}, but must be {listed}.")

@@ -8,9 +8,10 @@ prepares a new file for the trained model. A new reader adds the first here, and
 from fnpar.data._arrays import arrays, digits, fashion_mnist
 from fnpar.data._clicks import clicks
 from fnpar.data._dataset import Dataset, describe, is_language
-from fnpar.data._files import decode
-from fnpar.data._inputs import IDS, are_ids, are_keys, check_limits, count, table_ids
+from fnpar.data._decoding import decode
+from fnpar.data._inputs import IDS, are_ids, are_keys, count, table_ids
 from fnpar.data._labels import LEFT_OUT
+from fnpar.data._limits import check_limits
 from fnpar.data._preprocessing import read_inputs
 from fnpar.data._tables import table
 from fnpar.data._text import (

@@ -49,6 +49,9 @@ def clicks(
     def drawn(column: int, rows: np.ndarray) -> np.ndarray:
         return ((ids + 1) ** uniform(2 + 2 * column, rows)).astype(np.uint64)
 
+    def keys(column: int, rows: np.ndarray) -> np.ndarray:
+        return as_keys(drawn(column, rows))
+
     def values(rows: np.ndarray) -> np.ndarray:
         return (uniform(0, rows[:, None] * numbers + np.arange(numbers)) - 0.5).astype(np.float32)
 
@@ -61,10 +64,7 @@ def clicks(
             summary = Summary(largest, leaves_out=False, digest=str([first, *sizes.values()]))
             return Rows(lambda rows: read(rows + first), range(count), summary)
 
-        keys = (
-            functools.partial(lambda x, rows: as_keys(drawn(x, rows)), x) for x in range(columns)
-        )
-        named = {f"id{number}": lazy(read) for number, read in enumerate(keys, 1)}
+        named = {f"id{x + 1}": lazy(functools.partial(keys, x)) for x in range(columns)}
         return {"inputs": {"values": lazy(values), IDS: named}, "labels": lazy(labels, 1)}
 
     return Dataset(

@@ -16,12 +16,6 @@ FEW = 20
 LEFT_OUT = -100  # The label that counts in no loss and no metric, as in PyTorch.
 
 
-def check_choice(name: str, value: object, *choices: object) -> None:
-    if value not in choices:
-        listed = " or ".join(repr(choice) for choice in choices if choice is not None)
-        raise UsageError(f"{name} is {value!r}, but must be {listed}.")
-
-
 def evident_task(labels: np.ndarray, source: str) -> Task:
     """The task that numeric labels call for, or an error if they could be meant either way."""
     if (labels != np.round(labels)).any():

@@ -10,7 +10,8 @@ from fnpar import _formats
 from fnpar._errors import UsageError
 from fnpar.data._arrays import array_inputs
 from fnpar.data._files import PathLike
-from fnpar.data._inputs import Inputs, check_limits, count, shapes
+from fnpar.data._inputs import Inputs, count, shapes
+from fnpar.data._limits import check_limits
 from fnpar.data._tables import table_inputs
 from fnpar.data._text import text_inputs
 

@@ -35,5 +35,4 @@ __all__ = [
     "resnet18",
     "resnet50",
     "transformer",
-    "with_embeddings",
 ]

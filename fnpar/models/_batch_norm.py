@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 
 from fnpar import collectives
+from fnpar._checks import check_choice
 from fnpar._errors import UsageError
 from fnpar.collectives import is_bound
 from fnpar.step import REPLICA_AXES
@@ -36,8 +37,7 @@ class BatchNorm(nnx.Module):
     def __init__(
         self, features: int, *, scope: Scope, momentum: float = 0.9, epsilon: float = 1e-5
     ) -> None:
-        if scope not in get_args(Scope):
-            raise UsageError(f"BatchNorm's scope {scope!r} must be one of {get_args(Scope)}.")
+        check_choice("BatchNorm's scope", scope, *get_args(Scope))
         self.scale = nnx.Param(jnp.ones(features, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(features, jnp.float32))
         self.mean = nnx.BatchStat(jnp.zeros(features, jnp.float32))

@@ -15,7 +15,6 @@ from fnpar.step import restricted
 AXIS, STAGE = "model", "stage"
 BATCH = PartitionSpec.UNCONSTRAINED
 DEVIATION = 0.02
-MAX_LAYERS = 1024
 
 
 def param(value: jax.Array, *spec: Any, stacked: bool = False) -> nnx.Param:

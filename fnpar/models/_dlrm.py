@@ -14,7 +14,8 @@ from flax import nnx
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar.models._dense import normal
-from fnpar.models._mlp import MLP, check_widths
+from fnpar.models._mlp import MLP
+from fnpar.models._sizes import require_widths
 
 
 class DLRM(nnx.Module):
@@ -60,7 +61,7 @@ def dlrm(
     """The recommender of Naumov et al., 2019, without its embeddings.
 
     It takes `{"values": array, "ids": {name: rows}}`, where the rows are what a
-    `fnpar.sparse.Table` or `with_embeddings` has looked up. One network turns the values, if there
+    `fnpar.sparse.Table` or a dense embedding has looked up. One network turns the values, if there
     are any, into a further row. Another gets that row, and the dot product of each pair of rows.
 
     Args:
@@ -75,8 +76,8 @@ def dlrm(
         raise UsageError("dlrm needs data with ids; name a table's id columns in its ids.")
     if others := input_shape.keys() - {"values", "ids"}:
         raise UsageError(f'dlrm takes the inputs "values" and "ids", and not {sorted(others)}.')
-    check_widths("bottom", bottom)
-    check_widths("top", top)
+    require_widths("bottom", bottom)
+    require_widths("top", top)
     values = math.prod(input_shape.get("values", [0]))
     widths = [values, *bottom, positive_int("embedding_width", embedding_width)]
     return DLRM(sorted(input_shape["ids"]), widths, [*top, classes], rngs=rngs)

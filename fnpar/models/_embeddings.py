@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from fnpar._checks import positive_int
+from fnpar._checks import check_choice, positive_int
 from fnpar._errors import UsageError
 
 
@@ -58,8 +58,7 @@ def with_embeddings(
         init: They are uniform between this and its negative.
         combine: How the rows of a bag become one.
     """
-    if combine not in ("mean", "sum"):
-        raise UsageError(f"combine is {combine!r}; use 'mean' or 'sum'.")
+    check_choice("combine", combine, "mean", "sum")
     shapes = {
         k: (positive_int("rows", rows[k]), positive_int("width", width)) for k in sorted(rows)
     }

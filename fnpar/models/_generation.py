@@ -101,10 +101,8 @@ class Uncached(nnx.Module):
     def extend(
         self, tokens: jax.Array, cache: tuple[jax.Array, jax.Array]
     ) -> tuple[jax.Array, Any]:
-        row, length = (
-            lax.dynamic_update_slice(cache[0], tokens, (0, cache[1])),
-            cache[1] + tokens.shape[1],
-        )
+        row = lax.dynamic_update_slice(cache[0], tokens, (0, cache[1]))
+        length = cache[1] + tokens.shape[1]
         return self.model(row)[:, length - 1], (row, length)
 
 

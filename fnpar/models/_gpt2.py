@@ -8,7 +8,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from flax import nnx
 
 from fnpar.models import _gpt2_config
@@ -78,10 +77,8 @@ def gpt2(
         transformer, input_shape=(context,), classes=vocabulary, dropout=rate, remat=remat, **sizes
     )
     if load_weights:
-        # Unlike `nnx.eval_shape`, this needs no mesh for the annotations.
-        shapes = jax.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
         model = filled(
-            shapes, source, link, prefix=_PREFIX, buffers=_CAUSAL_MASK, defer=defer_weights
+            build, source, link, prefix=_PREFIX, buffers=_CAUSAL_MASK, defer=defer_weights
         )
         if rate:
             model.stream = rngs["dropout"].fork()

@@ -6,12 +6,13 @@ from typing import Any
 
 from fnpar._errors import UsageError
 from fnpar.models._pretrained import Settings, show
+from fnpar.models._sizes import MAX_LAYERS
 
 # Our name for each size, its key, the other key that `transformers` takes for it, and its limit.
 _SIZES = (
     ("context", "n_positions", "max_position_embeddings", 2**24),
     ("vocabulary", "vocab_size", "vocab_size", 2**24),
-    ("layers", "n_layer", "num_hidden_layers", 2**10),
+    ("layers", "n_layer", "num_hidden_layers", MAX_LAYERS),
     ("width", "n_embd", "hidden_size", 2**20),
     ("heads", "n_head", "num_attention_heads", 2**20),
 )

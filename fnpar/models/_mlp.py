@@ -9,9 +9,8 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from fnpar._errors import UsageError
 from fnpar.models._batch_norm import BatchNorm, Scope
-from fnpar.models._dense import MAX_LAYERS
+from fnpar.models._sizes import require_widths
 
 
 class MLP(nnx.Module):
@@ -52,12 +51,5 @@ def mlp(
         hidden: The width of each hidden layer. With none, the model is linear.
         batch_norm: The scope of a `BatchNorm` before each ReLU, if there is to be one.
     """
-    check_widths("hidden", hidden)
+    require_widths("hidden", hidden)
     return MLP([math.prod(input_shape), *hidden, classes], rngs=rngs, batch_norm=batch_norm)
-
-
-def check_widths(name: str, widths: Sequence[int]) -> None:
-    if len(widths) > MAX_LAYERS:
-        raise UsageError(f"{name} lists {len(widths):,} layers, but may have up to {MAX_LAYERS:,}.")
-    if any(width < 1 for width in widths):
-        raise UsageError(f"{name} is {list(widths)}, but every layer needs a width of 1 or more.")

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from fnpar._checks import check_choice, positive_int
 from fnpar._errors import UsageError
 from fnpar.models._batch_norm import BatchNorm, Scope
 
@@ -82,10 +83,8 @@ class ResNet(nnx.Module):
                 "A ResNet takes images of shape (height, width, channels), but the examples have "
                 f"shape {tuple(input_shape)}; reshape them, or use mlp."
             )
-        if stem not in get_args(Stem):
-            raise UsageError(f"stem is {stem!r}, but must be one of {get_args(Stem)}.")
-        if width < 1:
-            raise UsageError(f"width is {width}, but must be 1 or more.")
+        check_choice("stem", stem, *get_args(Stem))
+        positive_int("width", width)
         self.pooled = stem == "imagenet"
         size, stride = (7, 2) if self.pooled else (3, 1)
         self.stem = Unit(input_shape[-1], width, size, stride, scope, rngs)

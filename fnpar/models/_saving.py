@@ -36,9 +36,7 @@ def for_transformers(model: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]
 
 def from_transformers(source: Source) -> nnx.Module:
     """The model of whichever type its config.json names."""
-    if (
-        source.config("generation").choice("model_type", "llama", "mistral", "qwen2", "gpt2")
-        == "gpt2"
-    ):
+    kind = source.config("generation").choice("model_type", "llama", "mistral", "qwen2", "gpt2")
+    if kind == "gpt2":
         return _gpt2.gpt2(weights=source.name, dropout=0.0)
     return _llama.llama(weights=source.name)

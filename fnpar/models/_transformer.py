@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from fnpar._checks import positive_int
 from fnpar._errors import UsageError
 from fnpar.models._attention import Cache, require_room
-from fnpar.models._dense import AXIS, BATCH, DEVIATION, MAX_LAYERS, Dense, normal, param, split_as
+from fnpar.models._dense import AXIS, BATCH, DEVIATION, Dense, normal, param, split_as
+from fnpar.models._sizes import require_layers, require_tokens
 
 
 def _layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -155,16 +157,9 @@ def transformer(
         dropout: The rate on the embeddings, the attention weights and each branch's output.
         remat: Keep only each block's input for the backward pass, and compute the rest again.
     """
-    if len(input_shape) != 1:
-        raise UsageError(
-            f"transformer takes rows of tokens, but the examples have shape {tuple(input_shape)}; "
-            "use data such as text, or another model."
-        )
-    for name, value in (("layers", layers), ("width", width), ("heads", heads)):
-        if value < 1:
-            raise UsageError(f"{name} is {value}, but must be 1 or more.")
-    if layers > MAX_LAYERS:
-        raise UsageError(f"layers is {layers}, but must be from 1 to {MAX_LAYERS:,}.")
+    require_tokens("transformer", input_shape)
+    require_layers(layers)
+    width, heads = positive_int("width", width), positive_int("heads", heads)
     if width % heads:
         raise UsageError(
             f"width {width} does not split over {heads} heads; use a width of "

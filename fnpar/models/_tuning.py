@@ -47,9 +47,8 @@ class Adapted(nnx.Module):
     def __call__(self, x: jax.Array, **options: Any) -> jax.Array:
         y = self.base(x, **options)
         narrow = jnp.tensordot(x, self.down[...].astype(y.dtype), self.contracted)
-        return y + jnp.tensordot(self.scale * narrow, self.up[...].astype(y.dtype), 1).astype(
-            y.dtype
-        )
+        change = jnp.tensordot(self.scale * narrow, self.up[...].astype(y.dtype), 1)
+        return y + change.astype(y.dtype)
 
     def merged(self) -> Any:
         base = nnx.clone(self.base)
@@ -66,7 +65,7 @@ def freeze(model: Model, patterns: Sequence[str]) -> Model:
 
     A parameter's name is its path with dots, such as "blocks.query.kernel". A pattern matches any
     run of its parts, and may hold `*`: "tokens", "*norm" and "blocks.query" are patterns. One that
-    matches nothing is an error. The layers of a stack are frozen together.
+    matches nothing is an error, which lists the names. The layers of a stack are frozen together.
     """
     return _frozen(model, _matching(patterns, _parameters(model), "parameter"))
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnpar._checks import is_number
+from fnpar._checks import check_choice, is_number
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
 
@@ -108,8 +108,7 @@ def bags(
         weights: A factor for each id's row.
         combine: "sum", or "mean" to divide that by the count of a bag's ids or by their weights.
     """
-    if combine not in ("sum", "mean"):
-        raise UsageError(f'combine={combine!r} must be "sum" or "mean".')
+    check_choice("combine", combine, "sum", "mean")
     ids = ids if isinstance(ids, Keys) else _integers(ids)
     if not ids.shape:
         raise UsageError("A bag's ids lie along the last axis, and this is a lone id.")

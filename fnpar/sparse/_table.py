@@ -103,7 +103,7 @@ class Table:
 
         Args:
             weights: The `weights` of this table's state. Those of another size are refused.
-            ids: As for `TableState.lookup`.
+            ids: As for `TableState.lookup`. Under `jax.jit`, one that is out of range reads NaN.
         """
         arrays, shape = jax.tree.map(jnp.asarray, dict(weights)), geometry(self)
         values = arrays.pop(values_name(self), None)

@@ -1,12 +1,10 @@
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from fnpar import UsageError
+from tests.launching import on_two_ranks
 from tests.loop import toy
 from tests.loop.test_evaluation import by_pairs
 
@@ -16,17 +14,9 @@ def job(tmp_path_factory):
     """Two ranks resume a lone process's run, after three attempts in which they differ."""
     folder = tmp_path_factory.mktemp("job")
     toy.fit(steps=2, directory=folder / "run")
-    rank = [sys.executable, "-m", "tests.loop.two_ranks", str(folder)]
-    done = subprocess.run(
-        [sys.executable, "-m", "fnpar", "launch", "-n", "2", "--max-restarts", "0", "--", *rank],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    output = on_two_ranks("tests.loop.two_ranks", folder)
     ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)]
-    return folder, ranks, done.stdout + done.stderr
+    return folder, ranks, output
 
 
 def test_two_processes_continue_the_run_of_one(job):

@@ -9,6 +9,7 @@ from flax import nnx
 
 import fnpar
 from tests.replicas import assert_close, mesh_of
+from tests.sweeps import slow
 
 RANDOM = np.random.default_rng(0)
 X = np.float32(RANDOM.normal(size=(16, 2, 3)) + np.arange(16)[:, None, None] / 4)
@@ -54,7 +55,7 @@ def on_replicas(scope, devices, mask):
     return jax.tree.map(np.subtract, WEIGHTS, state.params), state.model_state
 
 
-@pytest.mark.parametrize(("devices", "padding"), [(4, []), (2, [0, 4, 5, 6, 7, 9, 10])])
+@pytest.mark.parametrize(("devices", "padding"), [(2, [0, 4, 5, 6, 7, 9, 10]), *slow((4, []))])
 def test_synchronized_is_the_whole_batch_even_with_unequal_and_empty_replicas(devices, padding):
     mask = ~np.isin(np.arange(16), padding)
     assert_close(on_replicas("synchronized", devices, mask), whole(X[mask], Y[mask]), 1e-4)
@@ -79,5 +80,5 @@ def test_outside_a_step_and_in_low_precision():
     assert (trained.dtype, variance.dtype) == (jnp.bfloat16, jnp.float32)
     assert_close(variance, np.float64(x).var((0, 1)))
     assert_close(evaluated, trained[:1], 1e-2)
-    with pytest.raises(fnpar.UsageError, match="'global' must be one of"):
+    with pytest.raises(fnpar.UsageError, match="'global', but must be 'synchronized' or"):
         fnpar.models.BatchNorm(3, scope="global")

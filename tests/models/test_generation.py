@@ -57,6 +57,11 @@ def test_draws_follow_the_nucleus(logits, temperature, top_p):
     np.testing.assert_allclose(np.bincount(draws, minlength=len(logits)) / 400, wanted, atol=0.08)
 
 
+@pytest.fixture(scope="module")
+def model():
+    return models.llama(weights=RECORDINGS / "qwen2")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -70,7 +75,6 @@ def test_draws_follow_the_nucleus(logits, temperature, top_p):
         ({"model": nnx.Dropout(0)}, "has no cache"),
     ],
 )
-def test_wrong_arguments(arguments, message):
-    model = models.llama(weights=RECORDINGS / "qwen2")
+def test_wrong_arguments(model, arguments, message):
     with pytest.raises(UsageError, match=message):
         models.generate(**{"model": model, "prompt": [1], "max_tokens": 1} | arguments)

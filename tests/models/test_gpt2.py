@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from fnpar import UsageError, models
 from tests.models.gpt2_files import CONFIG, logits, tensors, write
+from tests.models.llama_files import apply
 
 TOKENS = np.random.default_rng(0).integers(256, size=(2, 9))
-apply = jax.jit(lambda model, tokens: model(tokens))
 
 
 @pytest.mark.slow

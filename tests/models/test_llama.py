@@ -11,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 
 import fnpar
 from fnpar import UsageError, models
-from fnpar.models import _attention
 from fnpar.models._pretrained import source
 from tests.models.llama_files import (
     KINDS,
@@ -145,56 +144,6 @@ def test_low_precision_is_near_float32(dtype):
     assert 0 < error < 8 * float(jax.numpy.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "shape", "capability", "obstacle"),
-    [
-        ("bfloat16", (1, 8, 2, 64), "9.0", None),
-        ("float16", (1, 7, 2, 128), "10.0", None),
-        ("float32", (1, 8, 2, 64), "9.0", "gets float32"),
-        ("bfloat16", (1, 8, 2, 12), "9.0", "and 12;"),
-        ("bfloat16", (1, 8, 2, 64), "7.5", "older than Ampere"),
-        ("bfloat16", (1, 8, 2, 64), "10.3", "JAX says: cuDNN is too old"),
-    ],
-)
-def test_a_gpu_is_asked_for_its_fused_attention(monkeypatch, dtype, shape, capability, obstacle):
-    class Device:
-        platform, compute_capability = "gpu", capability
-        client = type("Client", (), {"platform_version": "PJRT C API\ncuda 13000"})
-
-    def attention(queries, *_, **options):
-        if capability == "10.3" and options["implementation"] == "cudnn":
-            raise NotImplementedError("cuDNN is too old.")
-        assert options["implementation"] == "xla" or queries.shape[1] % 2 == 0  # As JAX demands.
-        calls.append(options)
-        return queries
-
-    calls, x = [], np.zeros(shape, dtype)
-    monkeypatch.setattr(jax, "local_devices", lambda: [Device])
-    monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
-    _attention.attend(x, x, x, window=4, implementation="auto")
-    assert calls[-1] == {
-        "is_causal": True,
-        "local_window_size": (3, 0),
-        "implementation": "xla" if obstacle else "cudnn",
-    }
-    if obstacle:
-        with pytest.raises(UsageError, match=obstacle):
-            _attention.attend(x, x, x, window=4, implementation="cudnn")
-    with jax.set_mesh(jax.make_mesh((1,), ("data",))):  # CPUs, on a machine that has GPUs too.
-        _attention.attend(x, x, x, window=4, implementation="cudnn")
-    assert calls[-1]["implementation"] == "xla"
-
-
-def test_a_row_of_odd_length_is_padded_for_cudnn_to_no_effect():
-    parts = np.random.default_rng(0).normal(size=(3, 2, 5, 2, 8)).astype(np.float32)
-
-    def mix(*parts):
-        return jax.nn.dot_product_attention(*parts, is_causal=True, local_window_size=(2, 0))
-
-    padded = jax.jit(lambda *x: _attention._fused(mix, *x))(*parts)
-    np.testing.assert_allclose(padded, jax.jit(mix)(*parts), atol=1e-6)
-
-
 def test_adasum_takes_the_layers_one_by_one_unasked():
     params = nnx.state(models.llama(weights=RECORDINGS / "qwen2"))
     # Two replicas agree on the first layer, and are opposed on the second.
@@ -234,10 +183,14 @@ def test_deferred_weights_are_read_once_and_by_shard(monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, state.params, whole)
 
 
+@pytest.fixture(scope="module")
+def deferred():
+    return jax.tree.leaves(models.llama(weights=RECORDINGS / "qwen2", defer_weights=True))
+
+
 @given(data=st.data())
-def test_any_part_of_a_deferred_weight_is_that_of_the_whole(data):
-    model = models.llama(weights=RECORDINGS / "qwen2", defer_weights=True)
-    leaf = data.draw(st.sampled_from(jax.tree.leaves(model)))
+def test_any_part_of_a_deferred_weight_is_that_of_the_whole(deferred, data):
+    leaf = data.draw(st.sampled_from(deferred))
     starts = [data.draw(st.integers(0, n - 1)) for n in leaf.shape]
     index = tuple(
         slice(a, data.draw(st.integers(a + 1, n))) for a, n in zip(starts, leaf.shape, strict=True)

@@ -76,8 +76,8 @@ def test_the_known_size_and_numpys_outputs(factory, size, depths, sizes, stem, s
     ("change", "message"),
     [
         ({"input_shape": (64,)}, r"have shape \(64,\)"),
-        ({"stem": "cifar"}, "'cifar', but must be one of"),
-        ({"width": 0}, "width is 0"),
+        ({"stem": "cifar"}, "'cifar', but must be 'imagenet' or"),
+        ({"width": 0}, "width=0"),
     ],
 )
 def test_mistakes(change, message):

@@ -79,7 +79,7 @@ def test_remat_repeats_the_forward_pass_with_the_same_dropout():
     ("change", "tokens", "message"),
     [
         ({"heads": 5}, TOKENS, "width 12 does not split over 5 heads; use a width of 15"),
-        ({"layers": 0}, TOKENS, "layers is 0"),
+        ({"layers": 0}, TOKENS, "layers=0"),
         ({"dropout": 1}, TOKENS, "less than 1"),
         ({"input_shape": (8, 8, 1)}, TOKENS, "rows of tokens"),
         ({"input_shape": (4,)}, TOKENS, "up to 4 integer tokens"),

@@ -49,6 +49,10 @@ def saved(request, tmp_path_factory):
     return folder, request.param, then, later
 
 
+# Its files are alike for both kinds of table.
+of_rows = pytest.mark.parametrize("saved", [ROWS], ids=["rows"], indirect=True, scope="module")
+
+
 def test_a_run_goes_on_bit_for_bit(saved, monkeypatch):
     folder, table, _, later = saved
     monkeypatch.setattr(pieces, "_PIECE_BYTES", 7000)
@@ -80,6 +84,7 @@ def test_a_snapshot_reads_the_weights_alone(saved):
             dataclasses.replace(table, **change).lookup(restored.weights, [1])
 
 
+@of_rows
 def test_a_table_of_another_size_is_refused(saved):
     folder, table, *_ = saved
     other = dataclasses.replace(table, **{"rows" if table.rows else "capacity": table.size + 1})
@@ -87,11 +92,10 @@ def test_a_table_of_another_size_is_refused(saved):
     with pytest.raises(fnpar.UsageError, match=message), fnpar.Checkpointer(folder) as checkpoints:
         checkpoints.restore(state_of(other, **ABSTRACT))
     with pytest.raises(fnpar.UsageError, match=message):
-        fnpar.warm_start(
-            dataclasses.replace(state_of(table), tables=state_of(other, **ABSTRACT).tables), folder
-        )
+        fnpar.warm_start(state_of(other), folder)
 
 
+@of_rows
 def test_a_flipped_bit_in_a_table_is_found(saved):
     folder, table, *_ = saved
     sound = (file := min(folder.glob("*/tables/*/*.npy"))).read_bytes()
@@ -114,6 +118,7 @@ def test_a_warm_start_takes_the_rows_and_on_request_their_optimizer(saved):
         fnpar.warm_start(renamed, folder)
 
 
+@of_rows
 def test_a_renamed_step_warm_starts_from_what_is_sound_in_it(saved, tmp_path):
     folder, table, then, _ = saved
     copy, fresh = shutil.copytree(folder / "2", tmp_path / "best"), state_of(table)

@@ -80,7 +80,7 @@ MISTAKES = {
     "of type <U1": lambda: sparse.keys(["a"]),
     "up to 64 bits": lambda: sparse.keys([2**64]),
     "two uint32 arrays": lambda: sparse.keys(sparse.Keys(np.ones(1, int), np.ones(1, int))),
-    "combine='max'": lambda: sparse.bags([[1]], combine="max"),
+    "combine is 'max'": lambda: sparse.bags([[1]], combine="max"),
     "mask has shape": lambda: sparse.bags([[1]], mask=[True]),
     "must be a dict": lambda: fnpar.TrainState.abstract(
         np.ones(1), fnpar.strategies.mean(optax.sgd(1)), tables=table()

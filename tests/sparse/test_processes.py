@@ -1,11 +1,8 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
 
+from tests.launching import on_two_ranks
 from tests.sparse.two_ranks import results, train
 
 
@@ -13,16 +10,8 @@ from tests.sparse.two_ranks import results, train
 def test_two_processes_take_over_a_run_from_one_and_hand_it_back(tmp_path):
     one = jax.devices()[:1]
     train(tmp_path / "run", 2, one)
-    rank = [sys.executable, "-m", "tests.sparse.two_ranks", str(tmp_path)]
-    done = subprocess.run(
-        [sys.executable, "-m", "fnpar", "launch", "-n", "2", "--max-restarts", "0", "--", *rank],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert (done.stdout + done.stderr).count("was given the id 1,001") == 2
+    output = on_two_ranks("tests.sparse.two_ranks", tmp_path)
+    assert output.count("was given the id 1,001") == 2
     expected = results(train(tmp_path / "alone", 5, one))
     found = [dict(np.load(tmp_path / f"rank{rank}.npz")) for rank in (0, 1)]
     for theirs in (*found, results(train(tmp_path / "run", 5, one))):

@@ -10,19 +10,20 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fnpar._checks import check_choice
 from fnpar._errors import UsageError
 from fnpar.data._arrays.files import is_npz, read_array
 from fnpar.data._arrays.labels import Convert, Pair, as_classes, as_targets, infer_task
 from fnpar.data._dataset import Dataset
 from fnpar.data._files import PathLike
-from fnpar.data._labels import Task, check_choice
+from fnpar.data._labels import Task
 from fnpar.data._rows import Array, Rows, check_finite, first_where, moments, select, standardized
 from fnpar.data._splits import split
 
 _log = logging.getLogger("fnpar.data")
 
 _FAR, _SAMPLE = 20, 1 << 20  # Standard deviations, on average over the first values.
-INPUT_KEYS = ("x", "inputs", "images", "features", "data")
+_INPUT_KEYS = ("x", "inputs", "images", "features", "data")
 _LABEL_KEYS = ("y", "labels", "targets", "target")
 
 
@@ -123,7 +124,7 @@ def arrays(
         convert, preprocessing["target"] = as_targets(train, held, rows[0])
 
     def part(pair: Pair, rows: np.ndarray) -> dict[str, Array]:
-        read = converter(pair.inputs, preprocessing, shape, dtype, pair.source)
+        read = _converter(pair.inputs, preprocessing, shape, dtype, pair.source)
         return {
             "inputs": select(read, rows, pair.inputs),
             "labels": select(lambda rows: convert(pair.labels[rows]), rows, pair.labels),
@@ -148,7 +149,7 @@ def array_preprocessing(raw: np.ndarray, mean: float = 0.0, scale: float = 1.0) 
     }
 
 
-def converter(
+def _converter(
     raw: np.ndarray,
     preprocessing: Mapping[str, Any],
     shape: tuple[int, ...],
@@ -205,7 +206,7 @@ def _read_pair(
     inputs = read_array(
         _path(path),
         inputs_key,
-        usual=usual(INPUT_KEYS),
+        usual=usual(_INPUT_KEYS),
         remedy=f"set {prefix}inputs_key to one of them",
     )
     if labels_path is None and not is_npz(_path(path)):
@@ -234,9 +235,9 @@ def array_inputs(path: Path, description: Mapping[str, Any]) -> Array:
     preprocessing = description["preprocessing"]
     if not preprocessing or preprocessing.get("kind") != "array":
         preprocessing = {"shape": shape, "dtype": dtype, "mean": [0], "scale": [1]}
-    raw = read_array(path, usual=INPUT_KEYS, remedy='save the examples alone, or call them "x"')
+    raw = read_array(path, usual=_INPUT_KEYS, remedy='save the examples alone, or call them "x"')
     check_finite(np.atleast_1d(raw), path)
-    inputs = select(converter(raw, preprocessing, shape, dtype, path), len(raw))
+    inputs = select(_converter(raw, preprocessing, shape, dtype, path), len(raw))
     if len(inputs) and preprocessing["scale"] != [1]:
         distance = abs(inputs[: _SAMPLE // math.prod(shape) + 1]).mean(dtype=np.float64)
         if distance > _FAR:

@@ -13,7 +13,7 @@ from pyarrow import compute, csv
 from fnpar._errors import UsageError
 from fnpar.data._tables.columns import MAX_COLUMNS, quote
 
-MAX_ROW = 1 << 20
+_MAX_ROW = 1 << 20
 # Runs of blanks that align columns: of two or more, so that a cell may hold one, or of any.
 BLANKS = ("  ", " ")
 # Decoded text has neither of these, so they can mark things inside a row.
@@ -32,7 +32,7 @@ def unaligned(text: str, delimiter: str) -> tuple[str, str]:
 
 def sample(text: str, source: str, delimiter: str) -> dict[int, list[str]]:
     """The cells of the first rows, by line."""
-    top = _TOP.match(text, 0, 2 * MAX_ROW)
+    top = _TOP.match(text, 0, 2 * _MAX_ROW)
     text, delimiter = unaligned(top[0] if top else "", delimiter)
     mark, rows = re.escape(delimiter), {}
     cell = re.compile(rf'(?:^|{mark})(?:"((?:[^"]++|"")*+)")?([^{mark}]*+)')
@@ -63,9 +63,9 @@ def rows_of(text: str, source: str, delimiter: str) -> Iterator[tuple[int, str]]
 
     line, is_empty = 1, _empty(delimiter).fullmatch
     for row in re.sub(cell, marked, text).split("\n"):
-        if len(row) > MAX_ROW:
+        if len(row) > _MAX_ROW:
             raise UsageError(
-                f"{source}, line {line}: the row is longer than {MAX_ROW:,} characters, the "
+                f"{source}, line {line}: the row is longer than {_MAX_ROW:,} characters, the "
                 "limit; is it a table, and are its quotes closed?"
             )
         if not is_empty(row):
@@ -88,7 +88,7 @@ def _split(rows: Sequence[str], delimiter: str, width: int) -> tuple[pa.Table, d
     mark = delimiter if delimiter.isascii() else "\x1f"  # pyarrow takes only ASCII.
     table = csv.read_csv(
         pa.py_buffer("\n".join([*rows, ""]).replace(delimiter, mark).encode("utf-8", "replace")),
-        csv.ReadOptions(column_names=names, use_threads=False, block_size=16 * MAX_ROW),
+        csv.ReadOptions(column_names=names, use_threads=False, block_size=16 * _MAX_ROW),
         csv.ParseOptions(delimiter=mark, newlines_in_values=True, invalid_row_handler=note),
         csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
     )

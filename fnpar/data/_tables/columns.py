@@ -101,12 +101,9 @@ class Columns:
 
     def words(self, column: int) -> Words:
         """The cells, without the space around them, in the order in which they first appear."""
-        cells = self.values(column).combine_chunks().dictionary_encode()
-        # A dictionary that Parquet stored has its own order, and words that no row has.
-        used = cells.indices.dictionary_encode(null_encoding="encode")
-        distinct = cells.dictionary.take(used.dictionary).to_pylist()
-        texts = ["" if x is None or x != x else str(x) for x in distinct]
-        return Words(texts, used.indices.to_numpy()).respelt(lambda x: _visible(x).strip())
+        values, codes = distinct(self.values(column).combine_chunks())
+        texts = ["" if x is None or x != x else str(x) for x in values.to_pylist()]
+        return Words(texts, codes).respelt(lambda x: _visible(x).strip())
 
     def row(self, row: int) -> str:
         place = f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
@@ -114,6 +111,14 @@ class Columns:
 
     def cell(self, row: int, column: int) -> str:
         return f"{self.row(row)}, column {quote(self.names[column])}"
+
+
+def distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The values in the order in which they first appear, and each cell's place among them."""
+    coded = cells.dictionary_encode()
+    # A dictionary that Parquet stored has its own order, and words that no row has.
+    used = coded.indices.dictionary_encode(null_encoding="encode")
+    return coded.dictionary.take(used.dictionary), used.indices.to_numpy()
 
 
 def _visible(text: str) -> str:

@@ -9,16 +9,17 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fnpar._checks import check_choice
 from fnpar._errors import UsageError
 from fnpar.data._dataset import Dataset
 from fnpar.data._files import PathLike
-from fnpar.data._labels import LEFT_OUT, Targets, Task, check_choice, evident_task
+from fnpar.data._labels import LEFT_OUT, Targets, Task, evident_task
 from fnpar.data._splits import split
 from fnpar.data._tables.columns import fold_name, listed, quote
 from fnpar.data._tables.decimals import training_marks
 from fnpar.data._tables.delimited import Expected
 from fnpar.data._tables.features import encode_file, encoder
-from fnpar.data._tables.files import read_columns, refuse_summaries, refuse_sums
+from fnpar.data._tables.files import read_columns
 from fnpar.data._tables.ids import check_bags, id_columns, id_feature
 from fnpar.data._tables.inference import (
     categorical_feature,
@@ -29,6 +30,7 @@ from fnpar.data._tables.inference import (
 )
 from fnpar.data._tables.labels import class_numbers, class_words, find_classes, read_targets
 from fnpar.data._tables.numbers import looks_numeric, read_numbers
+from fnpar.data._tables.summaries import refuse_summaries, refuse_sums
 
 _log = logging.getLogger("fnpar.data")
 
@@ -65,6 +67,19 @@ def table(
     alone. Column names match in any letter case. Titles above the header and empty rows are
     skipped; every other row becomes an example, or is refused with its line.
 
+    A number is missing if its cell is empty, `?`, `NA`, `<NA>`, `N/A`, `#N/A`, `NaN`, `null` or
+    `None`, in any letter case. A column without any value in the training rows is left out. Text
+    counts as free, and is refused, if it has over 1,000 different values, or over 20 with fewer
+    than two rows for each.
+
+    A clear number, such as `1,5`, settles its column's decimal mark. `1.234` is not clear: it means
+    1234 only if semicolons and other columns both point to decimal commas. `fnpar predict` uses
+    the marks of the run, unless the new file plainly has others.
+
+    Labels that are whole numbers are classes if they have two values. They are also classes if they
+    count up from 0 or 1 without a gap, and have at most 20 values or five rows for each value. They
+    are regression targets if they have over 20 values and fewer than two rows for each.
+
     With `ids` or `bags`, the inputs are `{"values": array, "ids": {column: array}}`. The values are
     those of the other columns, if there are any. `table_ids` gives the ids to sparse tables.
 
@@ -92,11 +107,12 @@ def table(
         unseen: With `"fill"`, a category that no training row has is read as zeros. `"error"`
             refuses it.
         validation_fraction: The share of the rows that is held out, without `validation_path`.
-        split_seed: Chooses those rows, in the same way on every machine.
+        split_seed: Chooses those rows, in the same way on every machine: it starts the generator
+            SplitMix64, which ranks them.
         validation_path: A file with the rows to hold out.
         header: For a file without a header, the names of its columns; or false, and they are called
-            `column 1`, `column 2` and so on. By default a header that looks like an example is
-            refused, and true accepts it.
+            `column 1`, `column 2` and so on. A file to predict for may then lack the header too. By
+            default a header that looks like an example is refused, and true accepts it.
         delimiter: The character between cells, where a space stands for any run of blanks. By
             default it is whichever of comma, semicolon, tab, bar and blanks fits the file. Excel's
             `sep=;` line overrides it.

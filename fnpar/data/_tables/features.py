@@ -18,9 +18,10 @@ from fnpar.data._rows import select, standardized
 from fnpar.data._tables.columns import Columns, Words, fold, quote, tidy
 from fnpar.data._tables.decimals import later_marks
 from fnpar.data._tables.delimited import Expected
-from fnpar.data._tables.files import is_summary, read_columns, refuse_summaries, refuse_sums
+from fnpar.data._tables.files import read_columns
 from fnpar.data._tables.ids import Ids, read_ids
 from fnpar.data._tables.numbers import read_numbers
+from fnpar.data._tables.summaries import is_summary, refuse_summaries, refuse_sums
 
 _log = logging.getLogger("fnpar.data")
 

@@ -17,10 +17,10 @@ from pyarrow import compute
 from fnpar._errors import UsageError
 from fnpar.data._inputs import as_keys
 from fnpar.data._rows import Array, select
-from fnpar.data._tables.columns import Columns, quote, tidy
+from fnpar.data._tables.columns import Columns, distinct, quote, tidy
 from fnpar.data._tables.numbers import MISSING
 
-MAX_BAG = 4096
+_MAX_BAG = 4096
 
 _NONE = 2**64 - 1
 _MOST_ROWS = 2**31 - 1
@@ -57,8 +57,8 @@ class Ids(NamedTuple):
 def check_bags(separator: str, size: int | None) -> None:
     if not separator:
         raise UsageError('bag_separator is empty, but must be text, such as "|".')
-    if size is not None and not 1 <= size <= MAX_BAG:
-        raise UsageError(f"bag_size is {size}, but must be from 1 to {MAX_BAG:,}.")
+    if size is not None and not 1 <= size <= _MAX_BAG:
+        raise UsageError(f"bag_size is {size}, but must be from 1 to {_MAX_BAG:,}.")
 
 
 def id_columns(
@@ -87,7 +87,7 @@ def id_feature(
     feature = {"type": kind, "separator": separator, "bag_size": None, "digits": cells.digits()}
     if separator:
         cells.require_separated(separator)
-        feature["bag_size"] = bag_size or MAX_BAG
+        feature["bag_size"] = bag_size or _MAX_BAG
     ids = cells.read(feature)
     if separator and not bag_size:
         feature["bag_size"] = max(int(ids.sizes.max()), 1)
@@ -111,11 +111,8 @@ class _Cells:
         if separator:
             self._rows = self._rows.repeat(cells.value_lengths().fill_null(0))
             cells = cells.flatten()
-        coded = cells.dictionary_encode()
-        # A dictionary that Parquet stored may have words that no row has.
-        used = coded.indices.dictionary_encode(null_encoding="encode")
-        texts = _as_text(coded.dictionary.take(used.dictionary)).fill_null("")
-        self._texts, self._codes = compute.utf8_trim_whitespace(texts), used.indices.to_numpy()
+        values, self._codes = distinct(cells)
+        self._texts = compute.utf8_trim_whitespace(_as_text(values).fill_null(""))
         self.count = 0
 
     def digits(self) -> int | None:
@@ -162,7 +159,7 @@ class _Cells:
             raise UsageError(
                 f"{self._columns.cell(int(sizes.argmax()), self._column)}: the bag has "
                 f"{sizes.max():,} ids, but there is room for {most:,}; shorten it, or train with a "
-                f"larger bag_size, of up to {MAX_BAG:,}."
+                f"larger bag_size, of up to {_MAX_BAG:,}."
             )
         return Ids(numbers[self._codes[filled]], np.concatenate([[0], sizes.cumsum()]))
 

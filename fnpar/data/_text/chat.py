@@ -13,7 +13,8 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar.data._dataset import Dataset
-from fnpar.data._files import PathLike, text_parts
+from fnpar.data._decoding import text_parts
+from fnpar.data._files import PathLike
 from fnpar.data._json_lines import read_records
 from fnpar.data._labels import LEFT_OUT
 from fnpar.data._rows import Array, Rows, Summary

@@ -33,10 +33,8 @@ def encode_example(record: Mapping[str, Any], tokenizer: Tokenizer, length: int)
     if record.get("messages") is not None:
         messages, first = _messages(record["messages"], "messages"), 0
     elif isinstance(prompt, list) and isinstance(completion, list):
-        messages, first = (
-            _messages(prompt, "prompt") + _messages(completion, "completion"),
-            len(prompt),
-        )
+        messages = _messages(prompt, "prompt") + _messages(completion, "completion")
+        first = len(prompt)
     elif isinstance(prompt, str) and isinstance(completion, str):
         return _joined(prompt, completion, tokenizer, length)
     elif "prompt" in record and "completion" in record:

@@ -13,7 +13,8 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar.data._arrays import is_npy, is_npz, read_array
-from fnpar.data._files import CHUNK_BYTES, byte_parts, is_packed, opened, text_parts
+from fnpar.data._decoding import text_parts
+from fnpar.data._files import CHUNK_BYTES, byte_parts, is_packed, opened
 from fnpar.data._json_lines import is_json, keys_of, kind_of, read_records
 from fnpar.data._labels import LEFT_OUT
 from fnpar.data._text.cache import Advance, Build, digest_of, prepared

@@ -10,11 +10,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from fnpar._checks import check_choice
 from fnpar._errors import UsageError
 from fnpar.data._dataset import Dataset
 from fnpar.data._files import PathLike
 from fnpar.data._json_lines import is_json
-from fnpar.data._labels import LEFT_OUT, check_choice
+from fnpar.data._labels import LEFT_OUT
 from fnpar.data._rows import Array, Rows, Summary, select
 from fnpar.data._splits import check_fraction
 from fnpar.data._text import corpora
@@ -53,8 +54,8 @@ def text(
             classes are then its vocabulary. It needs the extra `pretrained`.
         field: The key of the text in JSON Lines.
         encoding: The encoding of a file that has no byte-order mark, such as `"cp1250"`. By default
-            such a file is read as UTF-8, or else as Windows-1252. `"bytes"` takes
-            any file as it is.
+            such a file is read as UTF-8, or else as Windows-1252. `"bytes"` takes any file as it
+            is.
         validation_fraction: The share of the text, at its end, that is held out; at least one row.
         validation_path: Files to hold out instead.
     """

@@ -50,10 +50,8 @@ class Stream:
         index, done = bisect.bisect_right(self._starts, start) - 1, 0
         while done < len(out):
             stretch, skipped = self._stretches[index], start + done - self._starts[index]
-            count, size = (
-                min(len(out) - done, stretch.length - skipped),
-                np.dtype(stretch.dtype).itemsize,
-            )
+            count = min(len(out) - done, stretch.length - skipped)
+            size = np.dtype(stretch.dtype).itemsize
             with self._opened(stretch.path) as file:
                 content = os.pread(file, count * size, stretch.offset + skipped * size)
             if len(content) < count * size:

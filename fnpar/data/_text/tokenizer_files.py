@@ -11,7 +11,8 @@ from typing import Any
 
 from fnpar._errors import UsageError
 from fnpar._extras import require
-from fnpar.data._files import PathLike, decode, opened
+from fnpar.data._decoding import decode
+from fnpar.data._files import PathLike, opened
 
 _MAX_BYTES = 1 << 26
 _SETTINGS = "tokenizer_config.json"

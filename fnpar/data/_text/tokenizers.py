@@ -144,10 +144,8 @@ class Tokenizer:
         tools: Any = None,
     ) -> str:
         """The text that the chat template makes of `messages`."""
-        template = self._templates.get("tool_use" if tools else "") or self._templates.get(
-            "default"
-        )
-        if template is None:
+        name = "tool_use" if tools and "tool_use" in self._templates else "default"
+        if (template := self._templates.get(name)) is None:
             raise UsageError(
                 f"{self._source} has no chat template. Use the tokenizer of a model that was tuned "
                 "for chat, give the data a template, or write prompts and completions."

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Sequence
 from typing import Any, get_args
 
-import jax
 from flax import nnx
 
-from fnpar._checks import is_number, positive_int
+from fnpar._checks import check_choice, is_number, positive_int
 from fnpar._errors import UsageError
 from fnpar.models._attention import Implementation
-from fnpar.models._dense import MAX_LAYERS
 from fnpar.models._llama import files
 from fnpar.models._llama.architecture import Architecture
 from fnpar.models._llama.network import Llama
 from fnpar.models._pretrained import Source, filled
+from fnpar.models._sizes import require_layers, require_tokens
 from fnpar.step import Schedule
 
 _PADDING = 1024  # Vocabularies are rounded up beyond their tokenizers': Qwen2's by 399.
@@ -83,13 +83,9 @@ def llama(
     sizes: dict[str, Any] = {"layers": layers, "width": width, "heads": heads, "tied": tied}
     sizes |= {"kv_heads": kv_heads, "mlp_width": mlp_width, "rope_theta": rope_theta}
     sizes = {name: value for name, value in sizes.items() if value is not None}
-    if attention not in get_args(Implementation):
-        raise UsageError(f"attention is {attention!r}; use one of {get_args(Implementation)}.")
-    if input_shape is not None and len(input_shape) != 1:
-        raise UsageError(
-            f"llama takes rows of tokens, but the examples have shape {tuple(input_shape)}; use "
-            "data such as text, or another model."
-        )
+    check_choice("attention", attention, *get_args(Implementation))
+    if input_shape is not None:
+        require_tokens("llama", input_shape)
     source = None if weights is None else Source(weights)
     if source is None:
         architecture = _sized(classes, input_shape[0] if input_shape else 2048, **sizes)
@@ -111,15 +107,13 @@ def llama(
         schedule = Schedule(stages, positive_int("pipeline_microbatches", count), repeats)
         schedule.require_layers(architecture.layers)
 
-    def build(rngs: nnx.Rngs) -> Llama:
-        return Llama(architecture, remat=remat, attention=attention, schedule=schedule, rngs=rngs)
-
+    build = functools.partial(
+        Llama, architecture, remat=remat, attention=attention, schedule=schedule
+    )
     if source is None or not load_weights:
-        return build(nnx.Rngs(0) if rngs is None else rngs)
-    # Unlike `nnx.eval_shape`, this needs no mesh for the annotations.
-    shapes = jax.eval_shape(lambda: build(nnx.Rngs(0)))
+        return build(rngs=nnx.Rngs(0) if rngs is None else rngs)
     buffers = r".*rotary_emb\.inv_freq"
-    return filled(shapes, source, files.link, prefix="model.", buffers=buffers, defer=defer_weights)
+    return filled(build, source, files.link, prefix="model.", buffers=buffers, defer=defer_weights)
 
 
 def _sized(
@@ -138,8 +132,7 @@ def _sized(
         raise UsageError("llama needs either weights, or classes for the size of its vocabulary.")
     width, heads = positive_int("width", width), positive_int("heads", heads)
     kv_heads = heads if kv_heads is None else positive_int("kv_heads", kv_heads)
-    if positive_int("layers", layers) > MAX_LAYERS:
-        raise UsageError(f"layers is {layers}, but must be from 1 to {MAX_LAYERS:,}.")
+    require_layers(layers)
     if width % (2 * heads):
         raise UsageError(
             f"width {width} does not split over {heads} heads of an even size; use a width of "

@@ -7,13 +7,14 @@ from typing import Any
 from fnpar._errors import UsageError
 from fnpar.models._llama.architecture import Architecture, Stretch
 from fnpar.models._pretrained import Link, Settings, show
+from fnpar.models._sizes import MAX_LAYERS
 
 _CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2"}
 # Our name for each size, its key, and its limit.
 _SIZES = (
     ("vocabulary", "vocab_size", 2**24),
     ("context", "max_position_embeddings", 2**24),
-    ("layers", "num_hidden_layers", 2**10),
+    ("layers", "num_hidden_layers", MAX_LAYERS),
     ("width", "hidden_size", 2**20),
     ("heads", "num_attention_heads", 2**20),
     ("mlp_width", "intermediate_size", 2**22),

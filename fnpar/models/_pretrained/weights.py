@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -40,15 +41,23 @@ Linker = Callable[[tuple[Any, ...], tuple[int, ...]], Link]
 
 
 def filled(
-    shapes: nnx.Module, source: Source, linker: Linker, *, prefix: str, buffers: str, defer: bool
+    build: Callable[..., nnx.Module],
+    source: Source,
+    linker: Linker,
+    *,
+    prefix: str,
+    buffers: str,
+    defer: bool,
 ) -> Any:
-    """A model like `shapes`, with the values of `source`, which must have just its tensors.
+    """What `build(rngs=...)` gives, with the values of `source`, which must have just its tensors.
 
     Args:
         prefix: What a name may start with, or not, and mean the same.
         buffers: A regular expression for the names of stored tensors that are not weights.
         defer: Whether the values are `Deferred`, and not float32 NumPy arrays.
     """
+    # Unlike `nnx.eval_shape`, this needs no mesh for the annotations.
+    shapes = jax.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
     model, stored = nnx.clone(shapes), _by_name(source, prefix, buffers)
     params = dict(nnx.to_flat_state(nnx.state(model, nnx.Param)))
     links = {path: linker(path, param.get_value().shape) for path, param in params.items()}

@@ -8,13 +8,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fnpar import UsageError, data
 from fnpar.data import describe, read_inputs
 from fnpar.data._arrays import read_array
-from fnpar.data._rows import Rows, moments
 from fnpar.data._splits import split
 from fnpar.loop.feeds.batches import read_batches
 from tests.data.arrays.test_idx import encode, header
@@ -221,36 +218,6 @@ def test_a_large_file_is_not_copied_and_gives_batches(form, monkeypatch):
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
     (batch,) = read_batches(dict(dataset.train), [np.array([449, 3])], mesh)
     np.testing.assert_allclose(batch["inputs"], (x[[449, 3]] - x.mean()) / x.std(), atol=1e-6)
-
-
-@pytest.mark.parametrize("rows", [range(20), np.arange(20)])
-def test_a_lazy_view_is_indexed_like_an_array(rows):
-    view = Rows(X.__getitem__, rows)
-    for index in (3, -1, slice(4, None, -2), slice(30, 40), np.array([[1, -2]]), Y == 1, []):
-        np.testing.assert_array_equal(view[index], X[index], strict=True)
-    with pytest.raises(IndexError):
-        view[20]
-
-
-def test_moments_survive_a_large_offset_and_many_parts(monkeypatch):
-    monkeypatch.setattr("fnpar.data._rows._PART_VALUES", 6)
-    values = np.stack([np.arange(20.0) + 1e9, np.full(20, 0.1)], 1)
-    assert moments(values, 2) == {"mean": [1e9 + 9.5, 0.1], "scale": [pytest.approx(33.25**0.5), 1]}
-
-
-def test_the_split_follows_the_published_splitmix64():
-    # From 1234567 it starts 6457827717110365317, 3203168211198807973, 9817491932198370423,
-    # 4593380528125082431, 16408922859458223821.
-    held = [split(5, size / 5, 1234567, "")[1].tolist() for size in (1, 2, 3, 4)]
-    assert held == [[1], [1, 3], [0, 1, 3], [0, 1, 2, 3]]
-
-
-@given(st.integers(2, 300), st.floats(0.001, 0.999), st.integers(0, 2**64 - 1))
-def test_every_row_is_in_one_split(count, fraction, seed):
-    train, held = split(count, fraction, seed, "")
-    assert sorted([*train, *held]) == list(range(count))
-    assert 0 < len(held) < count
-    assert abs(len(held) - count * fraction) <= 1
 
 
 def test_new_arrays_are_checked_against_the_description(caplog):

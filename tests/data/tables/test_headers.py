@@ -1,6 +1,5 @@
-"""Tables without a header, aligned by blanks, or in JSON Lines."""
+"""Tables without a header, or aligned by blanks."""
 
-import gzip
 import json
 
 import numpy as np
@@ -18,15 +17,6 @@ NUMBERS = np.array([row[:2] for row in ROWS])
 SKINS = np.array([row[2] for row in ROWS])[:, None] == ["dark green", "red"]
 INPUTS = np.hstack([(NUMBERS - NUMBERS.mean(0)) / NUMBERS.std(0), SKINS])
 LABELS = [int(row[3] == "plum") for row in ROWS]
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="t.data"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / name
-
-    return write
 
 
 def joined(delimiter, rows=ROWS):
@@ -123,57 +113,3 @@ def test_a_new_file_that_does_not_fit_is_named(write):
         read_inputs(write("1,2\n"), bare)
     with pytest.raises(UsageError, match="no header and 4 columns, but should have 2"):
         data.table(path=write(joined(",")), header=["a", "b"], label="b")
-
-
-LINES = "".join(json.dumps(dict(zip(NAMES, row, strict=True))) + "\n" for row in ROWS)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        LINES,
-        LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
-        gzip.compress(LINES.encode("utf-8-sig")),
-        LINES.replace("40.5", '"40.5"').replace('"width": 3.0', '"width": 3'),
-    ],
-)
-def test_json_lines_are_a_table(write, content):
-    description = check(write(content), label="kind")
-    np.testing.assert_allclose(
-        read_inputs(write(aligned([NAMES, *ROWS])), description), INPUTS, atol=1e-6
-    )
-
-
-def test_json_lines_may_lack_keys_and_nest_what_is_ignored(write):
-    path = write('{"x": 1.125, "m": {}, "y": true}\n{"y": false}\n{"x": 3.125, "y": true}\n')
-    dataset = data.table(path=path, label="y", ignore=["m"], validation_path=path)
-    assert dataset.train["inputs"].tolist() == [[-1], [0], [1]]
-    assert dataset.class_names == ["false", "true"]
-    with pytest.raises(UsageError, match=r"'m' .* JSON, with an object"):
-        data.table(path=path, label="y")
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (LINES[:-5], "line 12: this is not a whole JSON object"),
-        (LINES + "[1]", "line 13: this is a list in JSON"),
-        (LINES + '{"kind": 1, "kind": 2}', "line 13: .* a key twice"),
-        (LINES + '{"width": 1}', "line 13, column 'kind': the label is missing"),
-        (json.dumps([{"kind": 1}], indent=2), "line 1: .* makes that of a JSON list"),
-    ],
-)
-def test_bad_json_is_named(write, content, message):
-    with pytest.raises(UsageError, match=message):
-        data.table(path=write(content), label="kind")
-
-
-def test_json_is_never_read_as_text_or_numbers(write):
-    path = write(LINES)
-    for read in (
-        lambda: data.text(path=path, context=4),
-        lambda: data.tokens(path=path, context=4, dtype="uint8"),
-        lambda: data.arrays(path=path, labels_path=path),
-    ):
-        with pytest.raises(UsageError, match="JSON"):
-            read()

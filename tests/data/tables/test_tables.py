@@ -30,15 +30,6 @@ CLEAN = join()
 GERMAN = join(delimiter=";").replace(".", ",")
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="t.csv"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / name
-
-    return write
-
-
 def expected(train):
     numbers = np.array([SIZES, INCOMES]).T
     scaled = (numbers - numbers[train].mean(0)) / numbers[train].std(0)

@@ -7,6 +7,7 @@ import pytest
 from fnpar import UsageError, data
 from fnpar.data import describe, load_tokenizer, read_inputs, stored_tokenizer
 from tests.data.text.conftest import spelt
+from tests.sweeps import slow
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECORDED = Path(__file__).parents[2] / "recordings/smollm2/chats.jsonl"
@@ -216,7 +217,7 @@ def test_shards_are_split_at_random_and_read_lazily(letters, monkeypatch):
 def test_a_bad_example_is_named_by_its_line(letters, record, message):
     letters(chat_template="{{ raise_exception('Too long.') if messages[2] }}" + TURNS)
     with pytest.raises(UsageError, match=rf"a\.jsonl, line 3: .*{message}"):
-        read(talk("a", "b"), "", record)
+        read({"prompt": "a", "completion": "b"}, "", record)
     assert not list(Path("cache").glob("*.bin*"))
 
 
@@ -229,8 +230,10 @@ def test_a_bad_example_is_named_by_its_line(letters, record, message):
         ("{{ messages.__class__.__name__ }}", "is unsafe"),
         ("{{ messages.pop() }}", "is unsafe"),
         ("{{ 'a' * 10**10 }}", "too large"),
-        ("{{ 'a' | center(10**10) }}", "too large"),
-        ("{% macro f(x) %}{{ f(x ~ x) }}{% endmacro %}{{ f('a') }}", "too large"),
+        *slow(
+            ("{{ 'a' | center(10**10) }}", "too large"),
+            ("{% macro f(x) %}{{ f(x ~ x) }}{% endmacro %}{{ f('a') }}", "too large"),
+        ),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "takes"),
         ("{{ messages | dictsort }}", "fails: 'list' object"),
     ],

@@ -12,13 +12,9 @@ from pathlib import Path
 import filelock
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fnpar import UsageError, data
 from fnpar.data import Tokenizer, describe, read_inputs
-from fnpar.data._files import text_parts
-from fnpar.data._text import tokenizers
 from tests.data.text.conftest import spelt
 
 TEXTS = ["one é\n", "", "two\nlines\n", "three"]
@@ -178,7 +174,7 @@ def test_without_locks_or_a_folder_to_write_to(monkeypatch, tokenized, caplog):
 
 def test_memory_is_flat_and_a_second_start_reads_no_corpus(monkeypatch):
     for name in (
-        "_files._PART_BYTES",
+        "_files.PART_BYTES",
         "_text.cache.CHUNK_BYTES",
         "_text.corpora._BATCH_CHARACTERS",
     ):
@@ -205,20 +201,8 @@ def test_memory_is_flat_and_a_second_start_reads_no_corpus(monkeypatch):
     assert bytes_read() - before < len(line) * 300
 
 
-@given(st.text("aé \r\n", max_size=60), st.integers(1, 9), st.sampled_from(["utf-8-sig", "cp1252"]))
-def test_text_is_the_same_in_parts_of_any_size(tmp_path_factory, text, size, encoding):
-    (path := tmp_path_factory.mktemp("text") / "a").write_bytes(text.encode(encoding))
-    clean = text.replace("\r\n", "\n").replace("\r", "\n")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fnpar.data._files._PART_BYTES", size)
-        patch.setattr(tokenizers, "_PIECE", 2)
-        parts = list(text_parts(path, lambda _: None))
-        assert list(tokenizers.pieces(parts)) == list(tokenizers.pieces([clean]))
-        assert "".join(tokenizers.pieces(parts)) == clean
-
-
 def test_a_bad_byte_far_into_a_file_is_named_by_its_line(monkeypatch):
-    monkeypatch.setattr("fnpar.data._files._PART_BYTES", 16)
+    monkeypatch.setattr("fnpar.data._files.PART_BYTES", 16)
     write({"a": b"a line\r\n" * 50 + b"\x81"})
     with pytest.raises(UsageError, match="line 51 has the byte 0x81"):
         data.text(path="a")

@@ -1,9 +1,6 @@
 """A few cases of the matrix in benchmarks/large_models.py."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +9,7 @@ import pytest
 import fnpar
 from fnpar.loop.consistency import tree_sha256
 from tests.experiments.large import runs, two_ranks
+from tests.launching import on_two_ranks
 
 
 def test_the_exchange_gathers_nothing_as_large_as_a_split_leaf():
@@ -22,15 +20,7 @@ def test_the_exchange_gathers_nothing_as_large_as_a_split_leaf():
 
 @pytest.mark.slow
 def test_a_replica_that_spans_two_processes(tmp_path):
-    rank = [sys.executable, "-m", "tests.experiments.large.two_ranks", str(tmp_path)]
-    done = subprocess.run(
-        [sys.executable, "-m", "fnpar", "launch", "-n", "2", "--max-restarts", "0", "--", *rank],
-        cwd=Path(__file__).parents[3],
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    on_two_ranks("tests.experiments.large.two_ranks", tmp_path)
     first, second = (json.loads((tmp_path / f"rank{i}.json").read_text()) for i in (0, 1))
     assert first == second
     assert first["over_ideal_share"] < 1.15
