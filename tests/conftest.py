@@ -50,7 +50,7 @@ EVERY_JAX = (
     "tests/step/programs/test_meshes.py",
     "tests/step/programs/test_slices.py",
     "tests/step/programs/test_streams.py",
-    "tests/step/programs/test_weights.py::test_the_gradient_is",
+    "tests/step/programs/weights/test_collectives.py::test_the_gradient_is",
     "tests/step/test_gradients.py",
     "tests/step/test_parallelize.py",
     "tests/step/test_pipelines.py",

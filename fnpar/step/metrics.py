@@ -16,7 +16,7 @@ from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica
 from fnpar.collectives import STEP_AXES
 from fnpar.rules import ratio
 from fnpar.step.layout import Layout
-from fnpar.step.programs import high_bits
+from fnpar.step.programs import has_wrapped
 from fnpar.step.replicate import map_replicas
 
 
@@ -25,19 +25,19 @@ class Unreduced(NamedTuple):
 
     metrics: PyTree
     weight: jax.Array
-    high: list[jax.Array | None]
-    """For each metric that is a sum of 32-bit integers, its `high_bits`."""
+    rough: list[jax.Array | None]
+    """Each metric of 32-bit integers in float32, whose sum tells how often theirs has wrapped."""
 
     @classmethod
     def of(cls, metrics: PyTree, weight: jax.Array) -> Unreduced:
         metrics = jax.tree.map(jnp.asarray, metrics)
         nodes = jax.tree.leaves(metrics, is_leaf=is_per_replica)
-        return cls(metrics, weight, [None if is_per_replica(x) else high_of(x) for x in nodes])
+        rough = [x.astype(jnp.float32) if can_wrap(x) else None for x in nodes]
+        return cls(metrics, weight, rough)
 
 
-def high_of(x: jax.Array) -> jax.Array | None:
-    """What must be added up beside `x`, if its sum can wrap."""
-    return high_bits(x) if x.dtype in (jnp.int32, jnp.uint32) else None
+def can_wrap(node: Any) -> bool:
+    return not is_per_replica(node) and node.dtype in (jnp.int32, jnp.uint32)
 
 
 class _Wide(NamedTuple):
@@ -45,7 +45,6 @@ class _Wide(NamedTuple):
 
     wrapped: jax.Array
     rough: jax.Array
-    """The sum of all but the lowest 16 bits, which tells how often the other has wrapped."""
 
 
 def reduce_metrics(own: Unreduced, bounds: Unreduced | None = None) -> PyTree:
@@ -55,20 +54,22 @@ def reduce_metrics(own: Unreduced, bounds: Unreduced | None = None) -> PyTree:
     the sums of integers fit their type, `exact` must be called on the result.
     """
     nodes, structure = flatten(own.metrics, is_leaf=is_per_replica)
-    limits = bounds.high if bounds else [math.inf] * len(nodes)
+    limits: list[Any] = bounds.rough if bounds else [math.inf] * len(nodes)
     replicas = jax.lax.axis_size(STEP_AXES)
-
-    def widened(x: jax.Array, high: jax.Array | None, limit: Any) -> Any:
-        if high is None or limit * replicas < 2**15 or (replicas, limit) == (1, 2**15):
-            return x
-        return _Wide(x, high)
-
-    each = zip(nodes, own.high, limits, strict=True)
-    values = [widened(*x) for x in each if not is_per_replica(x[0])]
+    values, roughs = [], list[Any]()
+    for node, rough, limit in zip(nodes, own.rough, limits, strict=True):
+        if not is_per_replica(node):
+            values.append(node)
+            if rough is None or limit * replicas < (2**31 if replicas > 1 else math.inf):
+                roughs.append(None)
+            else:
+                roughs.append(jnp.where(own.weight == 0, 0, rough))
     if not values:
         return own.metrics
-    total, terms = collectives.sum((own.weight, weighted_terms(values, own.weight)), STEP_AXES)
-    reduced = iter(mean_of_terms(terms, total))
+    terms = weighted_terms(values, own.weight)
+    total, terms, roughs = collectives.sum((own.weight, terms, roughs), STEP_AXES)
+    pairs = zip(mean_of_terms(terms, total), roughs, strict=True)
+    reduced = (x if rough is None else _Wide(x, rough) for x, rough in pairs)
     return structure.unflatten(node if is_per_replica(node) else next(reduced) for node in nodes)
 
 
@@ -81,10 +82,10 @@ def exact(metrics: PyTree) -> PyTree:
         if isinstance(node.rough, jax.core.Tracer):
             kind = jnp.iinfo(node.wrapped.dtype)
             least, most = np.array([kind.min, kind.max], kind.dtype)
-            wraps = jnp.abs(node.wrapped.astype(float) - node.rough * 2.0**16) > 2.0**31
-            return jnp.where(wraps, jnp.where(node.rough < 0, least, most), node.wrapped)
-        wrapped, rough = (np.asarray(x).astype(np.int64) for x in node)
-        total = (rough << 16) + (wrapped - (rough << 16)) % 2**32
+            limit = jnp.where(node.rough < 0, least, most)
+            return jnp.where(has_wrapped(*node), limit, node.wrapped)
+        wrapped = np.asarray(node.wrapped).astype(np.int64)
+        total = wrapped + (np.rint((np.asarray(node.rough) - wrapped) / 2**32).astype(int) << 32)
         return node.wrapped if np.array_equal(total, wrapped) else np.asarray(total)
 
     def is_wide(node: Any) -> bool:

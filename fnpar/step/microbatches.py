@@ -14,12 +14,12 @@ from jax.sharding import PartitionSpec
 from fnpar import collectives
 from fnpar._checks import positive_int
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree, named_leaves
+from fnpar._trees import PyTree, flatten, named_leaves
 from fnpar.collectives import STEP_AXES
 from fnpar.rules import ratio
 from fnpar.step.inputs import require_like
-from fnpar.step.metrics import high_of, mean_of_terms, weighted_terms
-from fnpar.step.programs import carried, weigh, with_own_streams
+from fnpar.step.metrics import can_wrap, mean_of_terms, weighted_terms
+from fnpar.step.programs import bounds, true_sum, weigh, with_own_streams
 from fnpar.step.sharding import ways
 from fnpar.step.state import TrainState, require_tables
 from fnpar.strategies import agreed, is_linear, select, summed
@@ -76,7 +76,7 @@ def gradients(
         count: From a microbatch to its number of real examples, if they differ. Parts are weighted
             by it, one with none is ignored even if its loss is NaN, and `weight` is the total.
         has_aux: `loss_fn` returns `(loss, aux)`; floats in `aux` are averaged, and integers added.
-            Returned as a metric, such a sum is exact even if it has outgrown its 32 bits.
+            A sum that outgrows its 32 bits keeps its true value in metrics, comparisons and floats.
         has_model_state: `loss_fn` takes the model state as a fourth argument and returns the new
             one last. Each microbatch gets it from the one before.
         tables: The ids to look up in each sparse table, with the batch's leading axis. `loss_fn`
@@ -136,7 +136,13 @@ def gradients(
         keys = jax.random.split(state.key, microbatches)
         each = parts, _split(rows, microbatches), keys
         first = jax.tree.map(lambda x: x[0], each)
-        zeros = jax.tree.map(jnp.zeros_like, one.eval_shape(state.model_state, *first)[1])
+        traced = one.trace(state.model_state, *first)
+        zeros = jax.tree.map(jnp.zeros_like, traced.out_info[1])
+        most = flatten(traced.out_info)[1].unflatten(bounds(traced.jaxpr))[1][1]
+
+        def if_at_risk(term: jax.Array, most: float) -> jax.Array | None:
+            return term if can_wrap(term) and most * microbatches >= 2**31 else None
+
         if shard:
             with state.layout.exchanging_shards():
                 zeros = *zeros[:2], agreed(zeros[2])
@@ -144,12 +150,12 @@ def gradients(
 
         def add(carry: Any, inputs: Any) -> tuple[Any, PyTree]:
             model_state, terms, of_rows = numbered(inputs[0], carry[0], *inputs[1:])
-            high = jax.tree.map(high_of, terms[1])
-            return (model_state, jax.tree.map(jnp.add, carry[1], terms)), (high, of_rows)
+            large = jax.tree.map(if_at_risk, terms[1], most)
+            return (model_state, jax.tree.map(jnp.add, carry[1], terms)), (large, of_rows)
 
         turns = jnp.arange(microbatches), *each
-        (model_state, totals), (high, of_rows) = lax.scan(add, (state.model_state, zeros), turns)
-        totals = totals[0], jax.tree.map(_with_high_bits, totals[1], high), totals[2]
+        (model_state, totals), (large, of_rows) = lax.scan(add, (state.model_state, zeros), turns)
+        totals = totals[0], jax.tree.map(_true_sum, totals[1], large), totals[2]
         of_rows = jax.tree.map(_rejoined, of_rows, rows)
     weight, reported, grads = totals
 
@@ -246,8 +252,8 @@ def _split(batch: PyTree, parts: int) -> PyTree:
     return jax.tree.map(cut, batch)
 
 
-def _with_high_bits(total: jax.Array, high: jax.Array | None) -> jax.Array:
-    return total if high is None else carried(total, high.sum(0, dtype=high.dtype))
+def _true_sum(total: jax.Array, terms: jax.Array | None) -> jax.Array:
+    return total if terms is None else true_sum(total, terms)
 
 
 def _widened(x: jax.Array) -> jax.Array:

@@ -98,10 +98,10 @@ def require_shared(shared: Shared) -> Shared:
         if paths := [path for path, differs in named_leaves(flags) if differs]:
             shown = ", ".join(f"state{path.removeprefix('[0]')}" for path in paths[:3])
             raise UsageError(
-                f"The step makes {shown} depend on one replica's own data, but all replicas must "
-                "share one value. Give gradients and model state to apply_gradients, average other "
-                "values with fnpar.collectives.mean(value, fnpar.REPLICA_AXES), or create them "
-                "wrapped in fnpar.PerReplica."
+                f"The step makes {shown} depend on one replica's own data or callback, but all "
+                "replicas must share one value. Give gradients and model state to apply_gradients, "
+                "average other values with fnpar.collectives.mean(value, fnpar.REPLICA_AXES), or "
+                "create them wrapped in fnpar.PerReplica."
             )
         return leaves, batched[0]
 

@@ -125,6 +125,5 @@ def test_a_statistic_of_all_replicas_sends_rows_their_weighted_gradient(parts):
     start = {"mesh": mesh_of(2), "replicas": 4, "tables": {"t": TABLE}}
     state, _ = step(fnpar.TrainState.create(START[-3:], MEAN, **start), (ids, real))
     of_w, of_rows = map(np.array, jax.grad(whole, (0, 1))(START[-3:], START))
-    of_rows[ids.reshape(4, -1)[2]] = 0
     np.testing.assert_allclose(state.params, START[-3:] - 0.1 * of_w, atol=1e-6)
     np.testing.assert_allclose(state.tables["t"].to_numpy()[1], START - 0.1 * of_rows, atol=1e-6)

@@ -47,6 +47,29 @@ def test_sums_over_microbatches_are_exact(replicas):
     assert jax.tree.map(int, step(state, values)[1]) == {"signed": -total, "unsigned": total}
 
 
+def test_a_step_computes_with_the_true_sum_over_microbatches():
+    @jax.jit
+    def sums(state, x):
+        def loss(params, x, _):
+            return params, {"given": x[0], "limit": 2**29}
+
+        return fnpar.gradients(loss, state, x, microbatches=4, has_aux=True).aux
+
+    @fnpar.parallelize
+    def step(state, x):
+        given, limit = sums(state, x).values()
+        others = {"guarded": jnp.maximum(given, 1), "more": 3 * given + limit, "limit": limit}
+        return state, {"mean": given / 4, "positive": given > 0, "size": abs(-given), **others}
+
+    state = fnpar.TrainState.create(1.0, toy.MEAN, mesh=toy.mesh_of(1), replicas=1)
+    for value in 2**29 + 12_345, 5:
+        state, found = step(state, np.full(4, value, np.int32))
+        assert found.pop("mean") == np.float32(value)
+        total = 4 * value
+        expected = {"positive": 1, "size": total, "guarded": total, "more": 3 * total + 2**31}
+        assert jax.tree.map(int, found) == expected | {"limit": 2**31}
+
+
 def test_under_an_outer_jit_a_sum_stops_at_the_limit(state):
     batch = np.tile(np.int32([2**30, -(2**30), 7, -7]), (6, 1))
     assert jax.jit(report)(state, batch)[1].tolist() == [2**31 - 1, -(2**31), 42, -42]

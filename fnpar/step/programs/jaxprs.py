@@ -25,6 +25,15 @@ Handler = Callable[[Equation, Values, Run], Values]
 """Gives an equation's results from its operands. It is also told how to run inner programs."""
 Rule = Callable[[Equation], Handler | None]
 
+CASTS = ("convert_element_type", "broadcast_in_dim", "stop_gradient", "copy")
+MOVES = (
+    *CASTS,
+    *("reshape", "transpose", "squeeze", "slice", "concatenate", "split", "stack", "unstack"),
+    *("sharding_constraint", "name"),
+)
+"""The operations that change no value, but for its type."""
+COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
+
 _CALLS = (
     "jit",
     "closed_call",

@@ -51,6 +51,14 @@ def vmap_refuses(equation: Equation) -> bool:
     return bool(equation.invars) and not has_rule
 
 
+def asks_the_host(equation: Equation) -> bool:
+    """Whether it is an `io_callback` with results, or a branch or loop that takes turns at one."""
+    if equation.primitive.name in ("cond", "while") and _calls_the_host(equation):
+        inside = (x for body in jaxprs.bodies(equation) for x in jaxprs.everywhere(body))
+        return any(map(asks_the_host, inside))
+    return equation.primitive.name == "io_callback" and bool(equation.outvars)
+
+
 def in_turns(inner: Handler) -> Handler:
     """A loop over the replicas on a device, if the operands differ between them."""
 

@@ -20,11 +20,11 @@ from fnpar.step.programs import (
     operations,
     slices,
     streams,
+    sums,
     tables,
     translation,
     weights,
 )
-from fnpar.step.programs.bounds import with_carries
 from fnpar.step.programs.inner_maps import InnerMaps
 from fnpar.step.programs.jaxprs import Equation, Handler, Jaxpr, Run
 from fnpar.step.programs.replicas import Replicas
@@ -52,7 +52,7 @@ class Program:
                 "A step cannot close over a jax.Ref, which all replicas would write to. Keep its "
                 "value in the state's extras, and make a ref of that inside the step."
             )
-        program = cls(with_carries(jaxpr), structure, layout, call)
+        program = cls(jaxpr, structure, layout, call)
         if mesh != layout.inner_mesh or any(map(translation.is_foreign, jaxprs.everywhere(jaxpr))):
             maps = InnerMaps(jaxpr, lambda: call.trace(mesh, mesh.shape[DATA_AXIS])[0])
             program = program.rewritten(jaxprs.rewriter(translation.Translation(maps)))
@@ -61,6 +61,8 @@ class Program:
         if weights.matter(program.jaxpr):
             corrected = functools.partial(weights.run, shared=call.shared)
             program = program.rewritten(jaxprs.rewriter(_inline)).rewritten(corrected)
+        if sums.matter(program.jaxpr):
+            program = program.rewritten(jaxprs.rewriter(_inline)).rewritten(sums.run)
         return program
 
     def with_own_streams(self, salts: Sequence[int], fixed: Collection[int]) -> Program:
@@ -104,7 +106,17 @@ class Program:
                 return sparse.carry_out
             return replicas.handler(equation) or operations.handler(equation, self.layout)
 
-        return self.structure.unflatten(jaxprs.rewriter(rule)(self.jaxpr, jax.tree.leaves(args)))
+        def for_each_replica(equation: Equation, values: jaxprs.Values, _: Run) -> jaxprs.Values:
+            """The host may answer each in another way, even if they ask the same."""
+            handle, run = rule(equation) or jaxprs.bind, jaxprs.rewriter(rule)
+            ask = jax.custom_batching.sequential_vmap(lambda _, *x: handle(equation, list(x), run))
+            return ask(replicas.index, *values)
+
+        def outer_rule(equation: Equation) -> Handler | None:
+            return for_each_replica if operations.asks_the_host(equation) else rule(equation)
+
+        results = jaxprs.rewriter(outer_rule)(self.jaxpr, jax.tree.leaves(args))
+        return self.structure.unflatten(results)
 
 
 def _inline(equation: Equation) -> Handler | None:

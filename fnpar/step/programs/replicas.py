@@ -85,7 +85,7 @@ def results_differ(equation: Equation, operands: list[bool], axis: str) -> Itera
 
 
 def _are_told_apart(equation: Equation, axis: str) -> bool:
-    if axis == DEVICE_AXIS and equation.primitive.name == "io_callback":
+    if equation.primitive.name == "io_callback" and equation.outvars:
         return True
     return any(name in (*_NAMES, axis) for name in jaxprs.axis_names(equation))
 

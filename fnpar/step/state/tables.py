@@ -59,14 +59,17 @@ def proposed(
 
 
 def stepped(
-    state: Fields, changes: Changes, outcome: Outcome, weight: jax.Array
+    state: Fields, changes: Changes, outcome: Outcome, weight: jax.Array, has_received: Any
 ) -> dict[str, sparse.TableState]:
-    """Rows exist once, so at every step they get the mean over the replicas whose step counts."""
+    """Rows exist once, so at every step they get the mean over the replicas whose step counts.
+
+    What a replica of weight 0 `has_received` from the others' losses is weighted already.
+    """
     if not changes:
         return state.tables
     weight = jnp.where(outcome.kept & _are_sound(changes), weight, 0)
     total = collectives.sum(weight, STEP_AXES)
-    share = ratio(weight, total)
+    share = ratio(jnp.where(has_received & _are_sound(changes), 1, weight), total)
     return state.tables | {
         name: sparse.stepped(state.tables[name], change, share, total > 0)
         for name, change in changes.items()

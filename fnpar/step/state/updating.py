@@ -15,7 +15,7 @@ from fnpar._trees import PyTree
 from fnpar.collectives import STEP_AXES
 from fnpar.step import inputs
 from fnpar.step.precision import LossScale, next_scale
-from fnpar.step.programs import weigh, weighed_alike, with_auto_axes
+from fnpar.step.programs import weigh, weighed_alike, with_auto_axes, with_received
 from fnpar.step.state import tables
 from fnpar.step.state.fields import Fields, State
 from fnpar.step.state.model_state import agreed
@@ -37,12 +37,17 @@ def stepped(
     inputs.require_like(model_state, state.model_state, "model_state", check_dtypes=False)
     tables.require_tables(state, rows)
     rows = dict(rows or {})
-    weigh(grads, weight, [x[1:2] for x in rows.values() if isinstance(x, tuple | list)])
+    of_rows = {name: x[1:2] for name, x in rows.items() if isinstance(x, tuple | list)}
+    weigh(grads, weight, of_rows)
+    of_rows, has_received = with_received(of_rows, weight)
+    rows |= {name: (*rows[name][:1], *x, *rows[name][2:]) for name, x in of_rows.items()}
     if callable(gradient := extra_args.get("grad_fn")):
         extra_args = extra_args | {"grad_fn": lambda *args: weigh(gradient(*args), weight)}
     losses = {name: x for name in ("value_fn", "obj_fn") if callable(x := extra_args.get(name))}
     extra_args = extra_args | jax.tree.map(weighed_alike, losses, is_leaf=callable)
-    return with_auto_axes(_stepped, state, grads, model_state, weight, rows, extra_args)
+    return with_auto_axes(
+        _stepped, state, grads, model_state, weight, rows, has_received, extra_args
+    )
 
 
 def _stepped(
@@ -51,6 +56,7 @@ def _stepped(
     model_state: PyTree,
     weight: Any,
     rows: Any,
+    has_received: Any,
     extra_args: dict[str, Any],
 ) -> State:
     assert state.in_step
@@ -85,7 +91,7 @@ def _stepped(
         step=state.step + 1,
         loss_scale=_next_scale(state, outcome),
         insight=seen,
-        tables=tables.stepped(state, changes, outcome, own),
+        tables=tables.stepped(state, changes, outcome, own, has_received),
         in_step=new.in_step if weight is None else new.in_step._replace(weight=own),
     )
 

@@ -1,6 +1,7 @@
 """Callbacks run as they would if each replica had a process of its own."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -53,3 +54,25 @@ def test_callbacks_with_effects_run_once_for_each_replica(sizes, replicas, order
     assert sorted(calls) == sorted(every + [("odd", i) for i in range(1, replicas, 2)])
     if ordered:
         assert all(calls.index(("first", i)) < calls.index(("second", i)) for i in range(replicas))
+
+
+@pytest.mark.parametrize("in_branch", [False, True])
+def test_each_replica_has_its_own_answer_to_the_same_question(in_branch):
+    answers = itertools.count()
+
+    def ask(state):
+        def call():
+            return io_callback(lambda: np.int32(next(answers)), jax.ShapeDtypeStruct((), "i4"))
+
+        return lax.cond(state.step >= 0, call, lambda: 0) if in_branch else call()
+
+    def new_state(replicas):
+        strategy, mesh = fnpar.strategies.mean(optax.sgd(1.0)), make_mesh(data=2)
+        return fnpar.TrainState.create(W, strategy, mesh=mesh, replicas=replicas, extras=0)
+
+    report = fnpar.parallelize(lambda state, _: (state, fnpar.PerReplica(ask(state))))
+    assert sorted(report(new_state(4), np.arange(4))[1]) == [0, 1, 2, 3]
+    keep = fnpar.parallelize(lambda state, _: (state.replace(extras=ask(state)), {}))
+    for replicas in 2, 4:
+        with pytest.raises(fnpar.UsageError, match=r"state\.extras depend on one replica"):
+            keep(new_state(replicas), np.arange(4))

@@ -14,12 +14,12 @@ from fnpar import _compat
 from fnpar._errors import UsageError
 from fnpar.step.layout import Layout
 from fnpar.step.programs import jaxprs
-from fnpar.step.programs.factors import is_weighing
 from fnpar.step.programs.jaxprs import Equation, Jaxpr, Values
 from fnpar.step.programs.slices import exchanges
 from fnpar.step.programs.slices.operations import on_slices
 from fnpar.step.programs.slices.values import Value, masked
 from fnpar.step.programs.slices.variation import SAME, everywhere, of_results
+from fnpar.step.programs.weights import is_weighing
 from fnpar.step.sharding import Sliced
 from fnpar.strategies import AGREED, MARKS, SUMMED
 

@@ -1,9 +1,4 @@
-"""Makes the collectives in a loss right for replicas of unequal weights.
-
-A strategy multiplies each replica's gradient by its weight w. What a collective's derivative sends
-from replica s to replica r must then count w_s / w_r times, but JAX took the derivative before any
-weight was known. So the traced program is corrected afterwards.
-"""
+"""Runs a traced program again, with the derivatives of its collectives weighted."""
 
 from __future__ import annotations
 
@@ -19,9 +14,12 @@ from jax.extend.core import Var
 from fnpar import _compat
 from fnpar._errors import UsageError
 from fnpar.collectives import ASSUMED_WEIGHT
-from fnpar.step.programs import idle, jaxprs, means
+from fnpar.step.programs import jaxprs
 from fnpar.step.programs.derivatives import Scope, is_collective_in_loss, scoped, site
-from fnpar.step.programs.factors import (
+from fnpar.step.programs.jaxprs import Equation, Jaxpr, Values
+from fnpar.step.programs.replicas import is_over_replicas
+from fnpar.step.programs.weights import idle, means, rows
+from fnpar.step.programs.weights.factors import (
     UNCLEAR,
     Factors,
     Product,
@@ -29,8 +27,6 @@ from fnpar.step.programs.factors import (
     gives_weight,
     is_weighed_alike,
 )
-from fnpar.step.programs.jaxprs import Equation, Jaxpr, Values
-from fnpar.step.programs.replicas import is_over_replicas
 
 Weight = jax.Array | str | None
 """A replica's, or why it cannot be known, or None where none was given."""
@@ -50,6 +46,8 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], shared: Collection[int]) -> Values:
         means.plan(jaxpr, shared),
         {site(x) for x, scope in found if scope.is_differentiated and not scope.is_backward},
         {var.aval.shape for x, _ in found if gives_weight(x) for var in dense_operands(x)},
+        any(rows.is_mark(x) for x, _ in found),
+        {},
     )
     return _Correction(whole, jaxpr, Factors(jaxprs.opened(jaxpr), Scope(), (), shared)).run(args)
 
@@ -60,6 +58,9 @@ class _Whole(NamedTuple):
     """The sites of the equations in forward passes."""
     shapes: Collection[tuple[int, ...]]
     """Those of the parameters' gradients."""
+    has_rows: bool
+    guarded: dict[Equation, Values]
+    """The operands of the plan's guards, once they have run."""
 
 
 class _Correction:
@@ -87,6 +88,7 @@ class _Correction:
             self._leaving.update(jaxprs.variables(program.outvars))
         self._order, self._late = _order(jaxpr, self._needs, factors.makers)
         self.received = idle.Received(factors.makers, whole.forward)
+        self.spare = rows.Spare(factors.is_alike)
         self._pending: dict[Any, Any] = {}
         self._handed_on: dict[Any, Any] = {}
         self._twins: dict[Any, Any] = {}
@@ -103,8 +105,13 @@ class _Correction:
             weight = _value(product, self._outer, read)
         if equation in self._whole.plan.readers:
             values = _replaced(equation.invars, values, self._twins)
+        if equation in self._whole.plan.guards:
+            self._whole.guarded[equation] = values
+        if rows.is_mark(equation):
+            return self.spare.taken(equation, values)
         if not scope.is_backward:
             values = self._after_handing_on(equation.invars, values)
+            self.spare.follow(equation, values)
             if equation in self._whole.plan.twinned:
                 self._make_twins(equation, values, weight)
                 return jaxprs.bind(equation, values)
@@ -125,6 +132,8 @@ class _Correction:
             counts = self._factors.leads_to_gradient(var) or is_weighed_alike(scope)
             if counts and var in self._leaving and var.aval.shape in self._whole.shapes:
                 self._pending[var] = x
+            elif var in self._leaving and var in received.weights and self._whole.has_rows:
+                self.spare.add(var, x, passing)
         return results
 
     def _after_handing_on(self, atoms: Sequence[Any], values: Values) -> Values:
@@ -142,9 +151,8 @@ class _Correction:
             return
         elif isinstance(weight, str) and division.is_differentiated:
             raise _refusal(equation, weight)
-        else:  # Where the weight is not known, the count alone tells an idle replica.
-            known = 1 if isinstance(weight, str) else weight
-            twins = [means.over_all(equation, values, known, division.groups)]
+        else:
+            twins = [division.over_all(equation, values, self._whole.guarded)]
         self._twins |= dict(zip(equation.outvars, twins, strict=True))
 
     def _corrected(
@@ -163,7 +171,7 @@ class _Correction:
                 return values
             raise _refusal(equation, weight)
         if division := self._whole.plan.divisions.get(equation):
-            return [means.over_all(equation, values, weight, division.groups)]
+            return [division.over_all(equation, values, self._whole.guarded)]
         first = int(_assumes_weight(equation))
         own = self.received.without_own(equation.invars[first:], values[first:], weight)
         cotangents, by = idle.sendable(own, weight), idle.divisor(weight)
@@ -186,22 +194,28 @@ class _Correction:
             )
             fed[carry] = [True] * count
 
-        def run(body: Jaxpr, args: Sequence[Any], weight: Weight, passing: Any) -> Values:
-            program = jaxprs.opened(body)
-            fits = len(program.outvars) == len(equation.outvars)
-            wanted = self._factors.outputs(equation) if fits and weight is not None else ()
-            rows = [i for i in wanted if not self._factors.leads_to_gradient(equation.outvars[i])]
-            inner = _Correction(
-                self._whole, body, Factors(program, scope, wanted, (), rows), weight
-            )
-            if passing is None:
-                return inner.run(args)
-            # A branch lacks its equation's first operand.
-            given = itertools.compress(program.invars[::-1], fed[::-1])
-            inner.received.add(given, passing)
-            return inner.received.without_own(program.outvars, inner.run(args), passing)
+        followed: dict[Var, jax.Array] = {}
 
-        return jaxprs.descend_with(equation, values, run, weight, passing)
+        def run(body: Jaxpr, args: Sequence[Any], weight: Weight, passing: Any) -> Values:
+            program, factors = jaxprs.opened(body), self._factors
+            fits = len(program.outvars) == len(equation.outvars)
+            wanted = factors.outputs(equation) if fits and weight is not None else ()
+            of_rows = [i for i in wanted if not factors.leads_to_gradient(equation.outvars[i])]
+            inner = _Correction(
+                self._whole, body, Factors(program, scope, wanted, (), of_rows), weight
+            )
+            # A branch lacks its equation's first operand.
+            if passing is not None:
+                inner.received.add(itertools.compress(program.invars[::-1], fed[::-1]), passing)
+                return inner.received.without_own(program.outvars, inner.run(args), passing)
+            inner.spare.enters(self.spare, equation.invars, program.invars)
+            results = inner.run(args)
+            followed.update(self.spare.leaves(inner.spare, program.outvars, equation))
+            return [*results, *followed.values()]
+
+        results = jaxprs.descend_with(equation, values, run, weight, passing)
+        self.spare.of |= dict(zip(followed, results[len(equation.outvars) :], strict=True))
+        return results[: len(equation.outvars)]
 
 
 def _replaced(atoms: Sequence[Any], values: Values, new: Mapping[Any, Any]) -> Values:

@@ -30,6 +30,7 @@ None among them is the weight outside this program.
 OUTER: Product = ((None, 1),)
 UNCLEAR: Product = ((None, 0),)
 
+_NORMS = ("sqrt", "rsqrt", "reduce_max")
 _ALIKE = "fnpar_weighed_alike"
 _weigh_p = Primitive("fnpar_weigh")
 _weigh_p.multiple_results = True
@@ -101,11 +102,11 @@ class Factors:
         given: Product | None = OUTER
         for equation in jaxpr.eqns:
             self.given[equation] = given = self._weight(equation, given)
+        self._differing = {var for i, var in enumerate(jaxpr.invars) if i not in shared}
         if scope.is_differentiated:
             self.of = self.ahead = dict.fromkeys(jaxpr.eqns, OUTER)
             return
         self._from_gradients = self._find_derived()
-        self._differing = {var for i, var in enumerate(jaxpr.invars) if i not in shared}
         for equation in jaxpr.eqns:
             operands = jaxprs.variables(equation.invars)
             if self._differing.intersection(operands) or equation.primitive.name == "axis_index":
@@ -113,9 +114,10 @@ class Factors:
         self._reach([jaxpr.outvars[i] for i in outputs], OUTER)
         backward = None if _has_backward_pass(jaxpr, scope) else OUTER
         for equation in reversed(jaxpr.eqns):
+            is_norm = equation.primitive.name in _NORMS  # It only scales, as in clipping.
             if equation.primitive is _weigh_p:
                 self._dense.update(jaxprs.variables(dense_operands(equation)))
-            elif self._dense.intersection(equation.outvars):
+            elif self._dense.intersection(equation.outvars) and not is_norm:
                 self._dense.update(jaxprs.variables(equation.invars))
             own = scope.of(equation)
             if own.transpositions or not own.is_differentiated:
@@ -159,7 +161,7 @@ class Factors:
             if name in ("mul", "div", "dot_general"):
                 # If both could be the factor, it is the second: `grads * count`.
                 for i in (1,) if name == "div" else (1, 0):
-                    if self._is_alike(operands[i]):
+                    if self.is_alike(operands[i]):
                         operands = [operands[1 - i]]
                         break
                     if factor := self._factor(operands[i], operands[1 - i]):
@@ -202,7 +204,7 @@ class Factors:
                 derived.update(equation.outvars)
         return derived
 
-    def _is_alike(self, atom: Any) -> bool:
+    def is_alike(self, atom: Any) -> bool:
         return not isinstance(atom, Var) or atom not in self._differing
 
     def _factor(self, atom: Any, other: Any) -> Var | None:
@@ -217,7 +219,7 @@ class Factors:
         """The number behind casts, broadcasts and the usual guards against a division by 0."""
         maker = self.makers.get(atom) if isinstance(atom, Var) else None
         name = maker.primitive.name if maker else None
-        if name in ("convert_element_type", "broadcast_in_dim", "stop_gradient"):
+        if name in jaxprs.CASTS:
             return self._root(maker.invars[0])  # type: ignore[union-attr]
         if maker and name in ("max", "add", "select_n"):
             roots = [self._root(x) for x in maker.invars[name == "select_n" :]]

@@ -20,8 +20,7 @@ from fnpar.step.programs import jaxprs
 from fnpar.step.programs.derivatives import site
 from fnpar.step.programs.jaxprs import Equation, Values
 
-_CASTS = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "stop_gradient")
-_COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
+_CASTS = (*jaxprs.CASTS, "reshape", "squeeze")
 
 
 class Received:
@@ -81,7 +80,9 @@ class Received:
         name = maker.primitive.name if maker else None
         if maker and name in _CASTS:
             return self._origin(maker.invars[0])
-        return (name, *map(self._origin, maker.invars)) if maker and name in _COMPARISONS else atom
+        if maker and name in jaxprs.COMPARISONS:
+            return name, *map(self._origin, maker.invars)
+        return atom
 
 
 def divisor(weight: jax.Array) -> jax.Array:

@@ -7,28 +7,31 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import nnx
 from jax import lax
 
 import fnpar
 from tests.step.programs.support import make_mesh, name
+from tests.step.programs.weights.support import (
+    BATCH,
+    LOOPS,
+    MASK,
+    W,
+    X,
+    Y,
+    assert_whole_batchs_gradient,
+    in_a_loop_of_ones_own,
+    in_microbatches,
+    linen_norm,
+    mean_of_means,
+    new_state,
+    plainly,
+    stacked,
+    step_of,
+    total_loss,
+    with_gradients,
+)
 from tests.sweeps import slow
-
-RANDOM = np.random.default_rng(0)
-W = RANDOM.normal(size=(4, 4)).astype(np.float32)
-X, Y = RANDOM.normal(size=(2, 32, 4)).astype(np.float32)
-MASK = (np.arange(8) < np.array([8, 0, 5, 1])[:, None]).ravel()
-BATCH = X, Y, MASK
-
-
-def masked_mean(x, mask):
-    return (x * mask[:, None]).sum(0) / jnp.maximum(mask.sum(), 1)
-
-
-def linen_norm(h, mask, axis, **options):
-    norm = linen.BatchNorm(False, axis_name=axis, use_bias=False, use_scale=False, **options)
-    stats = {"batch_stats": {"mean": jnp.zeros(4), "var": jnp.ones(4)}}
-    return norm.apply(stats, h, mask=jnp.broadcast_to(mask[:, None], h.shape), mutable=True)[0]
 
 
 def grouped_norm(h, mask, axis):
@@ -41,11 +44,6 @@ def nnx_norm(h, mask, axis):
 
 def own_norm(h, mask, axis):
     return fnpar.models.BatchNorm(4, scope="synchronized")(h, mask=mask)
-
-
-def mean_of_means(h, mask, axis):
-    mean = masked_mean(h, mask)
-    return h * (fnpar.collectives.mean(mean, axis) if axis else mean)
 
 
 def sums(h, mask, axis):
@@ -67,11 +65,6 @@ def contrastive(h, mask, axis):
 def scanned(h, mask, axis):
     layer = jax.checkpoint(lambda h, _: (jnp.tanh(mean_of_means(h, mask, axis) + h), None))
     return lax.scan(jax.jit(layer), h, length=2)[0]
-
-
-def other_mask(h, mask, axis):
-    """The statistics are over other rows than the loss."""
-    return mean_of_means(h, mask & (h[:, 0] > -1), axis)
 
 
 def unmasked_norm(h, mask, axis):
@@ -102,74 +95,6 @@ def unmasked_layers(h, mask, axis):
     return unmasked_mean(h, mask, axis) + each.sum(0) + below.sum(0)
 
 
-def sum_of_means(h, mask, axis):
-    terms = (
-        0.5 * masked_mean(h, mask)
-        - masked_mean(h * h, mask) / 3
-        + (h[:, 0] @ mask) / mask.sum()
-        + jnp.sin(h).mean(0)
-    )
-    return h * (lax.pmean(terms, axis) if axis else terms)
-
-
-def pooled(h, mask, axis):
-    """Each example has a count of its own, and the mean over them is a plain one."""
-    mean = ((h * (h > 0)).sum(1) / (1 + (h > 0).sum(1))).mean()
-    return h * (lax.pmean(mean, axis) if axis else mean)
-
-
-def pmean(x, axis):
-    return lax.pmean(x, axis) if axis else x
-
-
-def weighed_by_hand(h, mask, axis):
-    count = mask.sum()
-    mean = masked_mean(h, mask)
-    return h * pmean(mean * count, axis) / pmean(count, axis)
-
-
-def guarded(h, mask, axis):
-    count = mask.sum()
-    first = jnp.where(count > 0, (mask @ h) / count, 0)
-    second = jnp.nan_to_num(jnp.sin(h).mean(0, where=mask[:, None]))
-    return h * pmean(first + second + (count > 0) * masked_mean(h * h, mask), axis)
-
-
-def spelled_otherwise(h, mask, axis):
-    count = jnp.float32(mask.sum())
-    means = (
-        (h * (mask / count)[:, None]).sum(0),
-        (jnp.sin(h) * mask[:, None] / count).sum(),
-        (mask @ jnp.cos(h)) * (1 / count),
-        (mask @ jnp.tanh(h)) * count**-1,
-        masked_mean(h * h, mask) @ W,
-        h.mean(0),
-    )
-    return h * sum(pmean(means, axis))
-
-
-def balance(h, mask, axis):
-    """A router's load has no derivative, and is also looked at on its own replica."""
-    load = masked_mean(jax.nn.one_hot(h.argmax(1), 4), mask)
-    jax.debug.callback(lambda _: None, load)
-    return h * jnp.dot(*pmean((load, masked_mean(jax.nn.softmax(h), mask)), axis))
-
-
-def by_a_shared_number(h, mask, axis):
-    mix = jnp.asarray(W[0] ** 2 / 100)
-    return h * pmean((h * (mix / mix.sum())).mean(0) + h.sum(0) / mix.sum() / len(h), axis)
-
-
-def total_loss(layer, axis, w, batch):
-    x, y, mask = batch
-    return (jnp.square(layer(x @ w, mask, axis) - y).sum(1) * mask).sum()
-
-
-def plainly(loss, state, batch):
-    grads = jax.grad(lambda w: loss(w, batch) / batch[2].sum())(state.params)
-    return grads, batch[2].sum()
-
-
 def counted_in_the_loss(loss, state, batch):
     def mean(w):
         count = batch[2].sum()
@@ -188,15 +113,6 @@ def divided_by_the_weight(loss, state, batch):
     return jax.grad(loss)(state.params, batch) / count, count
 
 
-def with_gradients(loss, state, batch, microbatches=1):
-    def mean(w, part, _):
-        return loss(w, part) / part[2].sum()
-
-    options = {"microbatches": microbatches, "count": lambda part: part[2].sum()}
-    result = fnpar.gradients(mean, state, batch, **options)
-    return result.grads, result.weight
-
-
 def gated(loss, state, batch):
     """By numbers that all replicas share."""
     grads, count = plainly(loss, state, batch)
@@ -209,42 +125,7 @@ def with_another_weight(loss, state, batch):
     return jax.grad(lambda w: loss(w, batch) / count)(state.params), count
 
 
-def stacked(loss, state, batch):
-    parts = jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), batch)
-    grads, counts = lax.map(lambda part: plainly(loss, state, part), parts)
-    return jnp.tensordot(counts / counts.sum(), jnp.nan_to_num(grads), 1), counts.sum()
-
-
-def in_microbatches(loss, state, batch):
-    return with_gradients(loss, state, batch, 2)
-
-
-def in_a_loop_of_ones_own(loss, state, batch):
-    def add(totals, part):
-        grads, count = plainly(loss, state, part)
-        return (totals[0] + jnp.where(count > 0, grads * count, 0), totals[1] + count), None
-
-    parts = jax.tree.map(lambda x: x.reshape(2, 4, *x.shape[1:]), batch)
-    (grads, count), _ = lax.scan(add, (jnp.zeros_like(state.params), 0), parts)
-    return grads / count, count
-
-
-def step_of(layer, method):
-    @fnpar.parallelize
-    def step(state, batch):
-        grads, weight = method(functools.partial(total_loss, layer, "data"), state, batch)
-        return state.apply_gradients(grads, weight=weight), {}
-
-    return step
-
-
-def new_state(devices=2, create=fnpar.TrainState.create):
-    strategy = fnpar.strategies.mean(optax.sgd(1.0))
-    return create(W, strategy, mesh=make_mesh(data=devices), replicas=4)
-
-
 LAYERS = linen_norm, nnx_norm, own_norm, mean_of_means, sums, means_of_sums, contrastive, scanned
-LOOPS = in_microbatches, in_a_loop_of_ones_own, stacked
 
 
 @pytest.mark.parametrize(
@@ -252,23 +133,15 @@ LOOPS = in_microbatches, in_a_loop_of_ones_own, stacked
     [
         (linen_norm, plainly, 2),
         (unmasked_layers, plainly, 2),
-        (sum_of_means, with_gradients, 4),
         (scanned, in_microbatches, 4),
         (own_norm, stacked, 2),
         (contrastive, divided_afterwards, 2),
         (means_of_sums, in_a_loop_of_ones_own, 1),
-        (weighed_by_hand, plainly, 1),
-        (spelled_otherwise, plainly, 1),
-        (balance, plainly, 1),
         (unmasked_norm, divided_by_the_weight, 1),
-        *slow((guarded, plainly, 1), (by_a_shared_number, plainly, 1)),
-        *slow(*((x, in_microbatches, 1) for x in (weighed_by_hand, spelled_otherwise))),
-        *slow(*((layer, plainly, 4) for layer in (*LAYERS, other_mask, grouped_norm))),
+        *slow(*((layer, plainly, 4) for layer in (*LAYERS, grouped_norm))),
         *slow(*((layer, in_microbatches, 2) for layer in LAYERS)),
         *slow(*((linen_norm, x, 2) for x in (divided_afterwards, with_gradients, LOOPS[1], gated))),
-        *slow(
-            *((x, plainly, 4) for x in (unmasked_norm, unmasked_own_norm, unmasked_mean, pooled))
-        ),
+        *slow(*((x, plainly, 4) for x in (unmasked_norm, unmasked_own_norm, unmasked_mean))),
         *slow(*((unmasked_norm, x, 2) for x in (*LOOPS[:2], divided_afterwards, gated))),
         *slow((unmasked_layers, in_microbatches, 1)),
         *slow((sums, counted_in_the_loss, 2), (linen_norm, counted_in_the_loss, 2)),
@@ -276,13 +149,7 @@ LOOPS = in_microbatches, in_a_loop_of_ones_own, stacked
     ids=name,
 )
 def test_the_gradient_is_that_of_the_whole_batch(layer, method, devices):
-    rows = np.arange(32).reshape(4, 2 if method in LOOPS else 1, -1).swapaxes(0, 1)
-    parts = [jax.tree.map(lambda x, part=part: x[part.ravel()], BATCH) for part in rows]
-    whole = jax.jit(jax.grad(functools.partial(total_loss, layer, None)))
-    expected = sum(whole(W, part) for part in parts) / MASK.sum()
-    state, _ = step_of(layer, method)(new_state(devices), BATCH)
-    assert state.health.skipped == 0
-    np.testing.assert_allclose(W - np.asarray(state.params), expected, rtol=1e-4, atol=1e-5)
+    assert_whole_batchs_gradient(layer, method, devices)
 
 
 @pytest.mark.parametrize("layer", [own_norm, *slow(linen_norm)], ids=name)
@@ -307,55 +174,6 @@ def test_a_teacher_outside_the_derivative_has_the_whole_batchs_statistics():
     )
     expected = jax.jit(gradient, static_argnums=2)(W, BATCH, None)
     np.testing.assert_allclose(W - step(new_state(), BATCH)[0].params, expected, 1e-4, 1e-5)
-
-
-def test_a_mean_of_what_is_no_mean_stays_as_it_is_written():
-    def shares(h, mask, axis):
-        relative = jnp.square(h).sum(0) / jnp.square(lax.stop_gradient(h)).sum()
-        return (
-            h
-            * lax.pmean(jax.nn.softmax(h[0]) / (1.0 + mask.sum()), axis)
-            * lax.pmean(relative, axis)
-        )
-
-    def whole(w):
-        each = functools.partial(total_loss, shares, "i", w)
-        batch = jax.tree.map(lambda x: x.reshape(4, 8, *x.shape[1:]), (X, Y, mask))
-        return jax.vmap(each, axis_name="i")(batch).sum() / mask.sum()
-
-    mask = MASK | (np.arange(32) == 8)
-    state, _ = step_of(shares, plainly)(new_state(), (X, Y, mask))
-    np.testing.assert_allclose(W - state.params, jax.grad(whole)(W), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("dtype", [jnp.float32, *slow(jnp.bfloat16)])
-def test_a_loss_that_is_averaged_may_also_be_reported(dtype):
-    def loss(w, batch, axis):
-        x, y, mask = batch
-        errors = jnp.square(x.astype(dtype) @ w.astype(dtype) - y.astype(dtype)).sum(1)
-        own = errors.mean(where=mask)
-        return pmean(own * jnp.cos(w[0, 0]), axis), own
-
-    @fnpar.parallelize
-    def step(state, batch):
-        (value, own), grads = jax.value_and_grad(loss, has_aux=True)(state.params, batch, "data")
-        metrics = {"loss": value, "own": fnpar.PerReplica(own)}
-        return state.apply_gradients(grads, weight=batch[2].sum()), metrics
-
-    state, metrics = step(new_state(1), BATCH)
-    (value, _), grads = jax.jit(jax.value_and_grad(lambda w: loss(w, BATCH, None), has_aux=True))(W)
-    error = 1e-4 if dtype == jnp.float32 else 3e-2
-    np.testing.assert_allclose(W - state.params, grads, atol=error * np.abs(grads).max())
-    np.testing.assert_allclose(metrics["loss"], value, error)
-    first = np.square(X @ W - Y).sum(1)[:8].mean()
-    np.testing.assert_allclose(np.float32(metrics["own"][0]), first, error)
-
-
-def test_one_example_on_each_replica_keeps_its_own_count():
-    batch = X[:4], Y[:4], np.ones(4, bool)
-    state, _ = step_of(pooled, plainly)(new_state(1), batch)
-    expected = jax.jit(jax.grad(functools.partial(total_loss, pooled, None)))(W, batch) / 4
-    np.testing.assert_allclose(W - state.params, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_each_of_two_states_has_its_own_weight():
@@ -419,21 +237,6 @@ def test_a_line_search_has_the_whole_batchs_gradient(search, layer):
     np.testing.assert_allclose(found, optax.tree.get(expected, "grad"), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "mean",
-    [
-        lambda h, mask: (h * masked_mean(h, mask)).mean(0),
-        lambda h, mask: lax.map(lambda x: masked_mean(x, mask), jnp.stack([h, h * h])).sum(0),
-        lambda h, mask: (lambda x: x + jnp.sin(x))(masked_mean(h, mask)),
-    ],
-    ids=["times the rows", "from a loop", "used twice"],
-)
-def test_another_mean_of_means_is_refused(mean):
-    step = step_of(lambda h, mask, axis: h * lax.pmean(mean(h, mask), axis), plainly)
-    with pytest.raises(fnpar.UsageError, match=r"test_weights\.py.*lax\.psum\(total"):
-        step.trace(new_state(create=fnpar.TrainState.abstract), BATCH)
-
-
 def own_derivative(h, mask, axis):
     total = jax.custom_vjp(lambda x: lax.psum(x, axis))
     total.defvjp(lambda x: (lax.psum(x, axis), None), lambda _, g: (lax.psum(g, axis),))
@@ -471,5 +274,5 @@ def with_the_wrong_total(loss, state, batch):
 )
 def test_a_weight_that_cannot_be_known_is_refused(layer, method, problem):
     state = new_state(create=fnpar.TrainState.abstract)
-    with pytest.raises(fnpar.UsageError, match=rf"test_weights\.py.*({problem})"):
+    with pytest.raises(fnpar.UsageError, match=rf"test_collectives\.py.*({problem})"):
         step_of(layer, method).trace(state, BATCH)

@@ -6,7 +6,6 @@ import collections
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
@@ -16,14 +15,24 @@ from fnpar.collectives import REPLICA_AXES
 from fnpar.step.programs import jaxprs
 from fnpar.step.programs.derivatives import Scope, scoped, site
 from fnpar.step.programs.jaxprs import Equation, Jaxpr, Values
-from fnpar.step.programs.means.quotients import Quotients
 from fnpar.step.programs.replicas import is_over_replicas
+from fnpar.step.programs.weights.means.guards import Guard, Guards
+from fnpar.step.programs.weights.means.quotients import Quotients
 
 
 class Division(NamedTuple):
     groups: Any
     """The `axis_index_groups` of its mean."""
     is_differentiated: bool
+    guard: Guard | None
+
+    def over_all(self, equation: Equation, values: Values, guarded: Mapping[Any, Values]) -> Any:
+        """What takes the place of `total / count`. `guarded` has the operands of the guards."""
+        (total, count), dtype = [1, *values][-2:], equation.outvars[0].aval.dtype
+        empty = self.guard.is_empty(guarded[self.guard.way[0]]) if self.guard else count == 0
+        count = jnp.where(empty, 0, count).astype(jnp.promote_types(dtype, jnp.float32))
+        count = lax.pmean(count, REPLICA_AXES, axis_index_groups=self.groups)
+        return (jnp.where(empty, 0, total) / jnp.where(count != 0, count, 1)).astype(dtype)
 
 
 class Plan(NamedTuple):
@@ -33,60 +42,66 @@ class Plan(NamedTuple):
     """The forward divisions, and all on their way to a `pmean`. Their results get twins."""
     readers: set[Equation]
     """The equations that take the twins in place of their operands."""
+    guards: set[Equation]
 
 
 def plan(jaxpr: Jaxpr, shared: Collection[int]) -> Plan:
-    """A mean of means is refused if it is differentiated and its divisions cannot be changed."""
+    """A mean of means is refused if it bears on a gradient and cannot be changed."""
     by_site: dict[Any, tuple[list[Any], list[Any]]] = collections.defaultdict(lambda: ([], []))
     for equation, scope, program in scoped(jaxpr, Scope()):
         if equation.primitive.name == "psum" and is_over_replicas(equation):
             by_site[site(equation)][scope.is_backward].append((equation, program))
-    found = Plan({}, set(), set())
+    found = Plan({}, set(), set(), set())
     if by_site:
         quotients = Quotients(jaxpr, shared)
+        guards = Guards(jaxpr, quotients.is_own_number)
         for forward, backward in by_site.values():
-            _add(found, quotients, [psum for psum, _ in forward], backward)
+            _add(found, quotients, guards, [psum for psum, _ in forward], backward)
     return found
 
 
-def over_all(equation: Equation, values: Values, weight: Any, groups: Any) -> jax.Array:
-    """What takes the place of `total / count`. A guard may have raised a count of 0 to 1."""
-    (total, count), dtype = [1, *values][-2:], equation.outvars[0].aval.dtype
-    active = (weight != 0) | (count > 1)
-    count = jnp.where(active, count, 0).astype(jnp.promote_types(dtype, jnp.float32))
-    count = lax.pmean(count, REPLICA_AXES, axis_index_groups=groups)
-    return (jnp.where(active, total, 0) / jnp.where(count != 0, count, 1)).astype(dtype)
-
-
-def _add(found: Plan, quotients: Quotients, forward: list[Equation], backward: list[Any]) -> None:
+def _add(
+    found: Plan, quotients: Quotients, guards: Guards, forward: list[Equation], backward: list[Any]
+) -> None:
     """Plans for the sums of one line. Those of the `backward` passes come with their programs."""
     suspects = [psum for psum in forward if quotients.averages_means(psum)]
     if not suspects:
         return
-    division = Division(suspects[0].params["axis_index_groups"], bool(backward))
+    is_guarded: dict[Hashable, bool] = {}
+
+    def divide(equation: Equation) -> bool:
+        guard, *others = guards.of(equation.invars[-1])
+        is_known = not others and (guard is None or guard.is_in_reach)
+        groups = suspects[0].params["axis_index_groups"]
+        found.divisions[equation] = Division(groups, bool(backward), guard if is_known else None)
+        found.guards.update(guard.way[:1] if guard else ())
+        # A guard that was seen in one pass must not be missed in the other.
+        return is_known and is_guarded.setdefault(site(equation), bool(guard)) == bool(guard)
+
     ways = {psum: quotients.way_to(psum) for psum in suspects}
     sites = {site(x): False for way in ways.values() for x in way}
+    is_right = all(ways.values())
     for psum, way in ways.items():
         sources = [x for x, is_source in way.items() if is_source]
         sites |= dict.fromkeys(map(site, sources), True)
-        found.divisions.update({x: division for x in sources if backward or x not in found.twinned})
+        for source in sources if backward else set(sources) - found.twinned:
+            is_right &= divide(source)
         found.twinned.update(way)
         found.readers.update([psum] if way else [])
     ends = [_way_back(found, quotients, psum, program, sites) for psum, program in backward]
-    if backward and (
-        not all(ways.values()) or None in ends or ends.count([]) > len(forward) - len(suspects)
-    ):
+    is_right &= None not in ends and ends.count([]) <= len(forward) - len(suspects)
+    for equation in (x for some in ends for x in some or ()):
+        if equation.primitive.name == "div":
+            is_right &= divide(equation)
+        else:
+            found.readers.add(equation)
+    if not is_right and (backward or any(map(quotients.bears_on_a_gradient, suspects))):
         raise UsageError(
             f"The pmean at {source_info_util.summarize(suspects[0].source_info)} averages the "
             "replicas' own means, which is the whole batch's only if their counts are equal. "
             'Write lax.psum(total, "data") / lax.psum(count, "data") in its place, or '
             "lax.psum(mean / replicas, ...) if each replica's mean is to count alike."
         )
-    for equation in (x for some in ends for x in some or ()):
-        if equation.primitive.name == "div":
-            found.divisions[equation] = division
-        else:
-            found.readers.add(equation)
 
 
 def _way_back(

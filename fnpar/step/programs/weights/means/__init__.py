@@ -5,6 +5,6 @@ of all, and its derivative if the backward pass is changed alike. Only the `pmea
 of the replica's mean, so whatever else uses the mean still has the replica's own.
 """
 
-from fnpar.step.programs.means.planning import Plan, over_all, plan
+from fnpar.step.programs.weights.means.planning import Plan, plan
 
-__all__ = ["Plan", "over_all", "plan"]
+__all__ = ["Plan", "plan"]

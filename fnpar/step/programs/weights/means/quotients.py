@@ -14,24 +14,25 @@ from jax.extend import core
 from fnpar import _compat
 from fnpar.collectives import REPLICA_AXES
 from fnpar.step.programs import jaxprs
-from fnpar.step.programs.derivatives import Scope
-from fnpar.step.programs.jaxprs import Equation, Jaxpr
+from fnpar.step.programs.derivatives import Scope, scoped
+from fnpar.step.programs.jaxprs import CASTS, MOVES, Equation, Jaxpr
 from fnpar.step.programs.replicas import LOCAL_AXIS, results_differ
 
-_CASTS = ("convert_element_type", "broadcast_in_dim", "stop_gradient", "copy")
-_MOVES = (*_CASTS, "reshape", "transpose", "squeeze", "concatenate", "split", "stack", "unstack")
-_LINEAR = (*_MOVES, "add", "sub", "neg", "reduce_sum", "slice", "sharding_constraint", "name")
-_COUNTING = (*_MOVES, "reduce_sum", "max", "add", "mul", "select_n", "slice", "sharding_constraint")
+_LINEAR = (*MOVES, "add", "sub", "neg", "reduce_sum")
+_COUNTING = (*MOVES, "reduce_sum", "max", "add", "mul", "select_n")
 
 
 class _Term(NamedTuple):
     """One that a variable adds up."""
 
     division: Equation
-    kind: Literal["share", "mean", "means"]
-    """A share gives a mean once it is summed. Means have many counts, such as one an example."""
+    kind: Literal["share", "mean", "means", "columns"]
+    """A share gives a mean once it is summed. Means have a count for each example, and columns have
+    one for each feature."""
     is_lost: bool = False
     """Whether it has been where a changed division would not give the mean of all."""
+    is_unsure: bool = False
+    """Whether what looks like columns could be examples."""
 
 
 class Quotients:
@@ -43,10 +44,31 @@ class Quotients:
         self._users: dict[Any, list[Equation | None]] = collections.defaultdict(list)
         self._differing = {var for i, var in enumerate(program.invars) if i not in shared}
         self._terms: dict[Any, set[_Term]] = {}
+        self._by_example = set(self._differing)
+        """What has the examples on its leading axis."""
+        self._backward = set[Any]()
+        self._outside: dict[Any, list[Any]] = collections.defaultdict(list)
+        """What an inner program's results are called outside it."""
         self._read(program, Scope())
 
     def differs(self, atom: Any) -> bool:
         return isinstance(atom, core.Var) and atom in self._differing
+
+    def is_own_number(self, atom: Any) -> bool:
+        """Whether it differs between replicas, and is not a flag."""
+        return self.differs(atom) and self._root(atom).aval.dtype != jnp.bool_
+
+    def bears_on_a_gradient(self, psum: Equation) -> bool:
+        """Whether a backward pass uses its result, if only as a constant."""
+        pending, seen = [psum], {psum}
+        while pending and pending[-1] not in self._backward:
+            results = list(pending.pop().outvars)
+            for var in results:
+                results += self._outside[var]
+                new = {x for x in self._users[var] if x is not None} - seen
+                seen |= new
+                pending += new
+        return bool(pending)
 
     def averages_means(self, psum: Equation) -> bool:
         """Whether it is a `pmean` of something that is linear in a sum over a count."""
@@ -80,13 +102,20 @@ class Quotients:
     def _read(self, program: Jaxpr, outer: Scope) -> None:
         for equation in program.eqns:
             name, scope = equation.primitive.name, outer.of(equation)
-            self.makers |= dict.fromkeys(equation.outvars, equation)
             for var in jaxprs.variables(equation.invars):
                 self._users[var].append(equation)
+            if name == "optimization_barrier":  # What is computed again starts with one.
+                self._pass(equation.invars, equation.outvars)
+                continue
+            self.makers |= dict.fromkeys(equation.outvars, equation)
             differ = results_differ(equation, list(map(self.differs, equation.invars)), LOCAL_AXIS)
             self._differing.update(itertools.compress(equation.outvars, differ))
             if not scope.is_backward and (terms := set(self._made_by(equation))):
                 self._terms |= dict.fromkeys(equation.outvars, terms)
+            self._by_example.update(self._keeps_examples(equation))
+            inside = (x for body in jaxprs.bodies(equation) for _, x, _ in scoped(body, scope))
+            if any(x.is_backward for x in (scope, *inside)):
+                self._backward.add(equation)
             for body in jaxprs.bodies(equation):
                 self._pass(equation.invars, body.invars)
                 if name == "scan":
@@ -96,6 +125,9 @@ class Quotients:
                     self._differing.update(body.invars)
                 self._read(body, scope)
                 self._pass(body.outvars, equation.outvars)
+                for atom, var in zip(body.outvars, equation.outvars, strict=False):
+                    if isinstance(atom, core.Var):
+                        self._outside[atom].append(var)
         for var in jaxprs.variables(program.outvars):
             self._users[var].append(None)
 
@@ -104,7 +136,23 @@ class Quotients:
         for atom, var in zip(atoms[::-1], variables[::-1], strict=False):
             if self.differs(atom):
                 self._differing.add(var)
+                if atom in self._by_example and var.aval.ndim <= atom.aval.ndim:
+                    self._by_example.add(var)
             self._terms[var] = self._of(var) | {x._replace(is_lost=True) for x in self._of(atom)}
+
+    def _keeps_examples(self, equation: Equation) -> list[Any]:
+        """Those of its results that have the examples first, as an operand does."""
+        name, params = equation.primitive.name, equation.params
+        given: set[Any] = self._by_example.intersection(jaxprs.variables(equation.invars))
+        moves_them = (
+            0 in params.get("axes", ())
+            or params.get("permutation", (0,))[:1] != (0,)
+            or params.get("broadcast_dimensions", (0,))[:1] != (0,)
+        )
+        if not given or moves_them or jaxprs.bodies(equation):
+            return []
+        rows = {x.aval.shape[:1] for x in given}
+        return [x for x in equation.outvars if name == "reshape" or x.aval.shape[:1] in rows]
 
     def _made_by(self, equation: Equation) -> Iterator[_Term]:
         name, operands = equation.primitive.name, equation.invars
@@ -112,7 +160,7 @@ class Quotients:
         if (inverts or name == "div") and self.differs(operands[-1]):
             if self._is_count(count := operands[-1]):
                 if not inverts and self._is_sum(operands[0]):
-                    yield _Term(equation, "mean" if self._is_total(count) else "means")
+                    yield self._mean(equation, count)
                 elif self._is_total(count):
                     yield _Term(equation, "share")
             return
@@ -127,9 +175,27 @@ class Quotients:
             terms = [*self._times(*operands), *self._times(*operands[::-1])]
         sums = name == "dot_general" or (name == "reduce_sum" and equation.params["axes"])
         for term in terms:
-            if not (sums and term.kind == "means"):
+            if term.kind == "columns":
+                yield term._replace(is_lost=True) if sums and term.is_unsure else term
+            elif not (sums and term.kind == "means"):
                 over_rows = sums and all(map(self.differs, operands))
                 yield term._replace(kind="mean") if over_rows else term
+
+    def _mean(self, division: Equation, count: Any) -> _Term:
+        if self._is_total(count):
+            return _Term(division, "mean")
+        if not (masks := list(self._summed_down(count))):
+            return _Term(division, "means")
+        return _Term(division, "columns", is_unsure=not self._by_example.issuperset(masks))
+
+    def _summed_down(self, count: Any) -> Iterator[Any]:
+        """The masks whose leading axis it adds up."""
+        maker = self._maker(count)
+        if maker and maker.primitive.name == "reduce_sum":
+            yield from maker.invars if 0 in maker.params["axes"] else ()
+        elif maker and maker.primitive.name in _COUNTING:
+            for operand in filter(self.differs, maker.invars):
+                yield from self._summed_down(operand)
 
     def _times(self, atom: Any, factor: Any) -> Iterator[_Term]:
         """A mean times another, or times a number of the replica's, is meant as it is written."""
@@ -145,7 +211,7 @@ class Quotients:
 
     def _root(self, atom: Any) -> Any:
         maker = self._maker(atom)
-        return self._root(maker.invars[0]) if maker and maker.primitive.name in _CASTS else atom
+        return self._root(maker.invars[0]) if maker and maker.primitive.name in CASTS else atom
 
     def _is_guard(self, factor: Any, term: _Term) -> bool:
         """Whether it is a test of the count or of the mean, and no mask of rows."""
@@ -153,13 +219,13 @@ class Quotients:
         maker = self._maker(flag)
         tests_mean = bool(maker and any(map(self._of, maker.invars)))
         is_flag = flag.aval.dtype == jnp.bool_
-        return is_flag and (flag.aval.size == 1 or term.kind == "means" or tests_mean)
+        return is_flag and (flag.aval.size == 1 or term.kind in ("means", "columns") or tests_mean)
 
     def _is_sum(self, atom: Any) -> bool:
         maker = self._maker(atom)
         if maker is None or maker.primitive.name in ("reduce_sum", "dot_general", "scan"):
             return maker is not None
-        scales = maker.primitive.name in (*_MOVES, "neg", "mul", "add", "sub")
+        scales = maker.primitive.name in (*MOVES, "neg", "mul", "add", "sub")
         terms = list(filter(self.differs, maker.invars))
         grows = sum(x.aval.size for x in maker.outvars) > sum(x.aval.size for x in maker.invars)
         return scales and not grows and bool(terms) and all(map(self._is_sum, terms))
