@@ -19,7 +19,7 @@ from fnpar.collectives import STEP_AXES
 from fnpar.rules import ratio
 from fnpar.step.inputs import require_like
 from fnpar.step.metrics import can_wrap, mean_of_terms, weighted_terms
-from fnpar.step.programs import bounds, true_sum, weigh, with_own_streams
+from fnpar.step.programs import bounds, note_combined, true_sum, weigh, with_own_streams
 from fnpar.step.sharding import ways
 from fnpar.step.state import TrainState, require_tables
 from fnpar.strategies import agreed, is_linear, select, summed
@@ -109,7 +109,7 @@ def gradients(
         if not shard:
             return grads
         with state.layout.exchanging_shards():
-            return summed(grads, is_final=count is None)
+            return summed(grads)
 
     def one(model_state: PyTree, part: PyTree, rows: PyTree, key: jax.Array) -> tuple[Any, ...]:
         part = state.layout.split_batch(part)
@@ -168,6 +168,8 @@ def gradients(
 
     loss, aux = mean_of_terms(reported, jnp.float32(microbatches) if weight is None else weight)
     grads, of_rows = mean(grads, of_replicas=shard), mean(of_rows)
+    if shard:
+        note_combined(grads, weight)
     if tables is None:
         return Gradients(loss, aux, grads, weight, model_state)
     changes = {name: (ids, of_rows[name]) for name, ids in tables.items()}

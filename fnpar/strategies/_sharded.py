@@ -46,13 +46,12 @@ def agreed(tree: PyTree) -> PyTree:
     return _marked(AGREED, tree)
 
 
-def summed(tree: PyTree, factor: jax.Array | None = None, *, is_final: bool = False) -> PyTree:
+def summed(tree: PyTree, factor: jax.Array | None = None) -> PyTree:
     """The sum over the replicas, in at least float32, of a tree like the parameters.
 
-    A `factor` of 0 leaves a replica out, whatever it holds. `is_final` says that the replicas have
-    been given equal weights, which no later sum could change.
+    A `factor` of 0 leaves a replica out, whatever it holds.
     """
-    return _marked(SUMMED, tree, factor, is_final=is_final)
+    return _marked(SUMMED, tree, factor)
 
 
 def is_linear(rule: Rule | None) -> bool:

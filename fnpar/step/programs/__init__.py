@@ -13,7 +13,7 @@ from fnpar.step.programs.replicas import may_differ
 from fnpar.step.programs.streams import is_stream, salted, with_own_streams
 from fnpar.step.programs.sums import has_wrapped, true_sum
 from fnpar.step.programs.tables import strays_so_far
-from fnpar.step.programs.weights import weigh, weighed_alike, with_received
+from fnpar.step.programs.weights import note_combined, weigh, weighed_alike, with_received
 
 __all__ = [
     "Call",
@@ -23,6 +23,7 @@ __all__ = [
     "has_wrapped",
     "is_stream",
     "may_differ",
+    "note_combined",
     "salted",
     "strays_so_far",
     "true_sum",

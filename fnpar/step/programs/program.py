@@ -52,6 +52,7 @@ class Program:
                 "A step cannot close over a jax.Ref, which all replicas would write to. Keep its "
                 "value in the state's extras, and make a ref of that inside the step."
             )
+        weights.require_same_weights(jaxpr)
         program = cls(jaxpr, structure, layout, call)
         if mesh != layout.inner_mesh or any(map(translation.is_foreign, jaxprs.everywhere(jaxpr))):
             maps = InnerMaps(jaxpr, lambda: call.trace(mesh, mesh.shape[DATA_AXIS])[0])

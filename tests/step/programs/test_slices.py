@@ -321,12 +321,12 @@ def test_what_cannot_be_sharded_is_refused():
     sgd = optax.sgd(0.1, 0.9)
     sharded = strategies.mean(sgd, shard_optimizer=True)
 
-    def lower(strategy, weight=lambda x: None, **options):
+    def lower(strategy, **options):
         def accumulate(state, x):
             result = fnpar.gradients(
                 lambda w, x, _: w["even"].sum() * x.sum(), state, x, shard=True
             )
-            return state.apply_gradients(result.grads, weight=weight(x)), {}
+            return state.apply_gradients(result.grads), {}
 
         state = create(strategy, make=fnpar.TrainState.abstract, **options)
         fnpar.parallelize(accumulate).lower(state, np.ones(4, "f4"))
@@ -338,7 +338,6 @@ def test_what_cannot_be_sharded_is_refused():
         lambda: lower(strategies.mean(sgd)): "keeps its optimizer whole",
         lambda: lower(strategies.adascale(sgd, shard_optimizer=True)): "needs each one's own",
         lambda: lower(sharded, insight=True): "insight=False",
-        lambda: lower(sharded, jnp.sum): "can no longer weigh them",
     }.items():
         with pytest.raises(fnpar.UsageError, match=message):
             call()

@@ -11,7 +11,6 @@ import jax
 from jax import lax
 
 from fnpar import _compat
-from fnpar._errors import UsageError
 from fnpar.step.layout import Layout
 from fnpar.step.programs import jaxprs
 from fnpar.step.programs.jaxprs import Equation, Jaxpr, Values
@@ -60,7 +59,6 @@ class _Slicing:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._has_marks = functools.cache(has_marks)
-        self._has_final_sum = False
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> list[Value]:
         def apply(equation: Equation, read: Callable[[Any], Any]) -> list[Value]:
@@ -105,12 +103,6 @@ class _Slicing:
         if equation.primitive is not SUMMED:
             leaves, options = [x.gathered() for x in values], (params["combine"], params["stacked"])
             return exchanges.combined(leaves, weight, cuts, specs, *options)
-        if self._has_final_sum and weight is not None and not all(x.varies for x in values):
-            raise UsageError(
-                "fnpar.gradients(shard=True) has averaged the replicas' gradients already, so "
-                "apply_gradients can no longer weigh them. Give fnpar.gradients the count=."
-            )
-        self._has_final_sum |= params["is_final"]
         return [exchanges.summed(x, weight, cut, spec) for x, cut, spec in triples]
 
     def _cond(self, equation: Equation, values: list[Value]) -> list[Value]:

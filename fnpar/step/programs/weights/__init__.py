@@ -6,8 +6,18 @@ weight was known. So `factors` finds the weights in the traced program, and `cor
 `means` sees to means of means, and `idle` and `rows` to replicas of weight 0.
 """
 
+from fnpar.step.programs.weights.combined import note_combined, require_same_weights
 from fnpar.step.programs.weights.correction import matter, run
 from fnpar.step.programs.weights.factors import is_weighing, weigh, weighed_alike
 from fnpar.step.programs.weights.rows import with_received
 
-__all__ = ["is_weighing", "matter", "run", "weigh", "weighed_alike", "with_received"]
+__all__ = [
+    "is_weighing",
+    "matter",
+    "note_combined",
+    "require_same_weights",
+    "run",
+    "weigh",
+    "weighed_alike",
+    "with_received",
+]
