@@ -18,6 +18,7 @@ _LONG_WORD = re.compile(r"(\S{500})\S+")  # Such as a key that fills its file.
 _COMMANDS = {
     "train": "Train a model from a config; the same command again resumes.",
     "plan": "Print a config's memory, checkpoint size and traffic, without training.",
+    "tune": "Time a config on the job's devices, and print the settings that are faster.",
     "compare": "Train a config under several strategies, and print a table.",
     "report": "Write one self-contained HTML page about runs.",
     "export": "Write a run's model in a form that loads without fnpar.",

@@ -56,6 +56,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         os.replace(file.name, path)
 
 
+@contextlib.contextmanager
+def keeping_output_clean() -> Iterator[None]:
+    """What others print meanwhile, such as Gloo or a user's model, goes to standard error."""
+    own = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(own, 1)
+        os.close(own)
+
+
 def print_all(pieces: Iterable[str]) -> bool:
     """In UTF-8 whatever the locale. False if the reader has gone, as `head` does."""
     try:

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh
 from fnpar import models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, is_per_replica
+from fnpar.collectives import Traffic
 from fnpar.data import describe
 from fnpar.experiments import compiling
 from fnpar.experiments.building import (
@@ -51,11 +52,8 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
             f"The model has {parameters:,} parameters, and a plan goes up to {_MOST_PARAMETERS:,}; "
             "check the sizes in [model]."
         )
-    traffic = exchange_cost(state, task.embeddings.counts(config.data.batch_size_per_replica))
+    traffic = traffic_of(config, task, state)
     in_tables = sum(x.table.size * x.table.width for x in state.tables.values())
-    if config.run.shard_gradients:  # Each microbatch sends the first half of an exchange.
-        again = exchange_cost(state).bytes // 2 * (config.run.microbatches - 1)
-        traffic = traffic._replace(bytes=traffic.bytes + again)
     marked = list(filter(is_per_replica, jax.tree.leaves(state, is_leaf=is_per_replica)))
     frozen = sum(x.size for x in jax.tree.leaves(state.extras))
     rows = {
@@ -92,6 +90,16 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
     if warning := meshes.warning(config):
         remarks.append(warning)
     return rows, remarks
+
+
+def traffic_of(config: Config, task: Task, state: TrainState) -> Traffic:
+    """What a device sends to other replicas in a step."""
+    traffic = exchange_cost(state, task.embeddings.counts(config.data.batch_size_per_replica))
+    if not config.run.shard_gradients:
+        return traffic
+    # Each microbatch sends the first half of an exchange.
+    again = exchange_cost(state).bytes // 2 * (config.run.microbatches - 1)
+    return traffic._replace(bytes=traffic.bytes + again)
 
 
 def _compiled_memory(

@@ -80,9 +80,7 @@ class Experiment:
         strategy, mesh = build_strategy(self.config), meshes.real_mesh(config, devices)
         replicas, schedule = self.config.run.replicas, self.config.schedule
         self.shapes = workload.task.abstract_state(strategy, mesh, replicas, schedule)
-        gradients = self.shapes.layout.per_device * memory.bytes_per_device(self.shapes.params)
-        size = memory.bytes_per_device(self.shapes) + gradients
-        memory.require_room("The state with its gradients", size, mesh)
+        memory.require_room_to_train(self.shapes)
         self.step = fnpar.parallelize(workload.task.train_step)
         self.kernel = kernels.resolve(strategy.kernel) if strategy.kernel else "xla"
 

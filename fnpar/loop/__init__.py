@@ -7,7 +7,14 @@ steps. `feeds` gives them batches, and `logs` keeps what they report.
 from fnpar.loop.consistency import tree_sha256
 from fnpar.loop.early_stopping import EarlyStopping
 from fnpar.loop.evaluation import evaluate
-from fnpar.loop.feeds import Position, changed_fields, fingerprint, global_batch, local_rows
+from fnpar.loop.feeds import (
+    Position,
+    changed_fields,
+    fingerprint,
+    global_batch,
+    local_rows,
+    read_batches,
+)
 from fnpar.loop.fitting import fit
 from fnpar.loop.logs import (
     RunFolder,
@@ -36,6 +43,7 @@ __all__ = [
     "jsonable",
     "local_rows",
     "not_ours",
+    "read_batches",
     "require_own_logs",
     "tree_sha256",
     "write_atomically",

@@ -51,6 +51,12 @@ def require_room(what: str, size: int, mesh: Mesh, remedy: str = SMALLER_STATE) 
         )
 
 
+def require_room_to_train(state: Any) -> None:
+    """For the shapes of a `TrainState`."""
+    gradients = state.layout.per_device * bytes_per_device(state.params)
+    require_room("The state with its gradients", bytes_per_device(state) + gradients, state.mesh)
+
+
 def require_room_to_run(what: str, program: Any, mesh: Mesh, remedy: str) -> None:
     """As `require_room`, for a compiled program with its arguments, results and temporaries."""
     require_room(what, bytes_to_run(program), mesh, remedy)

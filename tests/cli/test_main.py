@@ -10,6 +10,7 @@ import pytest
         (["train", "digit"], "did you mean digits?"),
         (["train", "digits", "--profile", "5:3"], "FIRST:LAST"),
         (["plan", "digits", "--devices", "0"], "above 0"),
+        (["tune", "digits", "--seconds", "-1"], "above 0"),
         (["compare", "digits", "--out", ""], "--out is empty"),
     ],
 )
@@ -30,7 +31,7 @@ def test_help_and_config_mistakes_need_no_jax(tmp_path):
     assert all(command in done.stdout for command in ("train", "plan", "launch", "check"))
 
 
-@pytest.mark.parametrize("command", ["train", "compare"])
+@pytest.mark.parametrize("command", ["train", "compare", "tune"])
 def test_init_comes_before_jax_is_imported(command):
     program = (
         "import sys, fnpar; from fnpar.cli.main import main\n"

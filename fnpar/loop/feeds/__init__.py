@@ -4,7 +4,7 @@
 `evaluate` reads `masked_batches`.
 """
 
-from fnpar.loop.feeds.batches import count_examples, global_batch, local_rows
+from fnpar.loop.feeds.batches import count_examples, global_batch, local_rows, read_batches
 from fnpar.loop.feeds.feed import OTHER_DATA, Feed
 from fnpar.loop.feeds.fingerprints import Fingerprint, changed_fields, fingerprint, joined
 from fnpar.loop.feeds.padding import masked_batches
@@ -29,4 +29,5 @@ __all__ = [
     "joined",
     "local_rows",
     "masked_batches",
+    "read_batches",
 ]
