@@ -18,6 +18,7 @@ from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.checkpoints import contents, loading, manifest, paths, saving, sharing, trial, warm
 from fnpar.checkpoints.author import Author
+from fnpar.checkpoints.differences import check_members
 from fnpar.checkpoints.manifest import Manifest
 from fnpar.checkpoints.retention import Retention, Unset
 from fnpar.checkpoints.store import Store
@@ -43,7 +44,8 @@ class Checkpointer:
     ```
 
     The first `restore` or `save` locks the folder against other runs until `close`. In a job of
-    several processes, all of them make the same calls.
+    several processes, all of them make the same calls. A program that ends without `close` still
+    completes the last save, except on Python 3.12.0 to 3.12.2, where it says so.
 
     A run deletes only its own steps. One that it has kept for `keep_every` stays until you delete
     it, and the best one until there is a better, even if the run resumes without these options.
@@ -125,9 +127,10 @@ class Checkpointer:
         """Starts saving `state` at its step. Once this returns, the state may be donated.
 
         It first waits for the previous save, and raises that one's error if it failed. A step
-        that this run has already saved or restored is left as it is. Large arrays that have not
-        changed, such as frozen weights, are not written again. On CPUs, sparse tables are written
-        before this returns, so that they need not be copied.
+        that this run has already saved or restored is left as it is, or refused if it has been
+        deleted since. Large arrays that have not changed, such as frozen weights, are not written
+        again. On CPUs, sparse tables are written before this returns, so that they need not be
+        copied.
 
         Args:
             state: A `TrainState`, or a pytree of them, whose step is the highest of theirs.
@@ -138,7 +141,7 @@ class Checkpointer:
         counts = [member["step"] for member in members]
         step = max(counts)
         if self._saved.get(step) == counts:
-            return
+            return self._require_kept(step)
         items = contents.split(contents.on_mesh(state))
         leaves = {name: item.leaves for name, item in items.items()}
         about = Manifest(
@@ -179,8 +182,11 @@ class Checkpointer:
             state: The template. It may be abstract, as from `TrainState.abstract`.
             step: Restore this step and no other. If the run then saves, the later steps are
                 renamed to `superseded-<step>`.
-            resize: Accept a checkpoint with another number of replicas, and have the strategy
-                carry its per-replica state over.
+            resize: Accept a checkpoint with another number of replicas. Shared state stays as it
+                is, and new replica `j` copies the optimizer of old replica `j * old // new`.
+                Residuals, and the progress of an unfinished period, are averaged so that nothing
+                is lost. If the old count does not split over the new devices, each device briefly
+                holds the state of all old replicas.
             donate: Delete the arrays of `state`, so that the devices never hold two states. That
                 happens only once the whole step has been read into the hosts' memory. On CPUs it is
                 read twice: once as a trial, and once after the deletion.
@@ -242,6 +248,16 @@ class Checkpointer:
     def _claim(self) -> Author:
         self._author = self._author or Author(self._store)
         return self._author
+
+    def _require_kept(self, step: int) -> None:
+        if step == max(self._saved):
+            return
+        self.wait()
+        if step not in on_first_process(self._store.steps):
+            raise UsageError(
+                f"Cannot save step {step} in {self._store.directory} again: later steps have "
+                "replaced it. Save it in another folder, or keep such steps with `keep_best`."
+            )
 
     def _begin(self, steps: list[int], steady: Any) -> tuple[str, str, sharing.Parts]:
         """On process 0, given the step that each process is saving."""
@@ -306,7 +322,7 @@ def prepare_restore(
     template, store = contents.on_mesh(state), checkpointer._store
 
     def as_saved(saved: Manifest) -> PyTree:
-        contents.check_members(saved, state, resize=resize, where=store.folder(saved.step))
+        check_members(saved, state, resize=resize, where=store.folder(saved.step))
         counts = {member["name"]: member["replicas"] for member in saved.members}
         return loading.with_replicas(template, counts, lambda s, n: s.abstract_resized(n))
 

@@ -6,16 +6,17 @@ number of devices, and need neither a gather nor a compilation.
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import google_crc32c
+import jax
 import numpy as np
 from etils import epath
 
-from fnpar.checkpoints import manifest
 from fnpar.checkpoints.manifest import Damage, File
 from fnpar.checkpoints.paths import entries, is_local
 
@@ -31,30 +32,29 @@ def measure(folder: epath.Path, sizes: Mapping[str, int]) -> dict[str, File]:
     return files
 
 
-def check_listing(
-    folder: epath.Path, files: Mapping[str, File], within: str = "", but: tuple[str, ...] = ()
-) -> None:
-    """Raises `Damage` unless `folder / within` holds just the listed files, at their sizes.
+def check_listing(folder: epath.Path, files: Mapping[str, File], but: tuple[str, ...] = ()) -> None:
+    """Raises `Damage` unless the items that these files are in hold just them, at their sizes.
 
-    The folders `but`, which end in a slash, may hold anything.
+    The user's own files may lie beside the items. The folders `but`, which end in a slash, may hold
+    anything.
     """
-    try:
-        found = {x: size for x, size in entries(folder, within) if not f"{x}/".startswith(but)}
-    except (FileNotFoundError, NotADirectoryError):
-        found = {}
+    found: dict[str, int | None] = {}
+    for item in {name.partition("/")[0] for name in files}:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            found |= {x: size for x, size in entries(folder, item) if not f"{x}/".startswith(but)}
     for name, file in files.items():
         if found.get(name) is None:
             raise Damage(f"{name} is missing")
         if found[name] != file["bytes"]:
             raise Damage(f"{name} has {found[name]} bytes instead of {file['bytes']}")
     parents = {name[:i] for name in files for i, letter in enumerate(name) if letter == "/"}
-    if strays := found.keys() - files.keys() - parents - {manifest.FILE}:
+    if strays := found.keys() - files.keys() - parents:
         raise Damage(f"{min(strays)!r} does not belong in it")
 
 
-def check_contents(folder: epath.Path, files: Mapping[str, File], share: int, shares: int) -> None:
-    """Raises `Damage` if a block differs, among every `shares`-th from number `share` on."""
-    blocks = _blocks(files)[share::shares]
+def check_contents(folder: epath.Path, files: Mapping[str, File]) -> None:
+    """Raises `Damage` if a block differs, among those that fall to this process."""
+    blocks = _blocks(files)[jax.process_index() :: jax.process_count()]
     for (name, block), checksum in zip(blocks, _checksums(folder, blocks), strict=True):
         if checksum != files[name]["crc32c"][block]:
             raise Damage(f"{name} does not match its checksum")

@@ -1,4 +1,4 @@
-"""How a state divides into the items of a step, and whether a step fits a template."""
+"""How a state divides into the items of a step."""
 
 from __future__ import annotations
 
@@ -13,19 +13,12 @@ import numpy as np
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, is_per_replica
-from fnpar.checkpoints.manifest import Leaf, Manifest, Member
+from fnpar.checkpoints.manifest import Leaf, Member
 from fnpar.sparse import is_stored, is_table
 from fnpar.step import TrainState, is_state, place, require_in_range
 
 TABLES = "tables"
 """The item that holds the rows of sparse tables, if there are any."""
-
-_OTHER_TABLE = (
-    "A table cannot grow or change its width, since an id's place depends on its size. Give it the "
-    "saved size, or start in another folder with a warm start whose `tables` leaves it out. For "
-    "row numbers, `Table(init=array)` can carry over the rows of the old table's `to_numpy()`."
-)
-_SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,15 +95,15 @@ def describe(state: PyTree) -> list[Member]:
 def split(state: PyTree, only: Sequence[str] = ()) -> dict[str, Item]:
     """The parameters, the tables' rows, and all other leaves, or those of the fields `only`."""
     pairs, paths = jax.tree.leaves_with_path(state), _paths(state)
-    rest = [i for i, path in enumerate(paths) if _home(path, only) == "state"]
-    rows = [i for i, path in enumerate(paths) if _home(path, only) == TABLES]
+    rest = [i for i, path in enumerate(paths) if home(path, only) == "state"]
+    rows = [i for i, path in enumerate(paths) if home(path, only) == TABLES]
 
     def other_fields(member: Any) -> dict[str, PyTree]:
         children = jax.tree.leaves_with_path(member, is_leaf=lambda child: child is not member)
         named = {_key(key): child for (key,), child in children if child is not None}
         if not named["tables"]:
             del named["tables"]
-        return {field: child for field, child in named.items() if _home([field], only) == "state"}
+        return {field: child for field, child in named.items() if home([field], only) == "state"}
 
     positions = {old: new for new, old in enumerate(rest)}
     numbered = jax.tree.unflatten(jax.tree.structure(state), map(positions.get, range(len(pairs))))
@@ -134,12 +127,9 @@ def _tables_item(state: PyTree, pairs: list[Any], only: Sequence[str]) -> Item:
     leaves = []
     for number, (path, value) in enumerate(pairs):
         end = next(i for i in range(len(path)) if path[:i] in tables)
-        table, is_slots = (
-            tables[path[:end]].table,
-            _key(path[end + 1]) not in ("values", "optimizer"),
-        )
+        is_slots = _key(path[end + 1]) not in ("values", "optimizer")
         leaf = _leaf("state", path, value, str(number))
-        leaf["shape"] = [table.size, *(() if is_slots else value.shape[1:])]
+        leaf["shape"] = [tables[path[:end]].table.size, *(() if is_slots else value.shape[1:])]
         leaves.append(leaf)
     return Item([value for _, value in pairs], leaves, None, [TABLES] * len(pairs), only)
 
@@ -147,7 +137,7 @@ def _tables_item(state: PyTree, pairs: list[Any], only: Sequence[str]) -> Item:
 def join(template: PyTree, items: dict[str, list[Any]], only: Sequence[str] = ()) -> PyTree:
     """The inverse of `split`, for the items' values."""
     values = {name: iter(item) for name, item in items.items()}
-    homes = (_home(path, only) for path in _paths(template))
+    homes = (home(path, only) for path in _paths(template))
     pairs = zip(jax.tree.leaves(template), homes, strict=True)
     leaves = [next(values[home]) if home else leaf for leaf, home in pairs]
     return jax.tree.unflatten(jax.tree.structure(template), leaves)
@@ -173,79 +163,20 @@ def _item(
     for spell in (_key, lambda key: _key(key).replace("%", "%25").replace(".", "%2E") or "%"):
         tree = _plain(numbered, spell)
         tree = {"value": tree} if isinstance(tree, int) else tree
-        names = {i: ".".join(map(_key, path)) for path, i in jax.tree.leaves_with_path(tree)}
+        names = {i: ".".join(keys_of(path)) for path, i in jax.tree.leaves_with_path(tree)}
         if len(set(names.values())) == len(pairs) and all(names.values()):
             break
     leaves = [_leaf(root, path, value, names[i]) for i, (path, value) in enumerate(pairs)]
     return Item([value for _, value in pairs], leaves, tree, fields, only)
 
 
-def check_members(saved: Manifest, state: PyTree, *, resize: bool, where: object) -> None:
-    members = train_states(state)
-    names = [member["name"] for member in saved.members]
-    if sorted(names) != sorted(members):
-        raise UsageError(
-            f"The checkpoint {where} holds {_list_states(names)}, but the state to restore is "
-            f"{_list_states(list(members))}. Restore into the same tree, or use another folder."
-        )
-    for member in saved.members:
-        ours, whose = members[member["name"]], member["name"] and f" for state{member['name']}"
-        if member["strategy"] != ours.strategy.name:
-            raise UsageError(
-                f"The checkpoint {where} has the strategy {member['strategy']}{whose}, but this "
-                f"run has {ours.strategy.name}. Use the same strategy, or start in another folder "
-                "from the parameters alone, with `fnpar.warm_start`."
-            )
-        if member["replicas"] != ours.replicas and not resize:
-            raise UsageError(
-                f"The checkpoint {where} has {member['replicas']} replicas{whose}, but this run "
-                f"has {ours.replicas}, which is another computation. Keep "
-                f"replicas={member['replicas']}, or pass resize=True to carry the state over."
-            )
-
-
-def match(saved: Manifest, items: dict[str, Item], *, where: object) -> dict[str, list[str]]:
-    """The stored array for each value of `items`, or an error that names the first differences."""
-    arrays: dict[str, list[str]] = {}
-    differences, remedy = [], "Restore into the model that was saved, or use another folder."
-    for name, item in items.items():
-        stored = (
-            x for x in saved.leaves.get(name, ()) if not item.only or _home(x["path"], item.only)
-        )
-        theirs = {tuple(leaf["path"]): leaf for leaf in stored}
-        arrays[name] = []
-        for ours in item.leaves:
-            leaf = theirs.pop(tuple(ours["path"]), None)
-            if leaf is None:
-                differences.append(f"{ours['name']}: not in the checkpoint, {_type(ours)} here")
-            elif _type(leaf) != _type(ours):
-                differences.append(f"{ours['name']}: {_type(leaf)} saved, {_type(ours)} here")
-                remedy = _OTHER_TABLE if name == TABLES else remedy
-            else:
-                arrays[name].append(leaf["array"])
-        differences += [
-            f"{leaf['name']}: {_type(leaf)} saved, none here" for leaf in theirs.values()
-        ]
-        if name == "params" and not differences:
-            remedy = (
-                "The parameters do fit: restore with the optimizer and the other state that were "
-                "saved, or start in another folder from the parameters, with `fnpar.warm_start`."
-            )
-    if not differences:
-        return arrays
-    if len(differences) > _SHOWN:
-        differences[_SHOWN:] = [f"and {len(differences) - _SHOWN} more"]
-    listing = "".join(f"\n  {line}" for line in differences)
-    raise UsageError(f"The checkpoint {where} does not fit:{listing}\n{remedy}")
-
-
-def _paths(state: PyTree) -> list[list[str]]:
+def _paths(state: PyTree) -> list[tuple[str, ...]]:
     """The first keys of each leaf within its `TrainState`."""
     pairs = (x for one in train_states(state).values() for x in jax.tree.leaves_with_path(one))
-    return [list(map(_key, path[:4])) for path, _ in pairs]
+    return [keys_of(path[:4]) for path, _ in pairs]
 
 
-def _home(path: Sequence[str], only: Sequence[str]) -> str | None:
+def home(path: Sequence[str], only: Sequence[str]) -> str | None:
     """The item that holds a leaf of a `TrainState`, if any does. `only` leaves out optimizers."""
     if path[0] == "params":
         return "params"
@@ -262,8 +193,13 @@ def _leaf(root: str, path: Sequence[Any], value: Any, array: str) -> Leaf:
             f"{name} is a {type(value).__name__}; every leaf must be an array or a "
             "jax.ShapeDtypeStruct."
         )
-    keys = [_key(key) for key in path]
+    keys = list(keys_of(path))
     return Leaf(name=name, path=keys, shape=list(value.shape), dtype=str(value.dtype), array=array)
+
+
+def keys_of(path: Sequence[Any]) -> tuple[str, ...]:
+    """A leaf's path, whichever types of container hold it."""
+    return tuple(map(_key, path))
 
 
 def _key(key: Any) -> str:
@@ -281,11 +217,3 @@ def _plain(node: PyTree, spell: Callable[[Any], str]) -> PyTree:
     if type(node) in (list, tuple):
         return [_plain(child, spell) for _, child in children]
     return {spell(key): _plain(child, spell) for (key,), child in children}
-
-
-def _type(leaf: Leaf) -> str:
-    return f"{leaf['dtype']}{leaf['shape']}"
-
-
-def _list_states(names: list[str]) -> str:
-    return "one TrainState" if names == [""] else f"TrainStates at {', '.join(names)}"

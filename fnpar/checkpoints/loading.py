@@ -11,7 +11,7 @@ import jax
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
-from fnpar.checkpoints import arrays, checksums, contents, sharing, upgrading
+from fnpar.checkpoints import arrays, checksums, contents, differences, sharing, upgrading
 from fnpar.checkpoints.contents import Item
 from fnpar.checkpoints.manifest import Damage, Manifest
 from fnpar.checkpoints.store import Store
@@ -87,16 +87,6 @@ def load_params(store: Store, step: int | None, params: PyTree) -> Loaded | None
     return Loaded(attempt.manifest, damaged, attempt.mended, params, read)
 
 
-def verify(store: Store, step: int) -> None:
-    """Raises unless all files of the step are sound."""
-    attempt = _Attempt(store, step, lambda saved: {}, False)
-    for phase in (attempt.survey, attempt.verify):
-        if (problem := attempt.run(phase, alike=phase == attempt.survey)) is not None:
-            raise UsageError(
-                f"The checkpoint {store.folder(step)} is damaged: {problem or 'gone'}."
-            )
-
-
 def _load(
     store: Store, step: int | None, items: Items, park: bool
 ) -> tuple[_Attempt, dict[int, str]] | None:
@@ -155,9 +145,9 @@ class _Attempt:
         self.mended: str | None = None
 
     def load(self) -> str | None:
-        """Fills `values` with a list for each item, or tells the problem as `run` does."""
-        for phase in (self.survey, self.verify, self.read):
-            if (problem := self.run(phase, alike=phase == self.survey)) is not None:
+        """Fills `values` with a list for each item, or tells the problem as `_run` does."""
+        for phase in (self._survey, self._verify, self._read):
+            if (problem := self._run(phase, alike=phase == self._survey)) is not None:
                 return problem
         return None
 
@@ -175,28 +165,26 @@ class _Attempt:
             for name, value in zip(names, self.items[item].values, strict=True)
         }
 
-    def survey(self) -> None:
+    def _survey(self) -> None:
         """Checks the manifest, the fit of the template, and that all the files are there."""
         saved = Manifest.read(self._folder)
         sound = {part: x for part, x in saved.parts.items() if part not in self._stand_ins}
         self.manifest = dataclasses.replace(saved, parts=sound)
         self.items = self._template(self.manifest)
-        self._names = contents.match(self.manifest, self.items, where=self._folder)
-        within = "" if self._names.get("state") or not self.items else "params"
+        self._names = differences.match(self.manifest, self.items, where=self._folder)
+        within = "" if self._names.get("state") else "params/"
         left = tuple(f"{part}/" for part in self._stand_ins)
         self._files = {
             name: file
             for name, file in saved.files.items()
             if name.startswith(within) and not name.startswith(left)
         }
-        checksums.check_listing(self._folder, self._files, within, left)
+        checksums.check_listing(self._folder, self._files, left)
 
-    def verify(self) -> None:
-        """Checks this process's share of the files."""
-        share, shares = jax.process_index(), jax.process_count()
-        checksums.check_contents(self._folder, self._files, share, shares)
+    def _verify(self) -> None:
+        checksums.check_contents(self._folder, self._files)
 
-    def read(self) -> None:
+    def _read(self) -> None:
         values, left = self._given(), {key for keys in self._stand_ins.values() for key in keys}
         self.values = {}
         for item, names in self._names.items():
@@ -211,7 +199,7 @@ class _Attempt:
             values.update(zip(keys.values(), found, strict=True))
             self.values[item] = [values[f"{item}/{name}"] for name in names]
 
-    def run(self, phase: Callable[[], None], *, alike: bool = False) -> str | None:
+    def _run(self, phase: Callable[[], None], *, alike: bool = False) -> str | None:
         """None if `phase` went well everywhere, "" if the step is gone, or else its damage.
 
         `alike` says that all processes look at the same things, so that all would see damage.
@@ -271,7 +259,6 @@ def _next(store: Store, step: int | None, damaged: dict[int, str]) -> int | None
     if not lines:
         return None
     raise UsageError(
-        f"No checkpoint in {store.directory} is sound:"
-        + "".join(f"\n  {line}" for line in lines)
-        + "\nPut back a copy of one, or, to start afresh, use another folder."
+        f"No checkpoint in {store.directory} is sound:{differences.listed(lines)}\n"
+        "Put back a copy of one, or, to start afresh, use another folder."
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import numbers
+import os
 import secrets
 from collections.abc import Mapping
 
@@ -112,8 +113,10 @@ class History:
         return last.run is not None and (self._restored or same)
 
     def _holds_nothing_else(self, step: int) -> bool:
-        folder = self._store.folder(step)
-        with contextlib.suppress(Damage):
+        """A step that is a symbolic link, or has one that leads nowhere, is the user's doing."""
+        if os.path.islink(folder := self._store.folder(step)):
+            return False
+        with contextlib.suppress(Damage, FileNotFoundError):
             own = {manifest.FILE, *Manifest.read(folder).files}
             return all(name in own or size is None for name, size in paths.entries(folder))
         return False

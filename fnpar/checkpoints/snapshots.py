@@ -8,7 +8,7 @@ from collections.abc import Callable
 from etils import epath
 
 from fnpar._errors import UsageError
-from fnpar.checkpoints import contents, loading
+from fnpar.checkpoints import differences, loading
 from fnpar.checkpoints.manifest import Manifest
 from fnpar.checkpoints.retention import Retention
 from fnpar.checkpoints.store import Store
@@ -65,7 +65,7 @@ def read_snapshot(
 
     def as_saved(saved: Manifest) -> TrainState:
         state = template(saved.members[0]["replicas"])
-        contents.check_members(saved, state, resize=False, where=store.folder(saved.step))
+        differences.check_members(saved, state, resize=False, where=store.folder(saved.step))
         return state
 
     def read(step: int | None, *, is_best: bool = False) -> Snapshot | None:

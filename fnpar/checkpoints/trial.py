@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import math
 import shutil
 
 import jax
@@ -12,17 +11,20 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fnpar._trees import PyTree
-from fnpar.checkpoints import arrays, checksums, contents, manifest, paths, saving
+from fnpar.checkpoints import arrays, checksums, contents, paths, saving
 from fnpar.checkpoints.manifest import Damage
 from fnpar.checkpoints.sharing import Plan
 from fnpar.checkpoints.store import Store
 from fnpar.cluster import on_first_process, together
 
+_SIGN = ".trial"
+
 
 def require_room(store: Store, state: PyTree, shared_bytes: int) -> None:
     """An older step is deleted only once the new one is complete, so that has to fit."""
     if paths.is_local(store.directory):
-        needed = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(state))
+        shapes = jax.eval_shape(lambda x: x, jax.tree.leaves(state))  # Python's numbers too.
+        needed = sum(x.size * x.dtype.itemsize for x in shapes)
         disk, needed = shutil.disk_usage(store.directory), needed - shared_bytes
         if disk.total and disk.free < needed:  # Some mounts do not know their size.
             raise OSError(errno.ENOSPC, f"one takes {needed:,} bytes, and {disk.free:,} are free")
@@ -34,11 +36,11 @@ def try_saving(store: Store) -> None:
     def begin() -> str:
         _ = store.renames  # This tries a rename. Without one, a commit is a deletion, as below.
         (folder := store.scratch()).mkdir(parents=True)
-        (folder / manifest.FILE).write_bytes(b"A trial.\n")
+        (folder / _SIGN).write_bytes(b"A trial.\n")
         return str(folder)
 
     def look() -> None:
-        if not (folder / manifest.FILE).exists():
+        if not (folder / _SIGN).exists():
             raise _unshared("rank 0")
 
     def verify() -> None:

@@ -17,6 +17,11 @@ from tests.checkpoints.support import ROOT
 PLACEHOLDER = "anonymous"
 
 
+class Objects(storage.Storage):
+    def _write_config_to_file(self):
+        """It would write out the list of all objects at each change."""
+
+
 class Emulator(socketserver.TCPServer):
     """Serves the bucket `pods`, and notes each request's method, path and authorization.
 
@@ -26,7 +31,7 @@ class Emulator(socketserver.TCPServer):
     request_queue_size = 256
 
     def __init__(self):
-        self.storage, self.requests = storage.Storage(use_memory_fs=True), []
+        self.storage, self.requests = Objects(use_memory_fs=True), []
         self.before_request = lambda method, path: None
         buckets.create_bucket("pods", self.storage)
         super().__init__(("127.0.0.1", 0), lambda *given: Handler(self.storage, *given))
@@ -37,6 +42,13 @@ class Emulator(socketserver.TCPServer):
 
     def names(self, prefix=""):
         return [x["name"] for x in self.storage.get_file_list("pods", prefix or None)[0]]
+
+    def copy(self, source, target):
+        """Copies the objects whose names start with `source`."""
+        for name in self.names(source):
+            content, new = self.storage.get_file("pods", name), target + name.removeprefix(source)
+            about = self.storage.get_file_obj("pods", name) | {"name": new}
+            self.storage.create_file("pods", new, content, about)
 
     def python(self, *arguments, home):
         """Starts a client. It inherits no proxy and no cloud settings, and has an empty home."""

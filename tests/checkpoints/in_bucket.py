@@ -1,4 +1,4 @@
-"""A client of the emulator: resumes the killed run, exports it, and tries the rest of a bucket."""
+"""A client of the emulator: trains, resumes what a kill would have left, and tries the rest."""
 
 import json
 import os
@@ -15,33 +15,37 @@ import fnpar
 from fnpar.checkpoints import absolute
 from fnpar.cli.main import main
 from tests.checkpoints.support import filled, flip, state_at, template, usual
-from tests.checkpoints.test_buckets import RUN, TRAIN
 from tests.replicas import assert_same_bits
 from tests.sparse.reference import state_of
 
+RUN, KILLED = "gs://pods/run", "gs://pods/killed"
+SETTINGS = ["model.hidden=[]", "run.steps=4", "run.checkpoint_every=2", "run.keep_last=1"]
+SETTINGS += ["run.replicas=2", "run.cpu_devices=2", "run.insight=false", "strategy.name=mean"]
+TRAIN = ["train", "digits", *(f"--set={setting}" for setting in SETTINGS)]
+
 
 def the_commands(here):
-    assert main([*TRAIN, "--out", RUN]) == main([*TRAIN, "--out", str(here / "run")]) == 0
-    remote, local = (
-        json.loads((absolute(x) / "summary.json").read_bytes()) for x in (RUN, here / "run")
+    assert main([*TRAIN, "--out", RUN]) == main([*TRAIN, "--out", KILLED]) == 0
+    whole, resumed = (
+        json.loads((absolute(x) / "summary.json").read_bytes()) for x in (RUN, KILLED)
     )
-    assert remote["params_sha256"] == local["params_sha256"]
-    lines = (absolute(RUN) / "metrics.jsonl").read_text().splitlines()
-    assert [json.loads(line)["step"] for line in lines] == list(range(1, 9))
+    assert whole["params_sha256"] == resumed["params_sha256"]
+    lines = (absolute(KILLED) / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4]
 
     np.save(here / "x.npy", np.random.default_rng(0).integers(0, 16, (3, 8, 8)))
     predictions = []
     for source, out in [
-        (RUN, "gs://pods/model"),
+        (KILLED, "gs://pods/model"),
         ("gs://pods/model",) * 2,
-        (here / "run", here / "model"),
+        (RUN, here / "model"),
     ]:
-        assert main(["export", str(source), "--out", str(out)]) == 0
+        assert main(["export", source, "--out", str(out)]) == 0
         assert main(["predict", str(out), str(here / "x.npy"), "--out", str(here / "y.npy")]) == 0
         predictions.append(np.load(here / "y.npy").tolist())
     assert predictions[0] == predictions[1] == predictions[2]
     assert main(["export", RUN, "--out", f"{RUN}/checkpoints/9"]) == 2
-    assert main(["export", str(here / "run"), "--out", RUN]) == 2
+    assert main(["export", KILLED, "--out", RUN]) == 2
 
 
 def a_reader_and_a_writer():
@@ -65,7 +69,7 @@ def frozen_weights():
     shapes = template(extras={"base": np.ones(10_000, np.float32)})
     frozen = filled(shapes, 0).extras
     with fnpar.Checkpointer("gs://pods/frozen", keep_last=1) as checkpoints:
-        for step in (1, 2, 3):
+        for step in (1, 2):
             checkpoints.save(state := filled(shapes, step).replace(extras=frozen))
         assert_same_bits(checkpoints.restore(shapes), state)
 

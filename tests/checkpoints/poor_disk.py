@@ -1,5 +1,6 @@
 """Run with `poor_disk.c` preloaded: saves, restores and exports as on a mounted bucket."""
 
+import logging
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 
 import fnpar
 from fnpar.exporting import manifest
-from tests.checkpoints.support import filled, flip, largest, names, template
+from tests.checkpoints.support import filled, flip, largest, names, state_at, template
 from tests.replicas import assert_same_bits
 
 
@@ -36,5 +37,19 @@ def main(disk):
     assert names(disk / "model") == ["forward.jax", "manifest.json", "weights.safetensors"]
 
 
+def save_without_closing(folder):
+    logging.basicConfig()
+    (logger := logging.getLogger("absl")).setLevel(logging.INFO)
+    checkpoints = fnpar.Checkpointer(folder)
+    with pytest.warns(RuntimeWarning, match="has no locks"):
+        checkpoints.save(state_at(3))
+    checkpoints.restore(state_at(0))
+    assert logger.filters == []
+    checkpoints.save(state_at(4))
+    if (3, 12) <= sys.version_info < (3, 12, 3):  # These start no thread once the program ends.
+        checkpoints.close()
+
+
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+    save_without_closing(Path(sys.argv[1], "unclosed"))

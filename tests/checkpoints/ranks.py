@@ -136,4 +136,6 @@ if __name__ == "__main__":
         )
         _compat.start_backends(gloo_host="127.0.0.1")
         agree(folder, locked)
+        fnpar.init()  # It may still come, and leaves the job as it is.
+        assert not fnpar.should_stop(0)
         lose_a_rank(second)

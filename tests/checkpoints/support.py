@@ -1,8 +1,10 @@
 """Small states that differ from step to step, made without compiling a training step."""
 
+import contextlib
 import dataclasses
 import functools
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +18,7 @@ from tests.replicas import mesh_of
 
 ROOT = Path(__file__).parents[2]
 STRATEGY = fnpar.strategies.adasum(optax.adam(0.01), kernel="xla")
+SGD = fnpar.strategies.mean(optax.sgd(0.1))
 PARAMS = {"dense": {"kernel": np.ones((3, 40), np.float32), "bias": np.zeros(40, np.float32)}}
 
 
@@ -108,3 +111,26 @@ def output_of(*processes):
         f"exit {code}: {errors}" for _, errors, code in results
     )
     return [output for output, _, _ in results]
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def save(folder, state, **options):
+    with fnpar.Checkpointer(folder) as checkpoints:
+        checkpoints.save(state, **options)
+
+
+def assert_same_form(state, like):
+    def form(x):
+        return x.shape, x.dtype, x.sharding, jax.typeof(x).weak_type
+
+    assert jax.tree.structure(state) == jax.tree.structure(like)
+    assert list(map(form, jax.tree.leaves(state))) == list(map(form, jax.tree.leaves(like)))

@@ -1,17 +1,12 @@
-"""Runs in an object store. What happens after the kill is in `in_bucket.py`."""
+"""Runs in an object store. What the client does is in `in_bucket.py`."""
 
-import signal
 import urllib.parse
+from pathlib import Path
 
 import pytest
 
 import fnpar
 from tests.checkpoints import emulator
-
-RUN = "gs://pods/run"
-SETTINGS = ["model.hidden=[]", "run.steps=8", "run.checkpoint_every=2", "run.keep_last=2"]
-SETTINGS += ["run.replicas=2", "run.cpu_devices=2", "run.insight=false", "strategy.name=mean"]
-TRAIN = ["train", "digits", *(f"--set={setting}" for setting in SETTINGS)]
 
 
 def finished(process):
@@ -21,26 +16,22 @@ def finished(process):
         process.kill()
 
 
-def test_train_kill_resume_and_export(tmp_path):
+def test_train_resume_and_export(tmp_path):
     with emulator.running() as bucket:
 
-        def kill_while_saving(method, path):
-            if method == "POST" and "checkpoints/4/state/" in urllib.parse.unquote(path):
-                first.kill()
+        def copy_as_if_killed(method, path):
+            saving = method == "POST" and "run/checkpoints/4/state/" in urllib.parse.unquote(path)
+            if saving and not left:
+                bucket.copy("run/", "killed/")
+                left.extend(bucket.names("killed/"))
 
-        bucket.before_request = kill_while_saving
-        first = bucket.python("-m", "fnpar", *TRAIN, "--out", RUN, home=tmp_path)
-        output, code = finished(first)
-        assert code == -signal.SIGKILL, output
-        assert "run/checkpoints/.unfinished-4" in bucket.names()
-
-        bucket.before_request = lambda method, path: None
-        output, code = finished(
-            bucket.python("-m", "tests.checkpoints.in_bucket", tmp_path, home=tmp_path)
-        )
-        assert code == 0, output
-    assert "Resuming at step 2 of 8" in output
-    assert {name.split("/")[2] for name in bucket.names("run/checkpoints/")} == {"6", "8"}
+        left, bucket.before_request = [], copy_as_if_killed
+        client = bucket.python("-m", "tests.checkpoints.in_bucket", tmp_path, home=tmp_path)
+        output, code = finished(client)
+    assert code == 0, output
+    assert "killed/checkpoints/.unfinished-4" in left
+    assert "Resuming at step 2 of 4" in output
+    assert {name.split("/")[2] for name in bucket.names("killed/checkpoints/")} == {"4"}
     assert not [name for name in bucket.names() if "/." in name]
 
     uploads = [urllib.parse.unquote(path) for _, path, _ in bucket.requests if "/upload/" in path]
@@ -54,4 +45,17 @@ def test_train_kill_resume_and_export(tmp_path):
 @pytest.mark.parametrize("name", ["s3://bucket/run", "az://bucket/run", "gs://", "gs://b/lr[1]"])
 def test_what_orbax_cannot_write_to_is_refused_at_once(name):
     with pytest.raises(fnpar.UsageError, match="Cannot use"):
+        fnpar.Checkpointer(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        (Path("gs://bucket/run"), "lost a slash"),
+        ("/gs/scratch/run", "would take it for gs://scratch/run"),
+        ("/s3/mounted/run", "Give a symbolic link"),
+    ],
+)
+def test_a_bucket_is_never_taken_for_a_folder_nor_a_folder_for_a_bucket(name, message):
+    with pytest.raises(fnpar.UsageError, match=message):
         fnpar.Checkpointer(name)

@@ -115,8 +115,11 @@ def test_a_newer_format_is_refused_and_left_alone(folder):
     assert names(folder) == ["1", "2", "3"]
 
 
-def test_a_stray_folder_within_a_step(folder):
-    (folder / "2" / ".DS_Store").touch()
+def test_a_stray_within_an_item_is_damage_and_the_users_files_beside_the_items_are_not(folder):
+    (folder / "2" / "params" / ".DS_Store").touch()
+    (folder / "2" / "scores.json").touch()
+    (folder / "2" / "samples").mkdir()
+    (folder / "2" / "samples" / "data").symlink_to("nowhere")
     (folder / "3" / "params" / "stray").mkdir()
     assert_falls_back(folder, "'params/stray' does not belong")
 

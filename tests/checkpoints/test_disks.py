@@ -1,13 +1,10 @@
-"""Kills and failing disks cost at most the step that is being saved."""
+"""A failing disk costs at most the step that is being saved."""
 
-import contextlib
 import errno
 import os
-import resource
 import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import jax
@@ -17,9 +14,8 @@ import pytest
 import fnpar
 from fnpar.checkpoints import arrays, store
 from tests.checkpoints.support import (
+    files_limited_to,
     filled,
-    flip,
-    largest,
     names,
     output_of,
     python,
@@ -30,90 +26,6 @@ from tests.checkpoints.support import (
     usual,
 )
 from tests.replicas import assert_same_bits
-
-_watchers = []
-sys.addaudithook(lambda event, arguments: _watchers and _watchers[0](event, arguments))
-
-
-@contextlib.contextmanager
-def as_if_killed(folder, into):
-    """Copies `folder` before each change that Python makes to it: all that a kill could leave."""
-    copies, busy = [], threading.RLock()
-    changes = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "open"}
-    seen, copying = set(), []
-
-    def copy(event, arguments):
-        if event in changes:
-            with busy:
-                if copying:
-                    return
-                copying.append(None)
-                with contextlib.suppress(OSError):  # TensorStore may be renaming a file.
-                    if (listing := frozenset(folder.rglob("*"))) not in seen:
-                        seen.add(listing)
-                        copies.append(shutil.copytree(folder, into / str(len(seen))))
-                copying.clear()
-
-    _watchers.append(copy)
-    try:
-        yield copies
-    finally:
-        _watchers.clear()
-
-
-@pytest.fixture(params=["file system", "object store"])
-def either_protocol(request, monkeypatch):
-    """The second has a local folder treated as one that cannot be renamed."""
-    monkeypatch.setattr(store.Store, "renames", request.param == "file system")
-
-
-@pytest.mark.parametrize(
-    "either_protocol",
-    ["file system", pytest.param("object store", marks=pytest.mark.slow)],
-    indirect=True,
-)
-def test_a_kill_at_any_point_of_a_save_or_a_deletion(tmp_path, either_protocol):
-    folder = tmp_path / "run"
-    save_steps(folder, 1)
-    with as_if_killed(folder, tmp_path / "copies") as copies:
-        save_steps(folder, 2, keep_last=1)
-    outcomes = set()
-    expected = {step: state_at(step) for step in (1, 2)}
-    for copy in copies:
-        restored = restore(copy)  # A warning of damage would fail the test.
-        assert_same_bits(restored, expected[int(restored.step)])
-        if not store.Store.renames:  # A marker may be a live run's, and waits for the next save.
-            store.Store(copy).sweep()
-        outcomes.add(tuple(names(copy)))
-    assert len(copies) > 20
-    assert outcomes == {("1",), ("1", "2"), ("2",)}
-
-
-@pytest.mark.usefixtures("either_protocol")
-def test_a_damaged_step_is_set_aside_and_written_anew(folder):
-    flip(largest(folder / "3"))
-    with pytest.warns(RuntimeWarning, match="kept as damaged-3"):
-        restore(folder)
-    save_steps(folder, 3)
-    assert names(folder) == ["1", "2", "3", "damaged-3"]
-    assert (folder / "damaged-3" / "manifest.json").exists()
-    assert_same_bits(restore(folder), state_at(3))
-
-
-def test_a_kill_during_the_first_save_leaves_a_new_folder(tmp_path):
-    (tmp_path / ".unfinished-5-0123abcd" / "params").mkdir(parents=True)
-    assert restore(tmp_path) is usual()
-    assert names(tmp_path) == []
-
-
-@contextlib.contextmanager
-def files_limited_to(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_a_failed_write_is_raised_by_the_next_call_and_can_be_repeated(tmp_path, capfd, caplog):
@@ -182,9 +94,11 @@ def test_a_real_full_disk_and_a_real_read_only_one(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It needs LD_PRELOAD.")
 def test_a_file_system_without_locks_links_or_renames_of_folders(tmp_path):
+    """The same process shows that Orbax is not heard, and that a forgotten close loses nothing."""
     source, library = Path(__file__).with_name("poor_disk.c"), tmp_path / "poor_disk.so"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
     output_of(python("-m", "tests.checkpoints.poor_disk", tmp_path, LD_PRELOAD=str(library)))
+    assert_same_bits(restore(tmp_path / "unclosed"), state_at(4))
 
 
 @pytest.mark.parametrize(

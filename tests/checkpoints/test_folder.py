@@ -64,6 +64,14 @@ def test_saving_a_step_again_changes_nothing(folder):
         assert snapshot(folder) == before
 
 
+def test_saving_a_step_again_that_has_been_deleted_does_not_pass_for_done(tmp_path):
+    with fnpar.Checkpointer(tmp_path, keep_last=1) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(state_at(step))
+        with pytest.raises(fnpar.UsageError, match=r"step 1 .* later steps have replaced it"):
+            checkpoints.save(state_at(1))
+
+
 @pytest.mark.parametrize("step", [2, 3])
 def test_a_run_that_did_not_restore_cannot_mix_its_steps_in(folder, step):
     before = snapshot(folder)

@@ -57,6 +57,15 @@ def test_the_users_files_among_the_steps_stay(folder):
     assert names(folder / "0") == ["manifest.json", "photo.jpg"]
 
 
+def test_a_link_to_another_runs_step_stays_and_a_broken_link_stops_no_deletion(folder, tmp_path):
+    (fork := tmp_path / "fork").mkdir()
+    (fork / "3").symlink_to(folder / "3")
+    assert resume(fork, {4: 0, 5: 0}) == [3, 4, 5]
+    (fork / "4" / "data").symlink_to("nowhere")
+    resume(fork, {6: 0}, keep_last=1)
+    assert names(fork) == ["3", "4", "6"]
+
+
 @pytest.mark.parametrize("item", [None, "params"], ids=["by a manager", "named like ours"])
 def test_a_folder_of_plain_orbax_is_named_and_left_alone(tmp_path, item):
     if item:

@@ -15,39 +15,26 @@ from flax import nnx
 from flax.core import freeze
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fnpar
 from fnpar.checkpoints import arrays
 from tests.checkpoints.support import (
     PARAMS,
+    SGD,
     STRATEGY,
+    assert_same_form,
     filled,
     names,
-    output_of,
     python,
     restore,
+    save,
     state_at,
     template,
     usual,
 )
 from tests.replicas import assert_same_bits, mesh_of
-
-SGD = fnpar.strategies.mean(optax.sgd(0.1))
-
-
-def save(folder, state, **options):
-    with fnpar.Checkpointer(folder) as checkpoints:
-        checkpoints.save(state, **options)
-
-
-def assert_same_form(state, like):
-    def form(x):
-        return x.shape, x.dtype, x.sharding, jax.typeof(x).weak_type
-
-    assert jax.tree.structure(state) == jax.tree.structure(like)
-    assert list(map(form, jax.tree.leaves(state))) == list(map(form, jax.tree.leaves(like)))
 
 
 def test_a_resumed_run_has_the_same_bits_and_compiles_once(tmp_path):
@@ -185,6 +172,7 @@ def test_unusual_leaves(tmp_path, monkeypatch, mesh):
 
 def test_host_values_that_replace_has_put_in(tmp_path):
     state = state_at(1).replace(extras={"count": 3, "mean": np.arange(3.0), "own": jnp.ones(2)})
+    fnpar.Checkpointer(tmp_path).check(state)
     save(tmp_path, state)
     restored = restore(tmp_path, state.replace(extras=jax.tree.map(lambda x: x * 0, state.extras)))
     assert jax.tree.map(lambda x: x.tolist(), restored.extras) == {
@@ -317,87 +305,6 @@ def test_a_tree_of_states(tmp_path):
         assert_same_bits(params, [gan["critics"][0].params, gan["generator"].params])
         with pytest.raises(fnpar.UsageError, match=r"at \['critics'\]\[0\].* is one TrainState"):
             checkpoints.restore(usual())
-
-
-def test_params_alone_take_the_form_of_the_template(folder):
-    expected, checkpoints = state_at(2).params, fnpar.Checkpointer(folder)
-    on_host = checkpoints.restore_params(PARAMS, step=2)
-    free = checkpoints.restore_params(jax.eval_shape(lambda: PARAMS), step=2)
-    placed = checkpoints.restore_params(freeze(template(3, 3).params), step=2)
-    for params in (on_host, free, placed):
-        assert_same_bits(params, expected)
-    assert isinstance(on_host["dense"]["bias"], np.ndarray)
-    assert not free["dense"]["bias"].committed
-    assert placed["dense"]["bias"].sharding.num_devices == 3
-    assert checkpoints.extra == {"at": 2}
-
-
-@pytest.mark.parametrize(
-    ("devices", "replicas"), [pytest.param(2, 2, marks=pytest.mark.slow), (3, 6)]
-)
-def test_other_replicas_only_on_request(folder, devices, replicas):
-    other = template(devices, replicas)
-    with pytest.raises(fnpar.UsageError, match=f"4 replicas, but this run has {replicas}.*resize"):
-        restore(folder, other)
-    restored, saved = restore(folder, other, resize=True), state_at(3)
-    assert_same_form(restored, other)
-    assert_same_bits((restored.step, restored.params), (saved.step, saved.params))
-    ancestors = np.arange(replicas) * 4 // replicas
-    expected = jax.tree.map(lambda x: np.asarray(x)[ancestors], saved.per_replica)
-    assert_same_bits(restored.per_replica, expected)
-
-
-def dense(**leaves):
-    return {"dense": {k: v for k, v in {**PARAMS["dense"], **leaves}.items() if v is not None}}
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (
-            {"params": dense(bias=np.ones(4, "f"))},
-            r"\['bias'\]: float32\[40\] saved, float32\[4\] here",
-        ),
-        (
-            {"params": dense(bias=np.ones(40, "e"))},
-            r"\['bias'\]: float32\[40\] saved, float16\[40\]",
-        ),
-        (
-            {"params": dense(bias=None)},
-            r"params\['dense'\]\['bias'\]: float32\[40\] saved, none here",
-        ),
-        ({"params": {"other": W}}, r"(?s)\['other'\]: not in the checkpoint.*and \d more"),
-        ({"strategy": SGD}, r"strategy local\(adasum, period=1\).*has synchronous\(mean\)"),
-        ({"strategy": fnpar.strategies.adasum(optax.sgd(1.0))}, r"(?s)\.mu.*parameters do fit"),
-    ],
-)
-def test_a_template_that_does_not_fit_is_named_and_is_no_damage(folder, options, message):
-    with pytest.raises(fnpar.UsageError, match=message):
-        restore(folder, template(**options))
-    assert names(folder) == ["1", "2", "3"]
-
-
-def test_an_abstract_mesh_is_refused(folder):
-    shapes = fnpar.TrainState.abstract(PARAMS, STRATEGY, mesh=AbstractMesh((4,), ("data",)))
-    with pytest.raises(fnpar.UsageError, match="AbstractMesh"):
-        restore(folder, shapes)
-
-
-def test_orbax_is_not_heard_and_a_forgotten_close_loses_nothing(folder):
-    program = """if True:
-        import logging, sys, fnpar
-        from tests.checkpoints.support import filled, template
-        logging.basicConfig()
-        checkpoints = fnpar.Checkpointer(sys.argv[1])
-        import orbax.checkpoint
-        (logger := logging.getLogger("absl")).setLevel(logging.INFO)
-        print(int(checkpoints.restore(template(1)).step), logger.filters)
-        checkpoints.save(filled(template(1), 4))
-        if (3, 12) <= sys.version_info < (3, 12, 3):  # These start no thread once the program ends.
-            checkpoints.close()
-    """
-    assert output_of(python("-c", program, folder)) == ["3 []\n"]
-    assert_same_bits(restore(folder), state_at(4))
 
 
 def test_inside_an_event_loop_as_in_a_notebook(tmp_path):

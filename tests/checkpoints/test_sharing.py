@@ -7,7 +7,6 @@ import shutil
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import Mesh
@@ -15,12 +14,11 @@ from jax.sharding import PartitionSpec as P
 
 import fnpar
 from fnpar.checkpoints import sharing
-from tests.checkpoints.support import files, filled, flip, largest, restore, template
+from tests.checkpoints.support import SGD, files, filled, flip, largest, restore, template
 from tests.replicas import assert_same_bits, put
 
 SIZE = 400_000
 LARGE = np.ones((SIZE // 400, 100), np.float32)
-SGD = fnpar.strategies.mean(optax.sgd(0.1))
 
 
 @functools.cache

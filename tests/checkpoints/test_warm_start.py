@@ -174,6 +174,7 @@ def test_of_two_trees_that_fit_one_must_be_named(tmp_path, new):
             {"optimizer": True},
             r"(?s)does not fit the state's optimizer.*\.mu",
         ),
+        (PARAMS, {"step": 2**31}, "at most 2,147,483,647 steps"),
         (None, {}, "no Orbax checkpoint"),
     ],
 )
@@ -224,9 +225,8 @@ def test_a_config_goes_on_from_a_linen_program(cli):  # noqa: F811
     """)
     code, _, errors = cli("train", "own.toml", "--out", "run")
     assert code == 0, errors
-    assert [json.loads(x)["step"] for x in Path("run/metrics.jsonl").read_text().splitlines()] == [
-        41
-    ]
+    (line,) = Path("run/metrics.jsonl").read_text().splitlines()
+    assert json.loads(line)["step"] == 41
     with ocp.StandardCheckpointer() as orbax:
         read = orbax.restore(Path("run/checkpoints/41/params").absolute())
     assert_close(read["params"]["Dense_0"]["bias"]["value"], np.arange(10) - 0.9)

@@ -11,8 +11,7 @@ import fnpar
 from fnpar import sparse
 from fnpar.checkpoints import read_snapshot
 from fnpar.checkpoints.arrays import pieces
-from tests.checkpoints.support import flip, largest
-from tests.checkpoints.test_disks import files_limited_to
+from tests.checkpoints.support import files_limited_to, flip, largest
 from tests.sparse.reference import (
     BATCH,
     ROWS,

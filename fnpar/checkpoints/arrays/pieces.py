@@ -109,10 +109,9 @@ class Pieces:
             part = piece[start - held.start : stop - held.start]
             found[start - rows.start : stop - rows.start] = part
 
+        needed = [x for x in self.files if max(rows.start, x.start) < min(rows.stop, x.stop)]
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(
-                pool.map(fill, [x for x in self.files if x.start < rows.stop > rows.start < x.stop])
-            )
+            list(pool.map(fill, needed))
         return found
 
 

@@ -18,6 +18,7 @@ from etils import epath
 from fnpar._errors import UsageError
 from fnpar.checkpoints.arrays.errors import os_errors, to_the_end, unlogged
 from fnpar.checkpoints.arrays.pieces import Pieces
+from fnpar.checkpoints.contents import keys_of
 
 # Orbax holds what it reads up to three times on the way to the devices, so it gets little at once.
 _ELEMENTS_AT_ONCE = 1 << 23
@@ -43,9 +44,7 @@ def outline(folder: epath.Path) -> dict[tuple[str, ...], Stored]:
     with unlogged(), os_errors():
         tree = _handler({}, False).metadata(folder).tree
     return {
-        tuple(jax.tree_util.keystr((key,), simple=True) for key in path): Stored(
-            leaf.name, tuple(leaf.shape or ()), np.dtype(leaf.dtype)
-        )
+        keys_of(path): Stored(leaf.name, tuple(leaf.shape or ()), np.dtype(leaf.dtype))
         for path, leaf in jax.tree.leaves_with_path(tree)
         if getattr(leaf, "dtype", None) is not None
     }

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
+from fnpar.checkpoints.contents import keys_of
+from fnpar.checkpoints.differences import listed
 from fnpar.checkpoints.warm.source import Path, Source
 from fnpar.step import without_key_type
 
-_SHOWN = 5
 _USUAL = {
     "params": ("params", "model"),
     "model_state": ("model_state", "batch_stats", "params", "model"),
@@ -28,7 +29,8 @@ def find_tree(source: Source, tree: PyTree, role: str, key: str | bool) -> tuple
     """The root of the subtree that has the keys of `tree`, and the path of each leaf."""
     pairs = jax.tree.leaves_with_path(tree)
     # Linen's collection "params" is now part of the tree and now the key above it.
-    wanted = [_without(lambda x: x in ("params", "collections"), _bare(_keys(p))) for p, _ in pairs]
+    bare = (_bare(keys_of(path)) for path, _ in pairs)
+    wanted = [_without(lambda x: x in ("params", "collections"), path) for path in bare]
     stored, ends = {_bare(path): path for path in source.leaves}, set(wanted)
     fits = collections.Counter(
         path[:i] for path in stored for i in range(len(path) + 1) if path[i:] in ends
@@ -58,7 +60,7 @@ def find_optimizer(source: Source, tree: PyTree, key: str | bool) -> list[Path]:
     counts, pairs = stored.pop(("count",), []), jax.tree.leaves_with_path(tree)
     if counts:  # A schedule has a count, and a constant rate has none. They all keep one time.
         stored["count",] = counts + counts[-1:] * len(pairs)
-    queues = (stored[plain(_keys(path))] for path, _ in pairs)
+    queues = (stored[plain(keys_of(path))] for path, _ in pairs)
     found = [queue.pop(0) if queue else None for queue in queues]
     unused = [path for end, paths in stored.items() if end != ("count",) for path in paths]
     return _checked(source, "optimizer", pairs, found, unused)
@@ -122,12 +124,9 @@ def _checked(
     lines += [f"{_name(path)}: saved, none here" for path in unused]
     if not lines:
         return [path for path in found if path is not None]
-    if len(lines) > _SHOWN:
-        lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more"]
     raise UsageError(
-        f"The checkpoint {source.folder} does not fit the state's {role}:"
-        + "".join(f"\n  {line}" for line in lines)
-        + f"\nBuild the same {'optimizer' if role == 'optimizer' else 'model'} as was saved."
+        f"The checkpoint {source.folder} does not fit the state's {role}:{listed(lines)}\n"
+        f"Build the same {'optimizer' if role == 'optimizer' else 'model'} as was saved."
     )
 
 
@@ -135,10 +134,6 @@ def _kind(leaf: Any) -> Any:
     """Types of one kind are cast to each other."""
     kinds = (jnp.floating, jnp.integer)
     return next((kind for kind in kinds if jnp.issubdtype(leaf.dtype, kind)), leaf.dtype)
-
-
-def _keys(path: Sequence[Any]) -> Path:
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def _bare(path: Path) -> Path:

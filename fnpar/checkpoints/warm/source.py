@@ -7,11 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from etils import epath
 
 from fnpar._errors import UsageError
-from fnpar.checkpoints import arrays, checksums, loading, manifest, paths
+from fnpar.checkpoints import arrays, checksums, manifest, paths
 from fnpar.checkpoints.store import Store
 from fnpar.cluster import on_first_process, together
 
@@ -34,11 +33,10 @@ class Source:
         self.folder = paths.absolute(name)
         step = self.folder.parent if items == [""] and not _number(self.folder) else self.folder
         self.step = int(number) if (number := _number(step)) else None
-        self._whole, self._unverified = step, set[str]()
-        if ours and step.name.isdecimal():
-            loading.verify(Store(step.parent), int(step.name))
-        elif ours:
-            self._unverified = set(manifest.ITEMS)
+        self._whole, self._unverified = step, set(manifest.ITEMS if ours else ())
+        if step.name.isdecimal():  # Of a renamed step, such as `damaged-3`, the sound items serve.
+            for item in manifest.ITEMS:
+                self.verify(item)
         self.leaves: dict[Path, arrays.Stored] = {}
         self._items: dict[Path, str] = {}
 
@@ -68,15 +66,14 @@ class Source:
         return [values[path] for path, _ in wanted]
 
     def verify(self, item: str) -> None:
-        """A renamed step, such as `damaged-3`, is verified by items, so its sound ones serve."""
+        """Raises if fnpar wrote the item, and it has changed since."""
 
         def check() -> None:
             try:
                 listed = manifest.Manifest.read(self._whole, any_name=True).files
                 files = {name: x for name, x in listed.items() if name.startswith(f"{item}/")}
-                checksums.check_listing(self._whole, files, item)
-                share, shares = jax.process_index(), jax.process_count()
-                checksums.check_contents(self._whole, files, share, shares)
+                checksums.check_listing(self._whole, files)
+                checksums.check_contents(self._whole, files)
             except manifest.Damage as damage:
                 raise UsageError(f"The checkpoint {self._whole} is damaged: {damage}.") from None
 

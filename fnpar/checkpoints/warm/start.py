@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from fnpar._checks import whole_number
+from fnpar._checks import step_count
 from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, is_per_replica, map_per_replica, named_leaves
 from fnpar.checkpoints import arrays, contents
@@ -145,10 +145,10 @@ def _step(source: Source, step: Any) -> tuple[int | None, Path | None]:
     if step is False:
         return None, None
     if step is not True and not isinstance(step, str):
-        return whole_number("step", step), None
+        return step_count("step", step), None
     if (path := matching.find_step(source, step)) is None:
         return source.step, None
-    return whole_number("step", int(source.read([(path, np.int64(0))])[0])), path
+    return step_count("step", int(source.read([(path, np.int64(0))])[0])), path
 
 
 def _has_optimizer(node: Any) -> bool:

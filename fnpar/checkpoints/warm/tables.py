@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from fnpar._errors import UsageError
-from fnpar.checkpoints import arrays, contents, manifest
+from fnpar.checkpoints import arrays, contents, differences, manifest
 from fnpar.checkpoints.warm.source import Source
 from fnpar.sparse import TableState, is_stored
 from fnpar.step import TrainState, place
@@ -43,7 +43,7 @@ def find(source: Source, state: TrainState, name: str, *, optimizer: bool) -> La
     ]
     item = {contents.TABLES: contents.split(lone)[contents.TABLES]}
     outline: Any = {contents.TABLES: theirs}
-    found = contents.match(dataclasses.replace(saved, leaves=outline), item, where=folder)
+    found = differences.match(dataclasses.replace(saved, leaves=outline), item, where=folder)
     files = arrays.find_pieces(folder, saved.files)
     updates = int(source.read([(("state", *start, "updates"), np.int64(0))])[0])
 

@@ -1,52 +1,17 @@
-"""Paths on a file system and in a bucket, and what each kind of storage can do."""
+"""Listing, linking, renaming and flushing, as far as each kind of storage can."""
 
 from __future__ import annotations
 
 import os
-import pathlib
-import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
 
 from etils import epath
-from etils.epath import gpath
 
-from fnpar._errors import UsageError
-from fnpar.checkpoints.buckets import BucketPath
-
-
-class _LocalPath(gpath.PosixGPath):
-    def glob(self, pattern: str) -> Iterator[Self]:
-        """etils takes the folder's name for a pattern, and Orbax then misses what it wrote."""
-        return map(type(self), pathlib.Path(self).glob(pattern))
-
-
-def is_local(path: epath.PathLike) -> bool:
-    """Whether `path` is on a file system, as opposed to an object store."""
-    return "://" not in os.fspath(path)
-
-
-def absolute(path: epath.PathLike) -> epath.Path:
-    """`path` in a form that a change of the working directory does not move."""
-    name = os.fspath(path)
-    if is_local(name):  # etils reads /gs/x as gs://x, and /s3/x as s3://x.
-        name = os.fspath(epath.Path(os.path.abspath(os.path.expanduser(name))))
-    if is_local(name):
-        return _LocalPath(name)
-    if not name.startswith("gs://") or not name.removeprefix("gs://").strip("/"):
-        raise UsageError(
-            f"Cannot use {name}: Orbax stores on file systems and at gs://BUCKET/FOLDER only. "
-            "Mount any other object store, and give a folder under the mount."
-        )
-    if found := re.search(r"[*?[#]", name):
-        raise UsageError(
-            f"Cannot use {name}: the clients of a bucket take {found[0]!r} for a pattern or a "
-            "query. Choose a name without it."
-        )
-    return BucketPath(name)
+from fnpar.checkpoints.paths.buckets import BucketPath
+from fnpar.checkpoints.paths.names import is_local
 
 
 def entries(folder: epath.Path, within: str = "") -> Iterator[tuple[str, int | None]]:
