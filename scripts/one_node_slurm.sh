@@ -145,7 +145,7 @@ grep "Stopped at step" "slurm-$job.out"
 job=$(submit)
 until_true "$queue_is_empty"
 grep "Resuming at step" "slurm-$job.out"
-grep '"processes": 2' slurm/summary.json >/dev/null
+grep -q '"processes": 2' slurm/summary.json
 
 "$PYTHON" -m fnpar launch -n 2 --log-dir ranks -- \
   "$PYTHON" -m fnpar train "${arguments[@]}" --out launch >launch.log 2>&1

@@ -71,6 +71,6 @@ ip -n "${hosts[1]}" link set wire up
 finish
 grep "Restart" "$work"/cut-?.log --no-filename
 
-grep '"processes": 2' "$work/cut/summary.json" >/dev/null
+grep -q '"processes": 2' "$work/cut/summary.json"
 diff <(grep params_sha256 "$work/calm/summary.json") <(grep params_sha256 "$work/cut/summary.json")
 echo "Two hosts: the same parameters after a cut link."

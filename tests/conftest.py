@@ -36,8 +36,9 @@ MACHINE_CODE = ("tests/collectives/", "tests/insight/test_bits.py", "tests/kerne
 # what is stored, and what rests on JAX's processes.
 EVERY_JAX = (
     "tests/checkpoints/test_round_trip.py",
+    "tests/checkpoints/test_templates.py",
     "tests/cluster/test_compiled.py",
-    "tests/cluster/test_exits.py::test_a_failing_rank",
+    "tests/cluster/test_exits.py::test_a_rank_that_leaves",
     "tests/cluster/test_gloo_host.py",
     "tests/collectives/test_adasum.py::test_on_devices",
     "tests/collectives/test_contexts.py",

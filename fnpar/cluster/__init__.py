@@ -3,7 +3,8 @@
 Importing it loads no JAX, so that the launcher starts at once.
 """
 
-from fnpar.cluster.job import Job, say
+from fnpar.cluster.console import say
+from fnpar.cluster.job import Job
 from fnpar.cluster.outcomes import on_first_process, together
 from fnpar.cluster.preemption import should_stop
 from fnpar.cluster.startup import init

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fnpar._errors import UsageError
-from fnpar.cluster.job import say
+from fnpar.cluster.console import say
 
 LOOPBACK = "127.0.0.1"
 _OWN_NAME = "127.0.1.1"  # What Debian and Ubuntu resolve a host's own name to.

@@ -9,9 +9,9 @@ from typing import Any
 
 from fnpar._errors import UsageError
 from fnpar.cluster import watchdog
+from fnpar.cluster.console import name_ranks
 from fnpar.cluster.job import Job
 from fnpar.cluster.session import session
-from fnpar.cluster.stalls import name_ranks
 
 _SHOWN = 6
 _WIDTH = 120

@@ -23,9 +23,10 @@ from typing import NoReturn
 
 from fnpar._errors import UsageError
 from fnpar.cluster import notes
-from fnpar.cluster.job import Job, say
+from fnpar.cluster.console import name_ranks, say
+from fnpar.cluster.job import Job
 from fnpar.cluster.session import session
-from fnpar.cluster.stalls import Parting, Verdict, name_ranks
+from fnpar.cluster.stalls import Parting, Verdict
 
 # How long a failing rank may spend on its threads, and then on its last output.
 _CLEANUP_SECONDS = 2.0

@@ -5,10 +5,8 @@ collective, the store works from any thread, compiles nothing, and answers while
 """
 
 import collections
-import contextlib
 import dataclasses
 import json
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -102,9 +100,3 @@ class Job:
         self.closed.set()
         for thread in self._threads:
             thread.join(timeout=5)
-
-
-def say(message: str) -> None:
-    """Writes a line to standard error. Takes no lock, so it is safe in a signal handler."""
-    with contextlib.suppress(OSError):  # A closed terminal must not keep a job from saving.
-        os.write(2, f"fnpar: {message}\n".encode(errors="replace"))

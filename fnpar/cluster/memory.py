@@ -9,9 +9,8 @@ from fnpar._errors import UsageError
 
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _RLIMITS = {resource.RLIMIT_AS: "ulimit -v", resource.RLIMIT_DATA: "ulimit -d"}
-_DEVICE_BYTES = (
-    4 * 8 * 2**20
-)  # XLA starts up to four threads for a CPU device, each with its stack.
+# XLA starts up to four threads for a CPU device, each with its stack.
+_DEVICE_BYTES = 4 * 8 * 2**20
 
 
 def host_limit() -> tuple[int, str]:

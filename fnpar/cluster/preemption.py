@@ -19,7 +19,8 @@ from types import FrameType
 from typing import SupportsInt
 
 from fnpar.cluster import notes, watchdog
-from fnpar.cluster.job import Job, say
+from fnpar.cluster.console import say
+from fnpar.cluster.job import Job
 from fnpar.cluster.session import session
 
 # How long a request may go without a call of `should_stop` before the signal takes its course.
@@ -44,17 +45,13 @@ def should_stop(step: SupportsInt) -> bool:
         step: The loop's counter, which must be equal on all ranks.
 
     Example:
-        Your own loop needs only the `if`. The `with` hands the signals back after the example.
-
-        >>> import signal, fnpar
-        >>> with fnpar.cluster.preemption.catching():
-        ...     for step in range(10_000):
-        ...         if step == 3:
-        ...             signal.raise_signal(signal.SIGTERM)  # As a scheduler would.
-        ...         if fnpar.should_stop(step):
-        ...             print("Save step", step)
-        ...             break
-        Save step 3
+        ```python
+        for step in range(int(state.step), 10_000):
+            state, metrics = train_step(state, batch_at(step))
+            if fnpar.should_stop(step):
+                break
+        checkpoints.save(state)
+        ```
     """
     stopping = is_stop_due(step, saves=bool(session.stops.resumed_from))
     if stopping:

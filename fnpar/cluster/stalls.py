@@ -2,14 +2,15 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
 from typing import NamedTuple
 
+from fnpar.cluster.console import name_ranks
+
 # Ranks read their data and build their models at different speeds.
-PATIENCE_BEFORE_FIRST_STEP = 10
+_PATIENCE_BEFORE_FIRST_STEP = 10
 # Ranks that finish within this long of each other leave together.
 PARTING_SECONDS = 2.0
-REMEDY = "If this wait is normal, raise stall_timeout in fnpar.init(), or FNPAR_STALL_TIMEOUT."
+_REMEDY = "If this wait is normal, raise stall_timeout in fnpar.init(), or FNPAR_STALL_TIMEOUT."
 _DEADLINE_REMEDY = "If this wait is normal, raise FNPAR_STALL_DEADLINE."
 
 # What a look at a rank's threads shows, the likeliest cause of a stall first.
@@ -72,13 +73,6 @@ class Parting(NamedTuple):
             f"rank {rank} went on. Every rank must take the same steps, and make the same calls.",
             self.ranks,
         )
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Words such as "rank 3" or "ranks 0, 2", cut short for a large job."""
-    names = [str(rank) for rank in ranks]
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return f"rank{'s' if len(names) > 1 else ''} {', '.join(names[:8])}{more}"
 
 
 def silence(ranks: list[int], timeout: float) -> Verdict:
@@ -145,13 +139,13 @@ class Judge:
 
     def _weigh(self, pulses: list[Pulse], now: float, *, excused: bool) -> Verdict | None:
         waited, started = now - self._moved, any(pulse.steps for pulse in pulses)
-        limit = self.timeout * (1 if started else PATIENCE_BEFORE_FIRST_STEP)
+        limit = self.timeout * (1 if started else _PATIENCE_BEFORE_FIRST_STEP)
         limit = self.deadline if excused else limit
         motionless, unlike = (now - x >= limit / 2 for x in (self._stirred, self._looked_alike))
         lost = not excused or _is_hung(pulses, motionless=motionless, unlike=unlike)
         if lost and waited >= limit:
             cause, blamed = _describe(pulses, limit)
-            return Verdict(f"Stall: {cause} {_DEADLINE_REMEDY if excused else REMEDY}", blamed)
+            return Verdict(f"Stall: {cause} {_DEADLINE_REMEDY if excused else _REMEDY}", blamed)
         if waited >= (self._notices + 1) * self.timeout:
             self._notices = int(waited // self.timeout)
             cause, blamed = _describe(pulses, self._notices * self.timeout)
@@ -193,9 +187,7 @@ def _is_hung(pulses: list[Pulse], *, motionless: bool, unlike: bool) -> bool:
         unlike: Whether their looks have differed for long. Those are taken at different instants,
             so they differ now and then between ranks that do the same work.
     """
-    if len({pulse.position for pulse in pulses}) > 1:
-        return True
-    if unlike:
+    if unlike or len({pulse.position for pulse in pulses}) > 1:
         return True
     if pulses[0].waiting:
         return all(pulse.looks != IN_CALLBACK for pulse in pulses)

@@ -1,8 +1,10 @@
 """`fnpar.init`: joining the job that this process was started in."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
+from importlib.util import find_spec
 
 import fnpar
 from fnpar._errors import UsageError
@@ -38,8 +40,11 @@ def init(
     Cloud TPU by their environment variables. In a lone process nothing distributed happens, and
     it opens no socket. Later calls do nothing.
 
-    From then on compiled programs are kept in `FNPAR_CACHE`, unless JAX's own cache has been given
-    a folder or turned off.
+    From then on compiled programs are kept in `FNPAR_CACHE`. Changed or damaged ones are compiled
+    again, and on JAX 0.10 so are those with host callbacks. Beyond 4 GiB, the least recently used
+    go. JAX's own cache settings win, such as `JAX_ENABLE_COMPILATION_CACHE=0`. Compiled programs
+    and profiles carry no source lines, unless you set `JAX_TRACEBACK_IN_LOCATIONS_LIMIT=10`; CPU
+    ranks must then call a step from the same line, or they hang.
 
     With several processes it also checks that all have the same software, starts a watchdog, and
     lets a rank exit promptly, with its own exit code, where JAX would wait for the others. Once
@@ -115,8 +120,6 @@ def _is_deterministic() -> bool:
 def _only_cpu_is_possible() -> bool:
     if platforms := os.environ.get("JAX_PLATFORMS"):
         return platforms == "cpu"
-    from importlib.util import find_spec
-
     plugins = importlib.metadata.entry_points(group="jax_plugins")
     return not (plugins or find_spec("jax_plugins") or find_spec("libtpu"))
 
@@ -128,10 +131,8 @@ def _set_cpu_devices(count: int) -> None:
     if not flagged and jax.config.values["jax_num_cpu_devices"] < 0:
         if _only_cpu_is_possible():
             memory.require_room_for_devices(count)
-        try:
+        with contextlib.suppress(RuntimeError):  # JAX has started.
             jax.config.update("jax_num_cpu_devices", count)
-        except RuntimeError:
-            return  # JAX has started.
 
 
 def _join(place: rendezvous.Placement, stall_timeout: float) -> None:

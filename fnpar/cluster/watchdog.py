@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fnpar.cluster import exits, notes, threads, timeouts
-from fnpar.cluster.job import Job, say
+from fnpar.cluster.console import say
+from fnpar.cluster.job import Job
 from fnpar.cluster.session import session
 from fnpar.cluster.stalls import Judge, Parting, Pulse, Verdict, silence
 

@@ -1,15 +1,18 @@
 """Where a job listens and calls. Names and interfaces are mocks, and sockets are on loopback."""
 
+import os
 import socket
 from types import SimpleNamespace
 
+import jax
 import psutil
 import pytest
 
 from fnpar import UsageError
+from fnpar.cluster import timeouts
 from fnpar.cluster.addresses import Address, free_port
+from fnpar.cluster.rendezvous import Placement, connect
 from fnpar.cluster.rendezvous.connecting import bypass_proxy, keep_nccl_on_loopback
-from tests.cluster.processes import python
 
 
 @pytest.fixture
@@ -91,27 +94,15 @@ def test_nccl_is_kept_on_loopback_only_on_one_host_and_unless_the_user_has_chose
         assert chosen == {"NCCL_SOCKET_IFNAME": "eth0"}
 
 
-def test_tasks_meet_past_a_proxy_and_share_out_their_gpus(start):
-    program = python("""
-        import fnpar, jax, urllib.request
-        del os.environ["JAX_PLATFORMS"]  # JAX has read it, and fnpar is to believe in the GPUs.
-        fnpar.init()
-        print("GPU", jax.config.values["jax_cuda_visible_devices"], "of", jax.process_count())
-        print("NCCL on", os.environ["NCCL_SOCKET_IFNAME"])
-        print("Downloads by", urllib.request.getproxies()["https"])
-    """)
-    with socket.create_server(("127.0.0.1", 0)) as proxy:
-        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-        env = {f"{kind}_proxy": url for kind in ("grpc", "https", "http", "all")}
-        env |= {name.upper(): url for name in env} | {"no_proxy": "a.invalid", "NO_PROXY": None}
-        env |= {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 1, "FNPAR_JOIN_TIMEOUT": 120}
-        env |= {"FNPAR_COORDINATOR": f"localhost:{free_port()}", "NCCL_SOCKET_IFNAME": None}
-        env |= {"CUDA_VISIBLE_DEVICES": "4,5"}
-        tasks = [start(*program, env=env | {"SLURM_PROCID": rank}) for rank in range(2)]
-        for rank, task in enumerate(tasks):
-            expected = f"GPU {rank} of 2\nNCCL on =lo,lo0\nDownloads by {url}\n"
-            assert expected in task.exits_with(0).output
-            assert "proxy" not in task.output
-        proxy.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            proxy.accept()
+def test_joining_fails_clearly(monkeypatch):
+    jax.devices()
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(jax.config, "update", lambda name, value: None)
+    monkeypatch.setattr(timeouts, "join", lambda: 0.1)
+    address = Address("127.0.0.1", free_port())
+    with pytest.raises(UsageError, match=r"Call fnpar.init\(\) before"):
+        connect(Placement(address, size=2, rank=0), 60)
+    with pytest.raises(RuntimeError, match="Rank 0 did not answer"):
+        connect(Placement(address, size=2, rank=1), 60)
+    with socket.create_server(address), pytest.raises(RuntimeError, match="cannot listen on"):
+        connect(Placement(address, size=2, rank=0), 60)

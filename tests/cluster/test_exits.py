@@ -33,10 +33,7 @@ def job_with(culprit, ending, peer):
         from fnpar.cluster import agreement
         from jax.experimental import multihost_utils
         def main():
-            hooks = lambda: (sys.exit, sys.excepthook, sys.gettrace(), dict(vars(SystemExit)))
-            before = hooks()
             fnpar.init()
-            assert hooks() == before
             multihost_utils.process_allgather(RANK)
             if RANK == {culprit}:
                 print("leaving")
@@ -46,27 +43,23 @@ def job_with(culprit, ending, peer):
     """)
 
 
+@slow
 @pytest.mark.parametrize(
     ("starter", "culprit", "ending", "peer"),
     [
         ("launch", 0, "return", "asleep"),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in [
-                ("launch", 1, "exit", "collective"),
-                ("launch", 1, "raise", "meeting"),
-                ("launch", 0, "mistake", "asleep"),
-                ("launch", 1, "thread", "asleep"),
-                ("mpirun", 1, "exit", "collective"),
-                ("mpirun", 0, "return", "meeting"),
-                ("mpirun", 0, "raise", "asleep"),
-                ("mpirun", 1, "mistake", "meeting"),
-                ("hand", 1, "mistake", "collective"),
-                ("hand", 0, "exit", "collective"),
-                ("hand", 1, "return", "meeting"),
-                ("hand", 0, "thread", "meeting"),
-            ]
-        ),
+        ("launch", 1, "exit", "collective"),
+        ("launch", 1, "raise", "meeting"),
+        ("launch", 0, "mistake", "asleep"),
+        ("launch", 1, "thread", "asleep"),
+        ("mpirun", 1, "exit", "collective"),
+        ("mpirun", 0, "return", "meeting"),
+        ("mpirun", 0, "raise", "asleep"),
+        ("mpirun", 1, "mistake", "meeting"),
+        ("hand", 1, "mistake", "collective"),
+        ("hand", 0, "exit", "collective"),
+        ("hand", 1, "return", "meeting"),
+        ("hand", 0, "thread", "meeting"),
     ],
 )
 def test_a_failing_rank_ends_the_job_with_its_code(start, starter, culprit, ending, peer):
@@ -88,10 +81,17 @@ def test_a_failing_rank_ends_the_job_with_its_code(start, starter, culprit, endi
 
 
 @pytest.mark.parametrize(
-    ("fault", "culprit", "code"), [("short", 1, 0), pytest.param("return", 0, 7, marks=slow)]
+    ("fault", "culprit", "code"),
+    [
+        ("return", 1, 7),
+        pytest.param("return", 0, 7, marks=slow),
+        pytest.param("short", 1, 0, marks=slow),
+    ],
 )
-def test_a_rank_that_leaves_in_mid_training_is_named(start, fault, culprit, code):
-    ranks = start.by_hand(*WORKER, fault, culprit, env=PATIENT)
+def test_a_rank_that_leaves_in_mid_training_keeps_its_code_and_is_named(
+    start, fault, culprit, code
+):
+    ranks = start.by_hand(*WORKER, fault, culprit, env=PATIENT | {"NO_STARTER": 1})
     ranks[culprit].exits_with(code)
     output = ranks[1 - culprit].exits_with(1).output
     assert f"Unequal step counts: rank {culprit} finished after 5 steps" in output
@@ -114,9 +114,13 @@ def test_a_wait_that_never_fails_does_not_outlast_a_rank_that_has_left(start):
 @pytest.mark.parametrize("early", [0, pytest.param(1, marks=slow)])
 def test_a_rank_that_succeeds_does_its_part_and_leaves_the_other_in_peace(start, tmp_path, early):
     program = python(f"""
-        import atexit, fnpar, jax, numpy as np
+        import atexit, fnpar, fnpar.cluster.stalls, jax, numpy as np
+        fnpar.cluster.stalls.PARTING_SECONDS = 0.5
         atexit.register(print, "clean exit")
+        hooks = lambda: (sys.exit, sys.excepthook, sys.gettrace(), dict(vars(SystemExit)))
+        before = hooks()
         fnpar.init()
+        assert hooks() == before
         ready()
         mesh = jax.sharding.Mesh(jax.devices(), "x")
         jax.set_mesh(mesh)
@@ -128,7 +132,7 @@ def test_a_rank_that_succeeds_does_its_part_and_leaves_the_other_in_peace(start,
             open("ended", "w").close()
             sys.exit(0)
         wait_for("ended")
-        time.sleep(4)  # Longer than a finished rank would wait, had it nothing left to do.
+        time.sleep(1.5)  # Longer than a finished rank would wait, had it nothing left to do.
         print("total " + str(total(x)))
         wait_for("gone")
         assert not fnpar.should_stop(0)

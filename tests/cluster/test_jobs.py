@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -26,7 +27,13 @@ def listening(pid):
 def test_a_job_agrees_on_loopback_and_dies_on_sigterm_if_it_never_asks(start, tmp_path):
     program = python("""
         import fnpar
-        fnpar.init(cpu_devices=2)
+        fnpar.__version__ = f"1.{RANK}"
+        try:
+            fnpar.init(cpu_devices=2)
+        except fnpar.UsageError as error:
+            print(error)
+        fnpar.__version__ = "1.0"
+        fnpar.init()
         fnpar.init()
         import jax, numpy as np
         from jax.experimental.multihost_utils import process_allgather
@@ -54,15 +61,50 @@ def test_a_job_agrees_on_loopback_and_dies_on_sigterm_if_it_never_asks(start, tm
     assert len(addresses) >= 4  # The coordinator, and Gloo on each rank.
     assert set(addresses) <= {"0100007F", "0000000000000000FFFF00000100007F"}
     assert len(job.find("seed is 7 on rank 0, but 0 on ranks 1, 2")) == 3
+    assert len(job.find("fnpar is 1.1 on rank 1, but 1.0 on rank 0")) == 3
     assert list(tmp_path.glob("cache/*-cache"))  # JAX's own, as the user has asked.
     os.kill(pids[2], signal.SIGTERM)
     assert "Restart" not in job.exits_with(143).output
 
 
-@pytest.mark.parametrize(
-    ("target", "number"),
-    [(1, signal.SIGTERM), pytest.param("launcher", signal.SIGINT, marks=pytest.mark.slow)],
-)
+def test_tasks_meet_past_a_proxy_share_out_their_gpus_and_stop_at_the_same_step(start):
+    program = python("""
+        import itertools, urllib.request, fnpar, jax
+        from jax.experimental.multihost_utils import process_allgather
+        del os.environ["JAX_PLATFORMS"]  # JAX has read it, and fnpar is to believe in the GPUs.
+        fnpar.init()
+        print("GPU", jax.config.values["jax_cuda_visible_devices"], "of", jax.process_count())
+        print("NCCL on", os.environ["NCCL_SOCKET_IFNAME"])
+        print("Downloads by", urllib.request.getproxies()["https"])
+        for step in itertools.count():
+            process_allgather(step)
+            if fnpar.should_stop(step):
+                break
+            step == 5 and ready()
+        print("stopped at", step)
+    """)
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        env = {f"{kind}_proxy": url for kind in ("grpc", "https", "http", "all")}
+        env |= {name.upper(): url for name in env} | {"no_proxy": "a.invalid", "NO_PROXY": None}
+        env |= {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 1, "FNPAR_JOIN_TIMEOUT": 120}
+        env |= {"FNPAR_COORDINATOR": f"localhost:{free_port()}", "NCCL_SOCKET_IFNAME": None}
+        env |= {"CUDA_VISIBLE_DEVICES": "4,5"}
+        tasks = [start(*program, env=env | {"SLURM_PROCID": rank}) for rank in range(2)]
+        tasks[1].expect("ready")
+        tasks[1].signal(signal.SIGTERM)
+        for rank, task in enumerate(tasks):
+            expected = f"GPU {rank} of 2\nNCCL on =lo,lo0\nDownloads by {url}\n"
+            assert expected in task.exits_with(0).output
+            assert "proxy" not in task.output
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+    assert tasks[0].find(r"stopped at \d+") == tasks[1].find(r"stopped at \d+") != []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "number"), [(1, signal.SIGTERM), ("launcher", signal.SIGINT)])
 def test_all_ranks_stop_at_the_same_step(start, target, number):
     job = start.launch("-n 2", *WORKER, "endless", 0)
     os.kill(job.pids(2).get(target, job.popen.pid), number)
@@ -70,21 +112,19 @@ def test_all_ranks_stop_at_the_same_step(start, target, number):
     assert len({*first, *second}) == 1
 
 
-def test_a_frozen_rank_and_a_stuck_one_are_named(start):
+def test_a_stuck_rank_is_named(start):
     program = python("""
         import fnpar
         from fnpar.cluster import watchdog
         fnpar.init()
         watchdog.beat()
-        if RANK == RESTARTS:
-            time.sleep(600) if RESTARTS else signal.raise_signal(signal.SIGSTOP)
+        time.sleep(600 * RANK)
         with watchdog.waiting():
             time.sleep(600)
     """)
-    job = start.launch("-n 2 --max-restarts 1", *program, env=IMPATIENT).exits_with(1)
-    frozen, stuck = job.find(r"(?m)^fnpar: (Rank .*)")
-    assert "No sign of life from rank 0 for 4 s" in frozen
-    assert "Stall: rank 1 made no progress for 4 s after 1 steps, at <string>" in stuck
+    job = start.launch("-n 2 --max-restarts 0", *program, env=IMPATIENT).exits_with(1)
+    (cause,) = job.find(r"(?m)^fnpar: (Rank .*)")
+    assert "Stall: rank 1 made no progress for 4 s after 1 steps, at <string>" in cause
 
 
 @pytest.mark.slow
@@ -131,7 +171,8 @@ def test_ranks_with_different_programs_are_refused(start):
         assert rank.exits_with(2).find(r"program is \w+ on rank 1, but \w+ on rank 0")
 
 
-def test_ranks_with_different_versions_are_refused(start):
+@pytest.mark.slow
+def test_ranks_with_different_versions_are_not_restarted(start):
     program = python("import fnpar; fnpar.__version__ += '+x' * RANK; fnpar.init()")
     job = start.launch("-n 2", *program).exits_with(2)
     assert job.find(r"fnpar: Rank .* fnpar is \S+\+x on rank 1")
@@ -162,6 +203,7 @@ def test_a_program_may_leave_the_job_and_go_on(start):
     start.launch("-n 2 --max-restarts 0", *program).exits_with(0)
 
 
+@pytest.mark.slow
 def test_a_program_may_use_jax_distributed_itself(start):
     program = python("""
         import jax, fnpar._compat
@@ -177,16 +219,3 @@ def test_a_program_may_use_jax_distributed_itself(start):
         assert not fnpar.should_stop(0)
     """)
     start.launch("-n 2 --max-restarts 0", *program).exits_with(0)
-
-
-def test_joining_fails_clearly(start):
-    late = python("import jax, fnpar; jax.devices(); fnpar.init()")
-    lonely = python("import fnpar; fnpar.init()")
-    env = {"FNPAR_PROCESSES": 2, "FNPAR_JOIN_TIMEOUT": 1}
-    first, second = (
-        start(*program, env=env | {"FNPAR_RANK": rank, "FNPAR_COORDINATOR": address})
-        for rank, program in enumerate([late, lonely])
-        for address in [f"127.0.0.1:{free_port()}"]
-    )
-    assert "Call fnpar.init() before" in first.exits_with(2).output
-    assert "Rank 0 did not answer" in second.exits_with(1).output

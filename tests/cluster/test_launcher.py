@@ -3,10 +3,12 @@
 import os
 import signal
 import sys
+import tempfile
 
 import pytest
 
 from fnpar import UsageError
+from fnpar.cli.main import main
 from fnpar.cluster.launcher import gpus
 from tests.cluster.processes import FNPAR, is_alive, python, wait_until
 
@@ -235,8 +237,10 @@ def test_gpus_are_counted_by_nvidia_smi(tmp_path):
         ("-n 2 -- ./file", "Cannot run './file'"),
     ],
 )
-def test_mistakes_exit_with_2(start, tmp_path, arguments, message):
+def test_mistakes_exit_with_2(tmp_path, monkeypatch, capfd, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     (tmp_path / "file").touch(mode=0o755)
-    job = start(*FNPAR, "launch", *arguments.split()).exits_with(2)
-    assert message in job.output
-    assert "Traceback" not in job.output
+    assert main(["launch", *arguments.split()]) == 2
+    assert message in capfd.readouterr().err

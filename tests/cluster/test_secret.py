@@ -16,6 +16,7 @@ from fnpar.cluster.launcher.link import LocalLink, RemoteLink
 from fnpar.cluster.launcher.messages import Report
 from fnpar.cluster.launcher.referee import Referee
 from fnpar.cluster.launcher.secret import Secret
+from tests.checkpoints.support import files_limited_to
 from tests.cluster.processes import python
 
 KEY = b"a secret of some length"
@@ -143,12 +144,16 @@ def test_the_secret_is_made_once_and_private(tmp_path, monkeypatch):
     assert len(made) == 64
     assert waiting.value() == Secret.find({}, create=True).value() == made
     assert made.decode() not in repr(waiting)
-    assert [oct(p.stat().st_mode)[-3:] for p in (waiting.path.parent, waiting.path)] == [
-        "700",
-        "600",
-    ]
+    assert [x.stat().st_mode & 0o777 for x in (waiting.path.parent, waiting.path)] == [0o700, 0o600]
     assert Secret.find({"FNPAR_SECRET": f" {made.decode()}\r\n"}, create=True).value() == made
     assert Secret.find({"FNPAR_SECRET_FILE": "~/a/b"}, create=True).value() not in (None, made)
+
+
+def test_a_full_disk_is_named_and_leaves_no_empty_secret(tmp_path):
+    env = {"FNPAR_SECRET_FILE": str(tmp_path / "secret")}
+    with pytest.raises(UsageError, match=r"Cannot create .* too large"), files_limited_to(0):
+        Secret.find(env, create=True)
+    assert Secret.find(env, create=True).value()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from fnpar._cache import cache_folder
 from fnpar.cluster import agreement
 from fnpar.cluster.compiled import keeper
 from fnpar.cluster.compiled.store import Store, make_private
-from fnpar.cluster.job import say
+from fnpar.cluster.console import say
 
 _FORMAT = 2
 _LIMIT = 4 << 30

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from fnpar.cluster.job import say
+from fnpar.cluster.console import say
 from fnpar.cluster.launcher.wire import Call, Unproven
 
 MOST_UNPROVEN = 128

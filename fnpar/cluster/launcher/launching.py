@@ -10,7 +10,7 @@ from pathlib import Path
 from fnpar._errors import UsageError
 from fnpar.cluster import timeouts
 from fnpar.cluster.addresses import LOOPBACK, Address
-from fnpar.cluster.job import say
+from fnpar.cluster.console import say
 from fnpar.cluster.launcher import gpus, secret
 from fnpar.cluster.launcher.link import LocalLink, RemoteLink
 from fnpar.cluster.launcher.node import Node

@@ -2,7 +2,6 @@
 
 import dataclasses
 import signal
-from collections.abc import Iterable
 from typing import Any
 
 USAGE_CODE = 2
@@ -99,15 +98,6 @@ class Report:
     def from_json(cls, fields: dict[str, Any]) -> "Report":
         exits = [Exit(**entry) for entry in fields["exits"]]
         return dataclasses.replace(cls(**fields), exits=exits)
-
-
-def name_nodes(nodes: Iterable[int]) -> str:
-    numbers = sorted(set(nodes))
-    return f"node{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
-
-
-def count_processes(count: int) -> str:
-    return f"{count} process{'es' if count > 1 else ''}"
 
 
 @dataclasses.dataclass(frozen=True)

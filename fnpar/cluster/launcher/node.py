@@ -14,7 +14,7 @@ from typing import Any
 
 from fnpar.cluster import notes
 from fnpar.cluster.addresses import Address
-from fnpar.cluster.job import say
+from fnpar.cluster.console import say
 from fnpar.cluster.launcher.link import LocalLink, RemoteLink
 from fnpar.cluster.launcher.messages import STOP_SIGNALS, Order, Report
 from fnpar.cluster.launcher.ranks import Rank

@@ -83,7 +83,6 @@ class Rank:
         )
 
     def send(self, number: int) -> None:
-        """Signals the whole group, as a terminal or a scheduler would."""
         self._signalled = self._signalled or number not in (signal.SIGUSR1, signal.SIGUSR2)
         self._group.send(number)
 

@@ -6,6 +6,7 @@ import uuid
 from typing import Any
 
 from fnpar.cluster.addresses import free_port
+from fnpar.cluster.console import name_nodes
 from fnpar.cluster.launcher.messages import (
     FRESH_SECONDS,
     STRAGGLER_SECONDS,
@@ -13,19 +14,17 @@ from fnpar.cluster.launcher.messages import (
     Exit,
     Order,
     Report,
-    count_processes,
-    name_nodes,
 )
 from fnpar.cluster.launcher.roster import Roster
 from fnpar.cluster.launcher.seating import Seat, Seating
 
 # One failure sets off others within moments; this long is spent collecting them.
-SETTLE_SECONDS = 0.4
+_SETTLE_SECONDS = 0.4
 # Ranks that stop together exit within this long; any still there has not heard of the stop.
-UNAWARE_SECONDS = 5.0
+_UNAWARE_SECONDS = 5.0
 # The job grows only when no host has come for this long, so that those who come together join
 # together.
-GATHER_SECONDS = 3.5
+_GATHER_SECONDS = 3.5
 
 
 @dataclasses.dataclass
@@ -166,7 +165,7 @@ class Referee:
         for rank, seat in enumerate(self.order.seats):
             if self._seating.keeps_failing(seat) and seat not in seats:
                 self._tell(f"Dropping rank {rank}, which keeps failing.")
-        size = count_processes(len(seats))
+        size = _count_processes(len(seats))
         if self._ending == "failure":
             self._tell(f"Restart {self._failures} of {self.max_restarts}, with {size}.")
         elif self._ending:
@@ -196,12 +195,12 @@ class Referee:
             attempt.grows_from = now + (now - attempt.started) * attempt.grown
         present = roster.present(now)
         seats = self._seating.choose(now, roster.seats(present))
-        gathered = now - roster.last_arrival >= GATHER_SECONDS
+        gathered = now - roster.last_arrival >= _GATHER_SECONDS
         due = attempt.grows_from is not None and now >= attempt.grows_from
         pause = len(seats) > size and (self.order.pause or (due and gathered))
         if pause and not self.order.pause:
             attempt.invited = {node for node, _ in seats}
-            self._tell(f"Asking the ranks to save, to grow to {count_processes(len(seats))}.")
+            self._tell(f"Asking the ranks to save, to grow to {_count_processes(len(seats))}.")
         self._change(pause=pause)
 
         idle = {roster.reports[n].identity: n for n in present if n not in attempt.players}
@@ -238,13 +237,13 @@ class Referee:
             for entry in report.exits
         ]
         stops = [entry for entry in exits if entry.is_stop]
-        if self._signal or any(entry.status < 0 or entry.age > UNAWARE_SECONDS for entry in stops):
+        if self._signal or any(entry.status < 0 or entry.age > _UNAWARE_SECONDS for entry in stops):
             self._change(action="stop")
         stopping = self._signal or stops
         if stopping and attempt.deadline is None and any(report.ended for report in reports):
             attempt.deadline = now + STRAGGLER_SECONDS
 
-        settled = [entry for entry in exits if entry.is_killed or entry.age >= SETTLE_SECONDS]
+        settled = [entry for entry in exits if entry.is_killed or entry.age >= _SETTLE_SECONDS]
         failed = any(not entry.is_stop for entry in settled)
         over = len(reports) == len(attempt.players) and not any(r.running for r in reports)
         if not (failed or over or (attempt.deadline is not None and now > attempt.deadline)):
@@ -300,3 +299,7 @@ def _suspicion(entry: Exit) -> tuple[int, float]:
     else:
         kind = 4 if entry.status == -signal.SIGABRT else 3
     return kind, -entry.age
+
+
+def _count_processes(count: int) -> str:
+    return f"{count} process{'es' if count > 1 else ''}"

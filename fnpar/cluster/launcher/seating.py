@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 
 Seat = tuple[int, int]
 
-STRIKES = 2
+_STRIKES = 2
 _LONGEST_WAIT = 3600.0
 
 
@@ -91,7 +91,7 @@ class Seating:
         self._strikes.update(seats)
 
     def keeps_failing(self, seat: Seat) -> bool:
-        return self._strikes[seat] >= STRIKES
+        return self._strikes[seat] >= _STRIKES
 
     def renew(self, node: int) -> None:
         """A new launcher on a host means that it may have been mended, or changed for the worse."""

@@ -1,5 +1,6 @@
 """The secret that a job's launchers share: where it is kept, and how it comes to be."""
 
+import contextlib
 import dataclasses
 import os
 import secrets
@@ -59,8 +60,12 @@ class Secret:
 def _create(path: Path) -> None:
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(f"{secrets.token_hex(32)}\n")
+        handle = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(path.unlink)  # An empty file would fail every later launch.
+            with open(handle, "w") as file:
+                file.write(f"{secrets.token_hex(32)}\n")
+            on_error.pop_all()
     except OSError as error:
         if not os.path.isfile(path):  # Or else another job has just made it.
             raise UsageError(
