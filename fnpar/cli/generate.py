@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from fnpar.cli import arguments
-from fnpar.cli.outputs import CLOSED_PIPE, print_all
+from fnpar.cli.outputs import print_all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,6 @@ def run(args: argparse.Namespace) -> int:
         print("Warning: --top-p does nothing without a --temperature.", file=sys.stderr)
     model = LanguageModel.open(args.model, args.step, args.tokenizer)
     sampling = {"temperature": args.temperature, "top_p": args.top_p, "seed": args.seed}
-    for piece in model.continued(args.prompt, chat=args.chat, limit=args.max_tokens, **sampling):
-        if not print_all([piece]):
-            return CLOSED_PIPE
-    return 0 if print_all(["\n"]) else CLOSED_PIPE
+    print_all(model.continued(args.prompt, chat=args.chat, limit=args.max_tokens, **sampling))
+    print_all(["\n"])
+    return 0

@@ -14,7 +14,6 @@ from typing import BinaryIO
 from fnpar._errors import UsageError
 from fnpar.experiments import printable
 
-CLOSED_PIPE = 128 + signal.SIGPIPE  # The exit code, as a shell reports it for other programs.
 _OPENING_BYTES = 1 << 16
 
 
@@ -69,16 +68,15 @@ def keeping_output_clean() -> Iterator[None]:
         os.close(own)
 
 
-def print_all(pieces: Iterable[str]) -> bool:
-    """In UTF-8 whatever the locale. False if the reader has gone, as `head` does."""
+def print_all(pieces: Iterable[str]) -> None:
+    """In UTF-8 whatever the locale. If the reader has gone, as `head` does, the command ends."""
     try:
         for text in pieces:
             if sys.stdout.isatty():  # Class names come from a file, and must not steer a terminal.
                 text = printable(text)
             sys.stdout.buffer.write(text.encode(errors="replace"))
-        sys.stdout.buffer.flush()
+            sys.stdout.buffer.flush()
     except BrokenPipeError:
         with open(os.devnull, "wb") as nowhere:  # Or Python's last flush would complain.
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
-        return False
-    return True
+        raise SystemExit(128 + signal.SIGPIPE) from None  # As a shell has it for other programs.

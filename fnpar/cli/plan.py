@@ -3,7 +3,7 @@
 import argparse
 
 from fnpar.cli import arguments
-from fnpar.cli.outputs import CLOSED_PIPE, print_all
+from fnpar.cli.outputs import print_all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,4 +32,5 @@ def run(args: argparse.Namespace) -> int:
         jax.config.update("jax_platforms", "cpu")
     rows, remarks = planning.plan(load_config(args.config, args.overrides), args.devices, args.gpu)
     lines = [*(f"{label:<26}{value}" for label, value in rows.items()), "", *remarks]
-    return 0 if print_all(f"{line}\n" for line in lines) else CLOSED_PIPE
+    print_all(f"{line}\n" for line in lines)
+    return 0

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from fnpar._errors import UsageError
-from fnpar.cli.outputs import CLOSED_PIPE, output_path, print_all, replacing, require_replaceable
+from fnpar.cli.outputs import output_path, print_all, replacing, require_replaceable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> int:
             else:
                 file.writelines(text.encode(errors="replace") for text in predictions.csv(batches))
         print(f"Wrote {out}. Examples: {examples:,}.")
-    elif not print_all(predictions.csv(batches)):
-        return CLOSED_PIPE
+    else:
+        print_all(predictions.csv(batches))
     if predictions.not_finite:
         print(
             f"Warning: for {predictions.not_finite:,} of {examples:,} examples the model's "

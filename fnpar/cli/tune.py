@@ -5,7 +5,7 @@ import time
 
 import fnpar
 from fnpar.cli import arguments
-from fnpar.cli.outputs import CLOSED_PIPE, keeping_output_clean, print_all
+from fnpar.cli.outputs import keeping_output_clean, print_all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,4 +33,6 @@ def run(args: argparse.Namespace) -> int:
         from fnpar.experiments import timing
 
         findings = timing.tune(config, timing.Budget(began + min(args.seconds, 10**9)))
-    return 0 if jax.process_index() or print_all([findings.to_toml()]) else CLOSED_PIPE
+    if jax.process_index() == 0:
+        print_all([findings.to_toml()])
+    return 0

@@ -26,7 +26,7 @@ from fnpar.experiments.building import Task, batch_like, build_strategy, meshes,
 from fnpar.experiments.config import Config, Mesh, Table, better, parse_config, parse_tables
 from fnpar.step import TrainState
 
-_FILES = ("config.toml", "data.json")
+_FILES = ("config.toml", descriptions.FILE)
 _Shape = list[pydantic.PositiveInt]
 _Dtype = Annotated[str, pydantic.AfterValidator(np.dtype)]
 
@@ -56,7 +56,7 @@ class Saved:
         if not (config.schedule.steps and config.run.replicas):
             raise UsageError(f"{folder / 'config.toml'} is not as fnpar train wrote it.")
         remedy = "Put back a copy, or take that of a new run of the same config."
-        with records.reading(folder / "data.json", _formats.DATA, remedy) as description:
+        with records.reading(folder / descriptions.FILE, _formats.DATA, remedy) as description:
             _Description.model_validate(description)
             batch_like(description, "input")
         self.description, self.task = description, Task(config, description)
