@@ -38,9 +38,13 @@ def test_a_checkpointer_that_is_dropped_unlocks_the_folder(folder):
 
 def test_the_lock_dies_with_its_process_though_a_forked_child_lives(tmp_path):
     program = """if True:
-        import os, sys
-        from fnpar.checkpoints import FolderLock
-        with FolderLock(sys.argv[1]):
+        import importlib.util, os, sys
+        # The package's other modules, and asking which process is the first, would import JAX.
+        package = importlib.util.find_spec("fnpar.checkpoints")
+        sys.modules[package.name] = importlib.util.module_from_spec(package)
+        from fnpar.checkpoints import lock
+        lock.on_first_process = lambda action: action()
+        with lock.FolderLock(sys.argv[1]):
             if os.fork() == 0:
                 sys.exit()  # A child that leaves in order must not unlock.
             os.wait()

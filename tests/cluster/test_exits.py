@@ -91,7 +91,7 @@ def test_a_failing_rank_ends_the_job_with_its_code(start, starter, culprit, endi
 def test_a_rank_that_leaves_in_mid_training_keeps_its_code_and_is_named(
     start, fault, culprit, code
 ):
-    ranks = start.by_hand(*WORKER, fault, culprit, env=PATIENT | {"NO_STARTER": 1})
+    ranks = start.by_hand(*WORKER, fault, culprit, env=PATIENT | {"HASTY_EXITS": 1})
     ranks[culprit].exits_with(code)
     output = ranks[1 - culprit].exits_with(1).output
     assert f"Unequal step counts: rank {culprit} finished after 5 steps" in output

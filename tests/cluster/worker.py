@@ -10,15 +10,15 @@ import sys
 import time
 
 import fnpar
-from fnpar.cluster import exits, watchdog
+from fnpar.cluster import exits, stalls, watchdog
 
 ATTEMPT = int(os.environ.get("FNPAR_RESTARTS", 0))
 FAULT, CULPRIT = sys.argv[1 + 2 * ATTEMPT], int(sys.argv[2 + 2 * ATTEMPT])
 
 
 def main():
-    if "NO_STARTER" in os.environ:  # Then nobody minds which rank's exit code comes first.
-        exits._PRECEDENCE_SECONDS = 0.0
+    if "HASTY_EXITS" in os.environ:  # With no starter, nobody minds whose exit code comes first.
+        exits._PRECEDENCE_SECONDS, stalls.PARTING_SECONDS = 0.0, 0.5
     fnpar.init()
     import jax
     import numpy as np
