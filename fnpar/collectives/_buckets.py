@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,10 @@ from jax import lax
 
 KIB = 1 << 10
 MIB = 1 << 20
+
+# The waves of all CPU devices together stay in a processor's cache. A short wave does not repay
+# its round, and many take long to compile.
+_CACHED_BYTES, _LEAST_WAVE_BYTES, _MOST_WAVES = 10 * MIB, 512 * KIB, 32
 
 
 def on_cpu() -> bool:
@@ -69,6 +74,15 @@ def stripe(
     packed = lax.concatenate(cut, 2)
     by_part = packed.reshape(parts, 1, -1) if rows == 1 else packed.swapaxes(0, 1)
     return by_part, tuple(x.shape[2] for x in cut)
+
+
+def waves(parts: jax.Array, devices: int) -> list[range]:
+    """The runs of columns in which the CPU devices of one process deal out what `stripe` packed."""
+    columns, wave_bytes = parts.shape[2], _CACHED_BYTES // devices
+    if jax.process_count() > 1 or wave_bytes < _LEAST_WAVE_BYTES:
+        return [range(columns)]
+    width = math.ceil(columns / min(math.ceil(parts.nbytes / wave_bytes), _MOST_WAVES))
+    return [range(columns)[start : start + width] for start in range(0, columns, width)]
 
 
 def fill_layers(leaf: jax.Array, layers: int, multiple: int) -> jax.Array:

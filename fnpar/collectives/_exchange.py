@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ from fnpar.collectives._layers import count_layers
 from fnpar.collectives._schedule import Reduction, Stage, plan
 from fnpar.collectives._slices import Reducer
 from fnpar.collectives._stacks import Stacks
-from fnpar.kernels import KernelChoice
+from fnpar.kernels import Block, KernelChoice
 
 # Up to this many bytes over all replicas, one round of latency outweighs the redundant traffic,
 # and every device simply gathers everything.
@@ -141,10 +141,16 @@ def _exchange(
 
     if not buckets.on_cpu():
         return exchange(leaves, following)
-    # XLA's CPU scheduler would take every bucket through one phase before it starts the next, by
-    # which time they have all left the cache. It runs a branch, here one always taken, as a unit.
-    always = lax.axis_index(devices.names) < devices.total
-    return lax.cond(always, exchange, never, leaves, following)
+    return lax.cond(_always(devices), exchange, never, leaves, following)
+
+
+def _always(devices: Devices) -> jax.Array:
+    """True, for a branch that XLA's CPU scheduler is to run as a unit.
+
+    It would take all the work through one phase before it starts the next, by which time the first
+    has left the cache.
+    """
+    return lax.axis_index(devices.names) < devices.total
 
 
 def _swap(leaves: Leaves, counts: Counts, partners: Devices, reducer: Reducer) -> Leaves:
@@ -187,14 +193,24 @@ def _deal(
         stride = reducer.sharers.stride if reducer.sharers.size > 1 else group.stride
         sharers = dataclasses.replace(group, size=reducer.sharers.size * count, stride=stride)
         reducer = dataclasses.replace(reducer, sharers=sharers)
-    with jax.named_scope("fnpar/all_to_all"):
-        parts, widths = buckets.stripe(list(map(to_wire, leaves)), count, [1] if is_cut else layers)
-        dealt = group.all_to_all(parts)
-    if following:
-        dealt, following = lax.optimization_barrier((dealt, following))
-    # XLA's CPU all-to-all fills a buffer for each sender, and joining them would be one more copy.
-    pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, dealt.shape[2]),)
-    (row,) = reducer.reduce([reducer.block(pieces, widths, dtype)], reductions, counts[0])
+    parts, widths = buckets.stripe(list(map(to_wire, leaves)), count, [1] if is_cut else layers)
+    sent = reducer.block([parts.reshape(-1, parts.shape[2])], widths, dtype)
+    waves = [range(sent.columns)]
+    is_native = buckets.on_cpu() and kernels.resolve(reducer.kernel) == "native"
+    if is_native and reductions == (Reduction("adasum", sent.rows),):
+        waves = buckets.waves(parts, devices.total)
+    if len(waves) > 1:
+        row = _deal_in_waves(sent, waves, counts[0], group, reducer)
+    else:
+        with jax.named_scope("fnpar/all_to_all"):
+            if is_native:
+                parts = kernels.cut(sent.pieces[0], count, waves[0], kernel=reducer.kernel)
+            dealt = group.all_to_all(parts)
+        if following:
+            dealt, following = lax.optimization_barrier((dealt, following))
+        # On a CPU each sender fills a buffer of its own, and joining them would be one more copy.
+        pieces = tuple(dealt) if buckets.on_cpu() else (dealt.reshape(-1, sent.columns),)
+        (row,) = reducer.reduce([sent.holding(*pieces)], reductions, counts[0])
     if later:
         slices = buckets.split_columns(from_wire(row, dtype), widths)
         others = devices.split(devices.size // count, count)
@@ -204,3 +220,25 @@ def _deal(
         if is_cut:
             return [whole.reshape(layers[0], -1)[:, : sizes[0] // layers[0]].reshape(-1)], following
         return buckets.unstripe(whole.reshape(count, -1), widths, sizes, layers), following
+
+
+def _deal_in_waves(
+    sent: Block, waves: Sequence[range], counts: Counts, group: Devices, reducer: Reducer
+) -> jax.Array:
+    """A wave stays in the cache while it is cut out, dealt, and read for its dot products."""
+
+    def deal(columns: range, send: Callable[[jax.Array], jax.Array]) -> tuple[Block, jax.Array]:
+        with jax.named_scope("fnpar/all_to_all"):
+            dealt = send(kernels.cut(sent.pieces[0], group.size, columns, kernel=reducer.kernel))
+        block = Block(tuple(dealt), sent.sizes_within(columns), sent.dtype)
+        with jax.named_scope("fnpar/gram"):
+            return block, kernels.gram([block], kernel=reducer.kernel)
+
+    def as_unit(columns: range) -> tuple[Block, jax.Array]:
+        taken, never = (
+            functools.partial(deal, columns, x) for x in (group.all_to_all, jnp.asarray)
+        )
+        return lax.cond(_always(group), taken, never)
+
+    blocks, partials = zip(*map(as_unit, waves), strict=True)
+    return reducer.reduce_waves(sent, blocks, jnp.stack(partials), counts)

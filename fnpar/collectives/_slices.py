@@ -65,22 +65,37 @@ class Reducer:
         ]
         return self.reduce(blocks, reductions, counts) if blocks else []
 
+    def reduce_waves(
+        self, whole: Block, waves: Sequence[Block], partials: jax.Array, counts: Counts
+    ) -> jax.Array:
+        """The Adasum of a block like `whole`, from runs of its columns and their Gram matrices."""
+        weights = self._weights(partials, [whole], whole.rows, counts)
+        with jax.named_scope("fnpar/weighted_sum"):
+            weights = jnp.tile(weights, (len(waves), 1))
+            rows = kernels.weighted_sum(weights, waves, kernel=self.kernel)
+        return lax.concatenate(rows, 0)[None]
+
     def _adasum_of_parts(
         self, wholes: Sequence[Block], run: int, counts: Counts
     ) -> list[jax.Array]:
         blocks = [block for whole in wholes for block in _runs(whole, run)]
         with jax.named_scope("fnpar/gram"):
             partial = kernels.gram(blocks, kernel=self.kernel)
-        with jax.named_scope("fnpar/solve"):
-            partials = self._by_layer(self.shards.share(partial[None]), len(blocks))
-            weights = self._solve(
-                partials, blocks, _by_leaf(counts, wholes, run, partials.shape[1])
-            )
-            weights = self._by_cell(weights, len(blocks))
+        weights = self._weights(partial[None], wholes, run, counts)
         with jax.named_scope("fnpar/weighted_sum"):
             rows = kernels.weighted_sum(weights, blocks, kernel=self.kernel)
         runs = len(blocks) // len(wholes)
         return [jnp.stack(rows[start : start + runs]) for start in range(0, len(rows), runs)]
+
+    @jax.named_scope("fnpar/solve")
+    def _weights(
+        self, partials: jax.Array, wholes: Sequence[Block], run: int, counts: Counts
+    ) -> jax.Array:
+        """For each run of rows, from the matrices of the columns on this device."""
+        blocks = len(wholes) * -(-wholes[0].rows // run)
+        partials = self._by_layer(self.shards.share(partials), blocks)
+        counts = _by_leaf(counts, wholes, run, partials.shape[1])
+        return self._by_cell(self._solve(partials, wholes, run, counts), blocks)
 
     def _by_layer(self, partials: jax.Array, blocks: int) -> jax.Array:
         """From the matrices of this device's cells to those of all cells, as parts of layers."""
@@ -98,9 +113,11 @@ class Reducer:
         every = jnp.repeat(weights, self.cells, 0).reshape(blocks, self.cutters.size, -1, words)
         return lax.dynamic_index_in_dim(every, self.cutters.index(), 1).reshape(-1, words)
 
-    def _solve(self, partials: jax.Array, blocks: Sequence[Block], counts: Counts) -> jax.Array:
+    def _solve(
+        self, partials: jax.Array, blocks: Sequence[Block], run: int, counts: Counts
+    ) -> jax.Array:
         wide = any(block.dtype == jnp.float64 for block in blocks)
-        solve = functools.partial(kernels.solve, rows=blocks[0].rows, wide=wide, kernel=self.kernel)
+        solve = functools.partial(kernels.solve, rows=run, wide=wide, kernel=self.kernel)
         (_, leaves, words), devices = partials.shape, self.sharers.size
         payload = sum(piece.nbytes for block in blocks for piece in block.pieces)
         if 1 in (leaves, devices) or devices * partials.nbytes <= payload // 32:

@@ -8,6 +8,7 @@ from fnpar.kernels.choice import (
     resolve,
     unavailable_reason,
 )
+from fnpar.kernels.cutting import cut
 from fnpar.kernels.operations import adasum, gram, pair, solve, weighted_sum
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "KernelChoice",
     "adasum",
     "compiling_for",
+    "cut",
     "gram",
     "library",
     "one_bit",

@@ -37,6 +37,11 @@ class Block:
         """The same leaves with other rows."""
         return dataclasses.replace(self, pieces=pieces)
 
+    def sizes_within(self, columns: range) -> tuple[int, ...]:
+        """How many of these columns each leaf has."""
+        edges = np.cumsum([0, *self.sizes]).clip(columns.start, columns.stop)
+        return tuple(np.diff(edges).tolist())
+
     @property
     def rows(self) -> int:
         return sum(piece.shape[0] for piece in self.pieces)

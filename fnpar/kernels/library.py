@@ -15,7 +15,7 @@ import fnpar
 # `kInterface` in native/call.h. It rises whenever the handlers' arguments change.
 _INTERFACE = 1
 _ADASUM = ("gram", "solve", "weighted_sum", "adasum", "counted_solve", "counted_adasum")
-_HANDLERS = {"cpu": (*_ADASUM, "one_bit"), "cuda": _ADASUM}
+_HANDLERS = {"cpu": (*_ADASUM, "cut", "one_bit"), "cuda": _ADASUM}
 _REMEDIES = {
     "cpu": "install a C++17 compiler, then reinstall fnpar",
     "cuda": "install a C++17 compiler, then reinstall fnpar; pip's -v shows why nvcc did not run",

@@ -132,6 +132,9 @@ ROWS, WORDS = np.ones((2, 4), np.float32), np.ones((1, 1, 8), np.uint32)
         ("gram", [ROWS], WORDS[0, :, 1:], {"layout": [0, 1, 4]}, "wrong shape or dtype"),
         ("solve", [WORDS], WORDS[0], {"rows": 3}, "partials do not match"),
         ("weighted_sum", [WORDS[0], ROWS], ROWS[:1], {"layout": [0, 1, 4]}, "weights do not match"),
+        ("cut", [ROWS], ROWS[None, :1], {"start": 0}, "do not match the rows"),
+        ("cut", [ROWS], ROWS[None, :, :2], {"start": 3}, "columns are out of range"),
+        ("cut", [ROWS], ROWS[None].astype(np.float16), {"start": 0}, "wrong shape or dtype"),
     ],
 )
 def test_handlers_refuse_bad_arguments(name, operands, result, attributes, message):

@@ -57,6 +57,42 @@ OneBitProblem ReadOneBit(const ffi::RemainingRets& results, const ffi::AnyBuffer
           columns};
 }
 
+// Each result gets a run of the columns of as many rows of a matrix.
+struct CutProblem {
+  const char* first;  // the run's start in the first row
+  int64_t rows, row_bytes, run_bytes;
+  std::vector<char*> results = {};
+};
+
+CutProblem ReadCut(const ffi::RemainingRets& results, const ffi::AnyBuffer& matrix, int64_t start) {
+  const auto shape = matrix.dimensions(), run = ResultAt(results, 0).dimensions();
+  Require(shape.size() == 2 && run.size() == 3 &&
+              shape[0] == run[1] * static_cast<int64_t>(results.size()),
+          "the results do not match the rows");
+  Require(start >= 0 && start <= shape[1] - run[2], "the columns are out of range");
+  const int64_t width = ffi::ByteWidth(matrix.element_type());
+  const char* first = static_cast<const char*>(matrix.untyped_data()) + start * width;
+  CutProblem problem{first, run[1], shape[1] * width, run[2] * width};
+  for (size_t index = 0; index < results.size(); ++index) {
+    const ffi::AnyBuffer result = ResultAt(results, index);
+    Require(result.element_type() == matrix.element_type() &&
+                static_cast<int64_t>(result.element_count()) == run[1] * run[2],
+            "a result has the wrong shape or dtype");
+    problem.results.push_back(static_cast<char*>(result.untyped_data()));
+  }
+  return problem;
+}
+
+// On one thread, as are the copies of the all-to-all that follows.
+void Run(const CutProblem& problem, const ffi::RemainingRets&, ffi::ThreadPool&) {
+  const char* from = problem.first;
+  for (char* result : problem.results) {
+    for (int64_t row = 0; row < problem.rows; ++row, from += problem.row_bytes) {
+      std::copy_n(from, problem.run_bytes, result + row * problem.run_bytes);
+    }
+  }
+}
+
 template <typename AnyProblem>
 void Run(const AnyProblem& problem, const ffi::RemainingRets&, ffi::ThreadPool& threads) {
   const VectorPath* path = forced_path;
@@ -70,6 +106,7 @@ void Run(const SolveProblem& problem, const ffi::RemainingRets&, ffi::ThreadPool
 }  // namespace
 
 FNPAR_DEFINE_HANDLERS(ffi::ThreadPool, {})
+FNPAR_HANDLER(fnpar_cut, ReadCut, ffi::ThreadPool, {}, Arg<ffi::AnyBuffer>().Attr<int64_t>("start"))
 FNPAR_HANDLER(fnpar_one_bit, ReadOneBit, ffi::ThreadPool, {},
               Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>())
 

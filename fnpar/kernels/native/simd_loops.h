@@ -20,8 +20,10 @@ namespace {
 
 constexpr int kPanel = 4;              // rows on one side of a tile of the Gram matrix
 constexpr int64_t kStripBytes = 1024;  // of each row: all tiles read it while it is in L1
-constexpr int64_t kAheadBytes = 1024;  // how far the prefetches run ahead
 constexpr int kLineBytes = 64;
+
+// How far the prefetches run ahead. Few rows need more, to keep as many lines on their way.
+constexpr int64_t AheadBytes(int n) { return n <= 2 ? 4096 : 1024; }
 
 constexpr int Min(int a, int b) { return a < b ? a : b; }
 
@@ -68,10 +70,10 @@ void Tile(const Strip& strip, int top, int left) {
       }
     };
     for_each_sum([](Vector& sum, char* home) { sum = S::template Load<kF64>(home); });
-    const int64_t end = strip.end;
+    const int64_t end = strip.end, ahead = AheadBytes(strip.n);
     for (int64_t at = strip.begin + lane * Width(F); at < end; at += kLanes * Width(F)) {
       FNPAR_UNROLL for (int j = 0; j < B; ++j) {
-        if (kDiagonal) __builtin_prefetch(lower[j] + at + kAheadBytes);
+        if (kDiagonal) __builtin_prefetch(lower[j] + at + ahead);
       }
       FNPAR_UNROLL for (int s = 0; s < kSide; ++s) {
         Vector y[B];
@@ -122,13 +124,14 @@ inline int64_t SumVectors(const char* const* rows, int n, const double* weights,
                           int64_t at, int64_t end) {
   using Vector = typename S::Vector;
   constexpr int kVectorBytes = S::kLanes * Width(F), kStep = kSide * kVectorBytes;
+  const int64_t ahead = AheadBytes(n);
   for (; at + kStep <= end; at += kStep) {
     Vector sums[kSide];
     const auto add_row = [&](int row, bool first) {
       const char* from = rows[row] + at;
       const Vector weight = S::Splat(weights[row]);
       FNPAR_UNROLL for (int line = 0; line < kStep; line += kLineBytes) {
-        __builtin_prefetch(from + line + kAheadBytes);
+        __builtin_prefetch(from + line + ahead);
       }
       FNPAR_UNROLL for (int s = 0; s < kSide; ++s) {
         const Vector x = S::template Load<F>(from + s * kVectorBytes);
