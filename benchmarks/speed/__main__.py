@@ -8,6 +8,7 @@ import os
 import socket
 import statistics
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.speed import inputs
@@ -25,14 +26,13 @@ class Case(NamedTuple):
     contenders: tuple[str, ...]
     inputs: tuple[str, ...]
     processes: int = 1
-    horovod_transport: str | None = None
     dtypes: tuple[str, ...] = ("float32", "bfloat16")
 
 
 CASES = {
     "stacked": Case("stacked", 1, STACKED, ("resnet50/8", *TREES)),
-    "2-devices": Case("exchange", 2, EXCHANGE, TREES, horovod_transport="vader"),
-    "2-processes": Case("exchange", 1, EXCHANGE, TREES, processes=2, horovod_transport="tcp"),
+    "2-devices": Case("exchange", 2, EXCHANGE, TREES),
+    "2-processes": Case("exchange", 1, EXCHANGE, TREES, processes=2),
     "8-devices": Case("exchange", 8, EXCHANGE, TREES),
     "step": Case(
         "step", 2, ("by hand", "mean", "adasum", "plain"), ("transformer",), dtypes=("float32",)
@@ -57,12 +57,9 @@ def jax_job(case, input_name, dtype, contenders):
     return Worker([(command, env | {"FNPAR_RANK": str(rank)}) for rank in range(case.processes)])
 
 
-def horovod_job(python, transport, input_name):
-    command = ["mpirun", "-n", "2", "--oversubscribe", "--bind-to", "none"]
-    command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    for option in ("btl_tcp_if_include", "oob_tcp_if_include"):
-        command += ["--mca", option, "lo"]
-    command += ["--mca", "pml", "ob1", "--mca", "btl", f"self,{transport}"]
+def horovod_job(python, input_name):
+    """Two ranks over shared memory, started by the MPICH of conda-forge's Horovod."""
+    command = [str(Path(python).with_name("mpiexec")), "-localhost", "127.0.0.1", "-n", "2"]
     return Worker([([*command, python, "-m", "benchmarks.speed.horovod_worker", input_name], {})])
 
 
@@ -71,9 +68,8 @@ def measure(case, input_name, dtype, args):
     contenders = [name for name in contenders if name not in args.without]
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(jax_job(case, input_name, dtype, contenders))]
-        if args.horovod and case.horovod_transport and dtype == "float32":
-            job = horovod_job(args.horovod, case.horovod_transport, input_name)
-            jobs.append(stack.enter_context(job))
+        if args.horovod and case == CASES["2-devices"] and dtype == "float32":
+            jobs.append(stack.enter_context(horovod_job(args.horovod, input_name)))
         take_turns(jobs, args.rounds)
     return {name: facts for job in jobs for name, facts in job.facts.items()}
 
@@ -128,7 +124,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7, help="turns that each contender gets")
     parser.add_argument("--portable", action="store_true", help='also time kernel="xla"')
     parser.add_argument("--without", nargs="+", default=[], help="contenders to leave out")
-    parser.add_argument("--horovod", metavar="PYTHON", help="an interpreter that has Horovod")
+    parser.add_argument("--horovod", metavar="PYTHON", help="that of conda-forge's Horovod")
     args = parser.parse_args()
 
     print("ratio: time over the first row's. temp: XLA's temporaries on one device.")
@@ -137,9 +133,8 @@ def main():
     for name in args.cases:
         case = CASES[name]
         if case.inputs == GROWTH:
-            if "float32" not in (args.dtypes or case.dtypes) or set(GROWTH) - {
-                *(args.inputs or GROWTH)
-            }:
+            is_chosen = set(GROWTH) <= set(args.inputs or GROWTH)
+            if not is_chosen or "float32" not in (args.dtypes or case.dtypes):
                 continue
             if fits_in_memory(case, 4 * sum(map(math.prod, inputs.SHAPES["resnet50"]))):
                 right &= report(name, measure_growth(case, args.rounds), 1e-3)
