@@ -61,7 +61,7 @@ def main():
 def three_steps(blocks):
     partials = kernels.gram(blocks, kernel="native")[None]
     weights = kernels.solve(partials, rows=blocks[0].rows, wide=True, kernel="native")
-    return kernels.weighted_sum(weights, blocks, overwrite=True, kernel="native")
+    return kernels.weighted_sum(weights, blocks, kernel="native")
 
 
 fused = functools.partial(kernels.adasum, kernel="native")

@@ -37,7 +37,8 @@ def default_bucket_bytes(devices: int) -> int:
 def assign(leaves: Sequence[jax.Array], bucket_bytes: int, ready: Sequence[int]) -> list[list[int]]:
     """Positions of the leaves in each bucket: one dtype, in the order in which they are `ready`.
 
-    A leaf of over a quarter of a bucket goes alone, which spares it the copies in and out.
+    A leaf of over a quarter of a bucket goes alone, which spares it the copies in and out. Within
+    a bucket, leaves of one size are neighbours, which the portable path works on together.
     """
     buckets: list[list[int]] = []
     filling: dict[Any, tuple[list[int], int]] = {}
@@ -52,7 +53,8 @@ def assign(leaves: Sequence[jax.Array], bucket_bytes: int, ready: Sequence[int])
             buckets.append(bucket)
         bucket.append(position)
         filling[leaf.dtype] = bucket, used + size
-    return sorted(buckets, key=lambda bucket: ready[bucket[-1]])
+    buckets.sort(key=lambda bucket: ready[bucket[-1]])
+    return [sorted(bucket, key=lambda position: leaves[position].shape[-1]) for bucket in buckets]
 
 
 def stripe(

@@ -35,13 +35,9 @@ def solve(
     return call(*leading, partials, rows=np.int64(rows))[0]
 
 
-def weighted_sum(
-    platform: str, weights: jax.Array, blocks: Sequence[Block], *, overwrite: bool
-) -> list[jax.Array]:
+def weighted_sum(platform: str, weights: jax.Array, blocks: Sequence[Block]) -> list[jax.Array]:
     results = [_result(block, 1) for block in blocks]
-    return _only_rows(
-        _call_on_blocks(platform, "weighted_sum", [weights], blocks, results, overwrite=overwrite)
-    )
+    return _only_rows(_call_on_blocks(platform, "weighted_sum", [weights], blocks, results))
 
 
 def adasum(

@@ -72,13 +72,9 @@ def solve(
 
 
 def weighted_sum(
-    weights: jax.Array, blocks: Sequence[Block], *, overwrite: bool = False, kernel: KernelChoice
+    weights: jax.Array, blocks: Sequence[Block], *, kernel: KernelChoice
 ) -> list[jax.Array]:
-    """Each block's rows added with each leaf's weights, as `[m]`.
-
-    With `overwrite`, a result takes the memory of its block's last piece, if that is a single row
-    of the result's dtype.
-    """
+    """Each block's rows added with each leaf's weights, as `[m]`."""
     if not (blocks := checked(blocks)):
         return []
     shape = (count_leaves(blocks), weight_words(blocks[0].rows))
@@ -87,7 +83,7 @@ def weighted_sum(
             f"The weights have type {weights.dtype}{list(weights.shape)}; these blocks call for "
             f"uint32{list(shape)}."
         )
-    return _run("weighted_sum", kernel, weights, blocks, overwrite=overwrite)
+    return _run("weighted_sum", kernel, weights, blocks)
 
 
 def adasum(

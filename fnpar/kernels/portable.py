@@ -27,6 +27,7 @@ from fnpar.kernels.blocks import Block, count_leaves, sum_rows
 _EXPONENT_OFFSET = 2048
 # Up to this many products of values on the grid add up exactly in float32.
 _SHORT, _GRID = 4096, 32
+_GROUP_COLUMNS = 1 << 15
 # With fewer rows, XLA's CPU back end adds up a matrix product term by term, slowly and inexactly.
 _MATMUL_ROWS = 4
 # A squared norm below this many roundings of the terms that made it is noise.
@@ -55,10 +56,7 @@ def solve(
     return jnp.concatenate([_view(halves, jnp.uint32), shifts.astype(jnp.uint32)], axis=1)
 
 
-def weighted_sum(
-    weights: jax.Array, blocks: Sequence[Block], *, overwrite: bool = False
-) -> list[jax.Array]:
-    del overwrite  # XLA reuses the memory of its own operations unasked.
+def weighted_sum(weights: jax.Array, blocks: Sequence[Block]) -> list[jax.Array]:
     return list(map(_block_sum, lax.split(weights, [len(x.sizes) for x in blocks]), blocks))
 
 
@@ -111,7 +109,7 @@ def _runs(block: Block, dtype: DTypeLike) -> list[Run]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _block_gram(block: Block, dtype: DTypeLike) -> list[Scaled]:
-    """For each run."""
+    """For each long run, and each group of short ones."""
 
     def long_runs() -> list[Run]:
         return [run for run in _runs(block, dtype) if run[0].shape[2] > _SHORT]
@@ -125,7 +123,22 @@ def _block_gram(block: Block, dtype: DTypeLike) -> list[Scaled]:
         found, verdicts = map(list, zip(*plain, strict=True))
         found = lax.cond(jnp.stack(verdicts).all(), lambda: found, rescued)
     long = iter(found)
-    return [next(long) if x[0].shape[2] > _SHORT else _short_gram(x) for x in _runs(block, dtype)]
+    groups = _short_together(_runs(block, dtype))
+    return [next(long) if x[0][0].shape[2] > _SHORT else _short_gram(x) for x in groups]
+
+
+def _short_together(runs: Sequence[Run]) -> list[list[Run]]:
+    """Short neighbours form a group, for as long as filling them up to one size costs little."""
+    groups: list[list[Run]] = []
+    leaves = size = 0
+    for run in runs:
+        _, more, own = run[0].shape
+        leaves, size = leaves + more, max(size, own)
+        if not groups or size > _SHORT or leaves * size > _GROUP_COLUMNS:
+            groups.append([])
+            leaves, size = more, own
+        groups[-1].append(run)
+    return groups
 
 
 @jax.jit
@@ -139,12 +152,16 @@ def _plain_gram(run: Run) -> tuple[Scaled, jax.Array]:
 
 
 @jax.jit
-def _short_gram(run: Run) -> Scaled:
+def _short_gram(runs: Sequence[Run]) -> Scaled:
     """Short rows are the ones that cancel by chance, which magnifies each rounding in their matrix.
 
     Products of values on a coarse grid add up exactly, and what the grid leaves out is small.
     """
-    rows, exponents = _scaled(run)
+    size = max(run[0].shape[2] for run in runs)
+    filled = [
+        jnp.pad(x, ((0, 0), (0, 0), (0, size - x.shape[2]))) for x in map(jnp.concatenate, runs)
+    ]
+    rows, exponents = _scaled([jnp.concatenate(filled, 1)])
     coarse = lax.round(rows * _GRID) / _GRID
     rest = _matmul(rows - coarse, (rows + coarse) / 2)
     return jnp.stack([_matmul(coarse, coarse), rest + rest.mT]), exponents
@@ -253,8 +270,8 @@ def _solve_tree(
         factors = factors.reshape(leaves, nodes)
         weights *= jnp.repeat(factors, weights.shape[1] // nodes, axis=1)
         # One side at a time: what cancels has then done so before the second round of products.
-        for _ in range(2):
-            matrix = jnp.add(*_alternate(matrix * factors[:, :, None], 1)).mT
+        matrix = jnp.add(*_alternate(matrix * factors[:, :, None], 1))
+        matrix = jnp.add(*_alternate(matrix * factors[:, None], 2))
         nodes //= 2
     return weights[:, :rows], node_exponents - exponents
 

@@ -61,9 +61,9 @@ def _native(platform: str, blocks: list[Block]) -> dict[str, list[jax.Array]]:
     return {
         "adasum": custom_calls.adasum(platform, blocks, group=_ROWS),
         "counted adasum": custom_calls.adasum(platform, blocks, counts[0], group=_ROWS),
-        "counted sum": custom_calls.weighted_sum(platform, counted, blocks, overwrite=False),
+        "counted sum": custom_calls.weighted_sum(platform, counted, blocks),
         "pair": custom_calls.pair(platform, _first_two(blocks), jnp.array(False)),
-        "weighted sum": custom_calls.weighted_sum(platform, weights, blocks, overwrite=False),
+        "weighted sum": custom_calls.weighted_sum(platform, weights, blocks),
     }
 
 

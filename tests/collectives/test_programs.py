@@ -110,3 +110,14 @@ def test_leaves_of_many_sizes_share_few_stacks():
     combine = functools.partial(adasum_stacked, kernel="xla")
     assert jax.jit(combine).lower(tree).as_text().count("dot_general") <= 4
     assert_close(combine(tree), list(map(reference.adasum, tree)))
+
+
+@pytest.mark.usefixtures("like_an_accelerator")
+def test_leaves_of_one_size_and_all_short_ones_share_their_portable_products():
+    large, small = [(256, 256), (256, 512)], [(64,), (128,), (256,), (512,)]
+    program = traced(4 * large + small, 8, kernel="xla").lower(lowering_platforms=("tpu",))
+    assert re.findall(r"call @_(plain|short)_gram", program.as_text()) == [
+        "plain",
+        "plain",
+        "short",
+    ]

@@ -18,7 +18,7 @@ def every_operation(mine, theirs, kernel):
     partials = kernels.gram(blocks, kernel=kernel)[None]
     weights = kernels.solve(partials, rows=2, wide=False, kernel=kernel)
     return [
-        kernels.weighted_sum(weights, blocks, overwrite=True, kernel=kernel)[0],
+        kernels.weighted_sum(weights, blocks, kernel=kernel)[0],
         kernels.adasum(blocks, kernel=kernel)[0][0],
         kernels.pair(blocks, jnp.array(False), kernel=kernel)[0],
     ]
@@ -51,16 +51,13 @@ def test_native_lowers_to_the_cuda_library():
 
 
 @pytest.mark.usefixtures("native")
-@pytest.mark.parametrize("operation", ["pair", "weighted_sum"])
-def test_auto_works_in_place_without_a_conditional_or_a_copy(operation):
-    def combine(mine, theirs, weights):
+def test_a_pair_works_in_place_without_a_conditional_or_a_copy():
+    def combine(mine, theirs, swapped):
         blocks = [Block((mine, theirs), (10_000,), jnp.bfloat16)]
-        if operation == "pair":
-            return kernels.pair(blocks, weights[0, 0] > 0, kernel="auto")[0][None]
-        return kernels.weighted_sum(weights, blocks, overwrite=True, kernel="auto")[0][None]
+        return kernels.pair(blocks, swapped, kernel="auto")[0][None]
 
-    row, weights = np.zeros((1, 10_000), np.uint16), np.zeros((1, 6), np.uint32)
-    compiled = jax.jit(combine, donate_argnums=1).lower(row, row, weights).compile()
+    row = np.zeros((1, 10_000), np.uint16)
+    compiled = jax.jit(combine, donate_argnums=1).lower(row, row, False).compile()
     assert not re.search(r" (conditional|copy|fusion)\(", compiled.as_text())
     assert compiled.memory_analysis().temp_size_in_bytes < 1_000
 

@@ -44,7 +44,7 @@ def test_blocks_may_mix_dtypes_wire_formats_and_empty_leaves(ops):
     leaves.append(random_leaves(3, [0]))
     blocks = [block(x, cuts=[2], wire=[index % 2]) for index, x in enumerate(leaves)]
     with jax.enable_x64():
-        results = jax.jit(lambda b: in_three_steps(ops, b, overwrite=True))(blocks)
+        results = jax.jit(lambda b: in_three_steps(ops, b))(blocks)
     for result, operand, expected in zip(results, blocks, leaves, strict=True):
         assert (result.dtype, result.shape) == (operand.pieces[0].dtype, (operand.columns,))
         assert_is_adasum(result, expected)
@@ -90,7 +90,7 @@ def test_partials_of_slices_add_up_in_any_arrangement_of_leaves(ops):
     partials = np.zeros((1024, 3, 35), np.uint32)
     partials[[7, 1000], :2] = np.stack([ops.gram(half) for half in halves])[:, ::-1]
     weights = np.asarray(ops.solve(partials, rows=5, wide=False))[[1, 0]]
-    sums = [np.asarray(ops.weighted_sum(weights, half, overwrite=False)[0]) for half in halves]
+    sums = [np.asarray(ops.weighted_sum(weights, half)[0]) for half in halves]
     assert_is_adasum(np.concatenate([x.reshape(2, 30) for x in sums], axis=1).ravel(), leaves)
 
 
@@ -124,7 +124,7 @@ def test_each_leaf_is_solved_with_its_own_counts(ops):
     leaves = random_leaves(3, [20, 20])
     counts = np.array([[5, 1, 9], [2, 7, 3]], np.float32)
     weights = ops.solve(ops.gram([block(leaves)])[None], counts, rows=3, wide=False)
-    (result,) = ops.weighted_sum(weights, [block(leaves)], overwrite=False)
+    (result,) = ops.weighted_sum(weights, [block(leaves)])
     expected = np.concatenate(list(map(reference.weighted_adasum, leaves, counts)))
     assert reference.relative_error(result, expected) < 1e-5
 
