@@ -27,7 +27,8 @@ from fnpar.kernels.blocks import Block, count_leaves, sum_rows
 _EXPONENT_OFFSET = 2048
 # Up to this many products of values on the grid add up exactly in float32.
 _SHORT, _GRID = 4096, 32
-_GROUP_COLUMNS = 1 << 15
+# Short rows are filled up with zeros to at most this many times their values.
+_MOST_GROWTH = 4
 # With fewer rows, XLA's CPU back end adds up a matrix product term by term, slowly and inexactly.
 _MATMUL_ROWS = 4
 # A squared norm below this many roundings of the terms that made it is noise.
@@ -130,13 +131,13 @@ def _block_gram(block: Block, dtype: DTypeLike) -> list[Scaled]:
 def _short_together(runs: Sequence[Run]) -> list[list[Run]]:
     """Short neighbours form a group, for as long as filling them up to one size costs little."""
     groups: list[list[Run]] = []
-    leaves = size = 0
+    leaves = size = columns = 0
     for run in runs:
         _, more, own = run[0].shape
-        leaves, size = leaves + more, max(size, own)
-        if not groups or size > _SHORT or leaves * size > _GROUP_COLUMNS:
+        leaves, size, columns = leaves + more, max(size, own), columns + more * own
+        if not groups or size > _SHORT or leaves * size > _MOST_GROWTH * columns:
             groups.append([])
-            leaves, size = more, own
+            leaves, size, columns = more, own, more * own
         groups[-1].append(run)
     return groups
 

@@ -37,7 +37,7 @@ def assert_is_adasum(result, leaves):
         assert error <= TOLERANCE[leaf.dtype.name], (leaf.shape, leaf.dtype)
 
 
-def in_three_steps(ops, blocks, *):
+def in_three_steps(ops, blocks):
     wide = any(b.dtype == np.float64 for b in blocks)
     weights = ops.solve(ops.gram(blocks)[None], rows=blocks[0].rows, wide=wide)
     return ops.weighted_sum(weights, blocks)
