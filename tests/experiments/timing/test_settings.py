@@ -130,7 +130,7 @@ def test_every_candidate_trains_alike(strategy, monkeypatch):
             variant=variant, step=fnpar.parallelize(variant.task.train_step)
         )
         before = jax.tree.map(np.array, bench.state(variant).params)
-        bench.run(program, 2)
+        bench.run(program, 2, [bench._first] * 2)
         return jax.tree.leaves(jax.tree.map(np.subtract, bench.state(variant).params, before))
 
     expected = moved({})
