@@ -113,6 +113,7 @@ class Adviser:
 def _ways(config: Config) -> list[list[Table]]:
     """Fewer exchanges, smaller ones, and both. A strategy that takes a period is kept."""
     own = config.strategy.model_dump()
+    own |= {"adaptive": False} if own.get("adaptive") else {}  # It would soon be short again.
     periodic = [own] if settings.takes(config, "period") else []
     periodic += [{"name": "diloco"}, {"name": "local_sgd"}]
     periodic = [x | {"period": settings.TIMED_PERIOD} for x in periodic]

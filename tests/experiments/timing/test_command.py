@@ -105,8 +105,8 @@ def test_on_a_slow_link_each_strategy_is_timed_with_the_only_state_in_memory(tun
         ({"optimizer__name": "prodigy"}, {"strategy": {"name": "local_sgd", "period": 64}}),
         ({"run__steps": 100}, {"strategy": {"name": "diloco", "period": 4}}),
         (
-            {"strategy__name": "bmuf", "strategy__period": 10, "strategy__nesterov": "false"},
-            {"strategy": {"name": "bmuf", "period": 64, "nesterov": False}},
+            {"strategy__name": "local_sgd", "strategy__period": 10, "strategy__adaptive": "true"},
+            {"strategy": {"name": "local_sgd", "period": 64, "adaptive": False}},
         ),
         (
             {"strategy__shard_optimizer": "true", "run__shard_gradients": "true"},
