@@ -35,7 +35,7 @@ def main(input_name):
         {"horovod": {"error": error}},
         pids=hvd.allgather_object(os.getpid()),
         before=restore_and_meet,
-        # mpirun gives its standard input to rank 0 alone.
+        # mpiexec gives its standard input to rank 0 alone.
         read=lambda: hvd.broadcast_object(sys.stdin.readline() if first else None, name="line"),
         quiet=not first,
     )
