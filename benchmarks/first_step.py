@@ -3,7 +3,8 @@
     python -m benchmarks.first_step [--leaves 1000] [--devices 2]
 
 Each contender has a process of its own and no compilation cache. Its time runs from the parameters
-in NumPy to the end of the first step, so it includes creating the state.
+in NumPy to the end of the first step, so it includes creating the state. The time spent on
+all cores together is given too, as it depends less on what else the machine is doing.
 """
 
 import argparse
@@ -54,7 +55,7 @@ def measure(name, leaves, devices):
         loss, grads = jax.value_and_grad(loss_fn)(state.params, batch)
         return state.apply_gradients(grads), loss
 
-    times = [time.perf_counter()]
+    times, start = [time.perf_counter()], time.process_time()
     if name == "by hand":
         state = jax.device_put((params, optimizer.init(params)), NamedSharding(mesh, P()))
         specs = {"in_specs": (P(), P("data")), "out_specs": P(), "check_vma": False}
@@ -72,7 +73,8 @@ def measure(name, leaves, devices):
     loss = float(jax.block_until_ready(step(state, batch))[1])
     times.append(time.perf_counter())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return {"seconds": np.diff(times).tolist(), "peak": peak, "loss": loss}
+    cpu = time.process_time() - start
+    return {"seconds": np.diff(times).tolist(), "cpu": cpu, "peak": peak, "loss": loss}
 
 
 def main():
@@ -85,7 +87,7 @@ def main():
     if args.worker:
         print(json.dumps(measure(args.worker, args.leaves, args.devices)))
         return
-    print("| Step | State | Tracing | Compiling and running | In all | Ratio | Peak memory |")
+    print("| Step | State | Tracing | Compiling and running | In all | CPU time | Peak memory |")
     first = None
     for name in args.contenders:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--worker", name]
@@ -95,8 +97,12 @@ def main():
         assert abs(found["loss"] / first["loss"] - 1) < 1e-4, (found, first)
         total = sum(found["seconds"])
         parts = " | ".join(f"{x:.1f} s" for x in (*found["seconds"], total))
-        ratio = total / sum(first["seconds"])
-        print(f"| {name} | {parts} | {ratio:.2f} | {found['peak']:.2f} GiB |", flush=True)
+        print(
+            f"| {name} | {parts}, {total / sum(first['seconds']):.2f}x "
+            f"| {found['cpu']:.1f} s, {found['cpu'] / first['cpu']:.2f}x "
+            f"| {found['peak']:.2f} GiB |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from fnpar._errors import UsageError
 from fnpar._trees import PerReplica, PyTree, flatten, is_per_replica
 from fnpar.collectives import DATA_AXIS, REPLICA_AXES, STEP_AXES
 from fnpar.sparse import is_stored
+from fnpar.step.bundles import Packed
 from fnpar.step.layout import Layout
 from fnpar.step.meshes import automatic
 from fnpar.step.ownership import Shared, merge, over_data, require_shared, split
@@ -105,18 +106,23 @@ class Mapped:
 
     def __call__(self) -> PyTree:
         whole, rows = PartitionSpec(), over_data(0)
+        pack = functools.partial(Packed.of, is_split=self._layout.mesh.size > self._layout.devices)
+
+        def on_device(step: Any, batch: PyTree, packed: Packed) -> Packed:
+            return pack(*self._on_device(step, batch, *packed.opened()))
 
         def run(mesh: Any, arguments: Any) -> PyTree:
             # Unchecked, so that jax.grad gives this replica's gradient and not the sum over all.
             mapped = jax.shard_map(
-                self._on_device,
+                on_device,
                 mesh=mesh,
-                in_specs=(whole, rows, self._arguments[2].specs(), rows),
-                out_specs=(self._returned.specs(), rows),
+                in_specs=(whole, rows, Packed.specs(self._arguments[2])),
+                out_specs=Packed.specs(self._returned),
                 axis_names=self._layout.manual_axes,
                 check_vma=False,
             )
-            return merge(*mapped(*arguments))
+            step, batch, shared, own = arguments
+            return merge(*mapped(step, batch, pack(shared, own)).opened())
 
         mesh = self._layout.mesh
         if not (mesh.explicit_axes and self._layout.params):
@@ -171,7 +177,7 @@ class Mapped:
                     f"replicas, because vmap cannot batch it: {error}",
                     stacklevel=2,
                 )
-        return vmap(one, None)(*jax.tree.map(lambda x: x[0], rows))
+        return vmap(one, None)(*jax.tree.map(lambda x: lax.squeeze(x, [0]), rows))
 
 
 def _specs_of(results: PyTree) -> PyTree:
