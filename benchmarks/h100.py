@@ -7,6 +7,7 @@ compute in bfloat16 and are trained by AdamW. P is the size of its parameters in
 """
 
 import argparse
+import collections
 import math
 import pathlib
 import re
@@ -44,6 +45,8 @@ _CALLED = re.compile(r"(?:branch_computations=\{|(?:_computation|body|to_apply|c
 class Work(NamedTuple):
     traffic: int = 0
     """Bytes that kernels read and write, each operand counted whole."""
+    unread: int = 0
+    """Of those, what lies outside the slice of an operand that a kernel takes only a slice of."""
     kernels: int = 0
     sent: int = 0
     hidden: int = 0
@@ -58,7 +61,9 @@ class Work(NamedTuple):
 class Schedule(NamedTuple):
     overlap: float
     traffic: float
-    """In P, like `temporaries`."""
+    """In P, like the next two."""
+    touched: float
+    """The traffic without what is unread."""
     temporaries: float
     kernels: int
     branches: int
@@ -107,7 +112,8 @@ def read(compiled):
     work = _work(entry, {name: body for _, name, body in found})
     temporaries = compiled.memory_analysis().temp_size_in_bytes
     overlap = work.hidden / max(work.sent, 1)
-    return Schedule(overlap, work.traffic / P, temporaries / P, work.kernels, work.branches)
+    sizes = work.traffic / P, (work.traffic - work.unread) / P, temporaries / P
+    return Schedule(overlap, *sizes, work.kernels, work.branches)
 
 
 def _work(computation, bodies):
@@ -120,7 +126,8 @@ def _work(computation, bodies):
         called = _names(" ".join(_CALLED.findall(line)))
         sizes[name] = size = _bytes(shape)
         if opcode in ("fusion", "custom-call", "copy", "sort"):
-            work = work.plus(Work(size + sum(sizes[operand] for operand in operands), 1))
+            unread = _unread(bodies[called[0]]) if opcode == "fusion" else 0
+            work = work.plus(Work(size + sum(sizes[x] for x in operands), unread, kernels=1))
             matmuls += (name.startswith("gemm") or "cublas" in line) and "jvp(" in line
         elif opcode.endswith("-start"):
             matmuls_at[name] = matmuls
@@ -137,6 +144,20 @@ def _work(computation, bodies):
             turns = int(known[1]) if known else RARE not in bodies[called[0]]
             work = work.plus(_work(called[0], bodies), turns).plus(Work(branches=not known))
     return work
+
+
+def _unread(fusion):
+    rows = [match.groups() for match in map(_INSTRUCTION.match, fusion.splitlines()) if match]
+    uses = collections.Counter(name for *_, arguments in rows for name in _names(arguments))
+    wholes, unread = {}, 0
+    for name, shape, opcode, arguments in rows:
+        source = next(iter(_names(arguments)), None)
+        if opcode == "parameter" or (opcode == "bitcast" and source in wholes):
+            if uses[name] == 1:
+                wholes[name] = _bytes(shape)
+        elif opcode == "dynamic-slice" and source in wholes:
+            unread += wholes[source] - _bytes(shape)
+    return unread
 
 
 def _names(text):
@@ -158,8 +179,8 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.cases) - set(STRATEGIES):
         parser.error(f"there is no case {min(unknown)!r}; use {', '.join(STRATEGIES)}")
-    print("| Step | Sent beside a matmul | Memory traffic | Temporaries | Kernels | Branches |")
-    print("|---|---|---|---|---|---|")
+    print("| Step | Beside a matmul | Traffic | Of it touched | Temporaries | Kernels | Branches |")
+    print("|---|---|---|---|---|---|---|")
     peer = None
     for case in ("by_hand", *(options.cases or STRATEGIES)):
         compiled = compile_case(case)
@@ -171,6 +192,7 @@ def main():
         print(
             f"| {case} | {own.overlap:.0%} "
             f"| {own.traffic:.1f} P, {own.traffic / peer.traffic:.2f}x "
+            f"| {own.touched:.1f} P, {own.touched / peer.touched:.2f}x "
             f"| {own.temporaries:.2f} P, {own.temporaries / peer.temporaries:.2f}x "
             f"| {own.kernels} | {own.branches} |",
             flush=True,

@@ -44,6 +44,7 @@ from fnpar.collectives._shards import (
     varying_on_shards,
 )
 from fnpar.collectives._slices import Reducer
+from fnpar.collectives._stacks import unstack
 from fnpar.collectives._traffic import Traffic, count_traffic
 from fnpar.collectives._varying import varying_axes
 

@@ -87,7 +87,7 @@ class Stacks:
                 shape = alike[0].shape
                 if alike[0].width < width:
                     piece = piece.reshape(-1, width)[:, : alike[0].width]
-                parts = _unstack(piece.reshape(len(alike), *shape))
+                parts = unstack(piece.reshape(len(alike), *shape))
                 found.update(zip((x.position for x in alike), parts, strict=True))
         return [
             found[i] if x.size else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(self.leaves)
@@ -111,17 +111,14 @@ def _by_shape(stack: Sequence[_Member]) -> list[list[_Member]]:
     return [list(alike) for _, alike in itertools.groupby(stack, lambda x: (x.shape, x.layers))]
 
 
-def _unstack(x: jax.Array) -> Sequence[jax.Array]:
+def unstack(x: jax.Array) -> Sequence[jax.Array]:
     """With their places hidden from XLA, one compiled kernel serves all rows, if they are many."""
     if len(x) <= _FEW_LEAVES or not on_cpu():
         return jnp.unstack(x)
     places = lax.optimization_barrier(list(np.arange(len(x), dtype=np.uint32)))
-    return [_row(x, place) for place in places]
-
-
-@jax.jit
-def _row(x: jax.Array, place: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(x, place, keepdims=False)
+    row = lax.GatherDimensionNumbers(tuple(range(x.ndim - 1)), (0,), (0,))
+    shape, mode = (1, *x.shape[1:]), "promise_in_bounds"
+    return [lax.gather(x, lax.broadcast(at, [1]), row, shape, mode=mode) for at in places]
 
 
 def _split(x: jax.Array, sizes: Sequence[int]) -> Sequence[jax.Array]:

@@ -273,7 +273,7 @@ def same_on_shards(new: PyTree, old: PyTree) -> PyTree:
 
 
 def zero_unless(keep: Any, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: _or_zero(keep, x), tree)
+    return tree if keep is True else jax.tree.map(lambda x: _or_zero(keep, x), tree)
 
 
 @jax.jit  # So that leaves of one shape are traced once.

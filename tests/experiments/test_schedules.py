@@ -27,7 +27,8 @@ def test_the_mean_is_as_good_as_by_hand():
 def test_adasum_hides_most_of_its_exchange(case, temporaries):
     own, peer = schedule(case), schedule("by_hand")
     assert own.overlap >= 0.6
-    assert own.traffic <= 1.7 * peer.traffic
+    assert own.traffic <= 1.68 * peer.traffic
+    assert own.touched <= 1.57 * peer.touched
     assert own.temporaries <= temporaries * peer.temporaries
 
 

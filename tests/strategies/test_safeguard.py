@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import fnpar
 from fnpar import strategies
+from fnpar.strategies._local import safeguard
 from tests import reference
 from tests.sweeps import slow
 
@@ -85,6 +86,22 @@ def test_a_parallel_step(devices, ways, period, kernel, trust):
     for i in range(SYNCS * period):
         state, _ = step(state, ({name: x[i] for name, x in grads.items()}, weights))
     assert_moved_as_expected(state.params, params, grads, weights, period, trust)
+
+
+@pytest.mark.parametrize(("devices", "period"), [(2, 1), *slow((4, 2))])
+def test_accelerators_divide_the_reading_of_large_layers(devices, period, monkeypatch):
+    """A replica of weight 0 still reports its device's share."""
+    monkeypatch.setattr(safeguard, "on_cpu", lambda: False)
+    monkeypatch.setattr(safeguard, "_DIVIDED_FROM", 16)
+    weights = np.float32([3, 1, 0, 2])
+    params, grads = problem(4, SYNCS * period)
+    strategy = strategies.adasum(SGD, period, stacked=STACKED)
+    state = fnpar.TrainState.create(params, strategy, mesh=mesh_of(devices), replicas=4)
+    batches = [({k: x[i] for k, x in grads.items()}, weights) for i in range(SYNCS * period)]
+    assert f"tensor<3x{8 // devices}xf32>" in step.lower(state, batches[0]).as_text()
+    for batch in batches:
+        state, _ = step(state, batch)
+    assert_moved_as_expected(state.params, params, grads, weights, period)
 
 
 def scanned(tx, params, grads):
@@ -239,6 +256,7 @@ def test_a_sharp_fall_of_the_gradients_never_turns_the_step_round():
 def test_leaves_of_one_shape_keep_their_own_factors():
     rng = np.random.default_rng(0)
     shapes, sizes = [(3,), (2, 2), (3,), (), (2, 2), (), (3,)], [0, 1e3, 40, 0, 30, 1e3, 1e3]
+    shapes, sizes = [*shapes, (3,), (3,)], [*sizes, 20, 60]  # More than are cut out one by one.
     params = [np.float32(n * rng.normal(size=s)) for s, n in zip(shapes, sizes, strict=True)]
     grads = [np.float32(rng.normal(0.3, 1, (SYNCS, 3, *shape))) for shape in shapes]
     found, _ = mapped(strategies.adasum(SGD), params, grads)

@@ -90,11 +90,11 @@ class Sync:
         outer, guard = self.outer(axes.size), None if report is None else self.safeguard
         if guard:
             with jax.named_scope("fnpar/safeguard"):
-                dots = guard.dots(result, rule, params, is_sharded=self.is_sharded)
-                size = magnitude(dots[0])
-                poll = base.poll(faulty, weight, axes, report, after=size)
-                factors = guard.factors(dots, rule, poll.reports)
-                rule = guard.remembering(result, rule)
+                own = guard.dots(result, rule, params, axes, is_sharded=self.is_sharded)
+                report = jnp.concatenate([x for x in (report, own.shares) if x is not None])
+                poll = base.poll(faulty, weight, axes, report, after=magnitude(own.whole[0]))
+                dots, reports = own.completed(poll.reports, axes)
+                size, factors = magnitude(dots[0]), guard.factors(dots, rule, reports)
         else:
             size = magnitude(result, is_sharded=self.is_sharded)
             poll = base.poll(faulty, weight, axes, after=size)
@@ -102,19 +102,24 @@ class Sync:
         def judge(is_finite: Any) -> base.Outcome:
             return base.judge(poll.culprit, poll.active, is_finite & jnp.isfinite(size), weight)
 
+        def step(keep: Any) -> tuple[PyTree, PyTree]:
+            if not guard:
+                return base.zero_unless(keep, result), base.select(keep, rule, state.rule)
+            kept = rule._replace(rule=base.select(keep, rule.rule, state.rule.rule))
+            return guard.step(result, kept, factors, keep, is_sharded=self.is_sharded)
+
         if not outer:
             outcome = judge(True)
-            rule = base.select(outcome.applied, rule, state.rule)
-            updates = guard.step(result, rule, factors) if guard else result
-            return Synced(base.zero_unless(outcome.applied, updates), rule, state.outer, outcome)
-        updates = guard.step(result, rule, factors) if guard else result
+            return Synced(*step(outcome.applied), state.outer, outcome)
+        updates, after = step(True)
         with jax.named_scope("fnpar/outer_optimizer"):
             arguments = jax.tree.map(jnp.negative, updates), state.outer, params
             bound = magnitude(updates, is_sharded=self.is_sharded) if guard else size
             updates, outer_state, outcome = guarded_step(
                 outer.update, arguments, bound, judge, is_sharded=self.is_sharded
             )
-        return Synced(updates, base.select(outcome.applied, rule, state.rule), outer_state, outcome)
+        after = base.select(outcome.applied, after, state.rule)
+        return Synced(updates, after, outer_state, outcome)
 
     def adds_up(self, replicas: int) -> str | None:
         """The method, if the rule makes a longer move of the replicas' than their mean."""
