@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fnpar.exporting import export
     from fnpar.loop import (
         AUC,
+        BatchGrowth,
         EarlyStopping,
         StepReport,
         Stopped,
@@ -40,6 +41,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AUC",
     "REPLICA_AXES",
+    "BatchGrowth",
     "Checkpointer",
     "Diverged",
     "EarlyStopping",
@@ -77,6 +79,7 @@ __all__ = [
 _HOMES = {
     "AUC": "loop",
     "REPLICA_AXES": "step",
+    "BatchGrowth": "loop",
     "Checkpointer": "checkpoints",
     "Diverged": "_errors",
     "EarlyStopping": "loop",

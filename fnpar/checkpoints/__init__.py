@@ -5,6 +5,7 @@ A run saves and restores with a `Checkpointer`, and anything else reads with `re
 `author` and `retention` decide what goes in and out, and `paths` knows each kind of storage.
 """
 
+from fnpar.checkpoints.arrays import set_aside
 from fnpar.checkpoints.checkpointer import Checkpointer, prepare_restore, retention_of
 from fnpar.checkpoints.loading import SharedDamage
 from fnpar.checkpoints.lock import FolderLock
@@ -24,5 +25,6 @@ __all__ = [
     "read_snapshot",
     "renames_folders",
     "retention_of",
+    "set_aside",
     "warm_start",
 ]

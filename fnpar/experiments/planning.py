@@ -16,6 +16,7 @@ from fnpar.data import describe
 from fnpar.experiments import compiling
 from fnpar.experiments.building import (
     Task,
+    build_growth,
     build_strategy,
     last_step,
     load_dataset,
@@ -23,7 +24,7 @@ from fnpar.experiments.building import (
     resolve,
 )
 from fnpar.experiments.config import Config
-from fnpar.step import TrainState, exchange_cost, make_mesh, memory, parallelize
+from fnpar.step import TrainState, exchange_cost, make_mesh, memory, parallelize, with_room
 
 _MOST_DEVICES, _MOST_PARAMETERS = 2**20, 10**14
 # Of a GPU's memory: what JAX takes unless told otherwise, and what leaves the driver its own.
@@ -46,6 +47,7 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
     sizes = meshes.axis_sizes(config, devices)
     mesh = make_mesh(gpus, **sizes) if gpus else AbstractMesh(tuple(sizes.values()), tuple(sizes))
     state = task.abstract_state(build_strategy(config), mesh, config.run.replicas, config.schedule)
+    state = with_room(state) if build_growth(config) else state
     parameters = sum(math.prod(x.shape) for x in jax.tree.leaves(state.params))
     if parameters > _MOST_PARAMETERS:
         raise UsageError(

@@ -17,6 +17,7 @@ from fnpar.cluster import agreement, notes, on_first_process, watchdog
 from fnpar.experiments import descriptions, folders, records, resuming
 from fnpar.experiments.building import (
     Workload,
+    build_growth,
     build_schedule,
     build_strategy,
     last_step,
@@ -81,6 +82,7 @@ class Experiment:
         replicas, schedule = self.config.run.replicas, self.config.schedule
         self.shapes = workload.task.abstract_state(strategy, mesh, replicas, schedule)
         memory.require_room_to_train(self.shapes)
+        self.growth = build_growth(config)
         self.step = fnpar.parallelize(workload.task.train_step)
         self.kernel = kernels.resolve(strategy.kernel) if strategy.kernel else "xla"
 
@@ -130,6 +132,7 @@ class Experiment:
                 evaluation=self._evaluate,
                 eval_every=run.eval_every,
                 early_stopping=stopping,
+                batch_growth=self.growth,
                 directory=folder,
                 checkpointer=checkpointer,
                 checkpoint_every=run.checkpoint_every,
@@ -215,6 +218,8 @@ class Experiment:
             "bytes_per_step": exchange_cost(state, folder.ids).bytes,
             "eval": evaluation,
         }
+        if state.accumulator:
+            summary["batch_size"] = int(state.accumulator.length) * self.config.batch_size
         if self.config.run.keep_best:
             summary["best_step"] = on_first_process(checkpointer.best_step)
         records.write(folder.path / "summary.json", jsonable(summary))

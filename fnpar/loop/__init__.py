@@ -1,7 +1,7 @@
 """`fit` and `evaluate`: the loop around a step, with its data, logs and checkpoints.
 
 `fitting` sets a run up, `identity` makes sure that it is the checkpoint's, and `running` takes its
-steps. `feeds` gives them batches, and `logs` keeps what they report.
+steps. `feeds` gives them batches, `growth` makes those larger, and `logs` keeps what they report.
 """
 
 from fnpar.loop.consistency import tree_sha256
@@ -16,6 +16,7 @@ from fnpar.loop.feeds import (
     read_batches,
 )
 from fnpar.loop.fitting import fit
+from fnpar.loop.growth import BatchGrowth
 from fnpar.loop.logs import (
     RunFolder,
     format_metrics,
@@ -29,6 +30,7 @@ from fnpar.loop.running import StepReport, Stopped
 
 __all__ = [
     "AUC",
+    "BatchGrowth",
     "EarlyStopping",
     "Position",
     "RunFolder",

@@ -123,7 +123,9 @@ def _parts(value: Any) -> tuple[list[Any], Any]:
 
 def _shared(state: TrainState) -> TrainState:
     """One state for all devices, so that no example's score depends on where it is measured."""
-    state = dataclasses.replace(state.for_evaluation(), strategy_state=None, local_model_state=None)
+    state = dataclasses.replace(
+        state.for_evaluation(), strategy_state=None, local_model_state=None, accumulator=None
+    )
     return map_per_replica(_typical, state)
 
 

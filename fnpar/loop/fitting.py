@@ -27,6 +27,7 @@ from fnpar.loop.feeds import (
     count_examples,
     is_stream,
 )
+from fnpar.loop.growth import BatchGrowth, Growth
 from fnpar.loop.identity import Identity
 from fnpar.loop.logs import (
     DeferredMetrics,
@@ -55,6 +56,7 @@ def fit(
     evaluation: Evaluation | None = None,
     eval_every: int | None = None,
     early_stopping: EarlyStopping | None = None,
+    batch_growth: BatchGrowth | None = None,
     callbacks: Sequence[Callable[[StepReport], object]] = (),
     directory: epath.PathLike | None = None,
     checkpointer: Checkpointer | None = None,
@@ -88,8 +90,9 @@ def fit(
     iterator with `get_state` and `set_state`, as Grain's have, resumes in place; any other is read
     again up to the checkpoint. A short last batch is left out.
 
-    With a period above 1, metrics are reduced and logged at syncs, and no collective runs in
-    between. Callbacks need every step's metrics, so with them each step has a small all-reduce.
+    With a period above 1 or a batch that grows, metrics are reduced and logged at syncs, and no
+    collective runs in between. Callbacks need every step's metrics, so with them each step has a
+    small all-reduce.
 
     Args:
         step: A function made by `parallelize`, whose metrics are a dict.
@@ -109,6 +112,8 @@ def fit(
         eval_every: Steps between evaluations.
         early_stopping: When to end the run because evaluations no longer improve. The last state
             is returned, and the best is kept among the checkpoints.
+        batch_growth: How the batch is to grow, so that several steps make one update. Trials need
+            `learning_rate` if that is a schedule. If None, a batch that has grown keeps its size.
         callbacks: Functions that get a `StepReport` after each step.
         directory: The run's folder, for `metrics.jsonl`, `events.jsonl` and `checkpoints/`. Without
             it, and without `checkpointer`, nothing is written.
@@ -169,6 +174,8 @@ def fit(
         raise UsageError("tensorboard=True needs a place to write to; pass directory= too.")
     if not isinstance(early_stopping, EarlyStopping | None):
         raise UsageError(f"early_stopping is {early_stopping!r}; pass a fnpar.EarlyStopping(...).")
+    if not isinstance(batch_growth, BatchGrowth | None):
+        raise UsageError(f"batch_growth is {batch_growth!r}; pass a fnpar.BatchGrowth(...).")
     if not isinstance(identity, Mapping | None):
         raise UsageError(f"identity is {identity!r}; pass a dict, such as {{'rate': 0.1}}.")
     if not (learning_rate is None or callable(learning_rate) or is_number(learning_rate)):
@@ -186,7 +193,7 @@ def fit(
             f"fit needs a TrainState, not {type(state).__name__}; make one with "
             "fnpar.TrainState.create(params, strategy)."
         )
-    require_room_for_state(state)
+    require_room_for_state(state, batch_growth)
     rows = None if streaming else as_rows(data)
     epoch_size = None if streaming else count_examples(rows)
     if jax.process_count() > 1:  # The state and the step compare parameters and program themselves.
@@ -195,6 +202,7 @@ def fit(
             **amounts,
             "evaluation": evaluation is not None,
             "early_stopping": early_stopping,
+            "batch_growth": batch_growth,
             "resize": resize,
             "new_data": new_data,
             "identity": identity,
@@ -265,6 +273,18 @@ def fit(
                     "no step on the new data; ask for more steps or epochs."
                 )
 
+        growth = None
+        if batch_growth or saved.get("growth") or first.accumulator:
+            growth = Growth(
+                batch_growth,
+                state,
+                position,
+                feed,
+                learning_rate=learning_rate,
+                saved=saved.get("growth"),
+                same_batches=not is_new,
+            )
+
         held = [state]  # The loop takes it out, or a restored state would stay in memory for good.
         if checkpointer is not None:
             if feed.last != position.step:
@@ -274,10 +294,12 @@ def fit(
 
         deferred = None
         period = min(one.strategy.period for one in states_in(state))
-        if period > 1 and isinstance(step, ParallelStep) and not callbacks:
-            step, deferred = unreduced(step), DeferredMetrics(states_in(state))
+        if (period > 1 or growth) and isinstance(step, ParallelStep) and not callbacks:
+            step, deferred = unreduced(step), DeferredMetrics(states_in(state), grows=bool(growth))
         elif isinstance(step, ParallelStep) and not callbacks:
             step = without_waiting(step)
+        if growth:
+            held = [growth.attach(held.pop(), step, deferred)]
         # Only now, when nothing is left to refuse in the checkpoint, is the log cut back to it.
         last = feed.last
         journal = Journal(
@@ -310,6 +332,7 @@ def fit(
             evaluation=evaluation,
             eval_every=eval_every,
             referee=referee,
+            growth=growth,
             identity=own,
             callbacks=callbacks,
             checkpointer=checkpointer,

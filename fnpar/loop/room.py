@@ -9,18 +9,23 @@ import jax
 
 from fnpar._trees import PyTree
 from fnpar.cluster import watchdog
-from fnpar.step import ParallelStep, memory, states_in
+from fnpar.loop.growth import BatchGrowth
+from fnpar.step import ParallelStep, memory, states_in, with_room
 
 _HELD_BATCHES = 2  # One as it is read, and one on the devices.
 _SMALLER_BATCH = "Use a smaller batch or fewer replicas."
 _SMALLER_STEP = "Use a smaller batch or model, more microbatches, or fewer replicas on a device."
 
 
-def require_room_for_state(state: Any) -> None:
+def require_room_for_state(state: Any, growth: BatchGrowth | None) -> None:
     """It may be abstract, and is then about to be made or restored."""
-    states = states_in(state)
+    states = [with_room(one) if growth else one for one in states_in(state)]
     size = sum(memory.bytes_per_device(one, one.layout.shardings(one)) for one in states)
     memory.require_room("The state", size, states[0].mesh)
+    if growth and growth.up_to and jax.default_backend() == "cpu":
+        copied = size // len(states[0].mesh.local_devices)  # At the least.
+        remedy = "Grow the batch by a schedule."
+        memory.require_room("The state with a trial's copy", size + copied, states[0].mesh, remedy)
 
 
 def require_room_for_step(step: Any, state: Any, batch: PyTree) -> None:

@@ -19,6 +19,7 @@ from fnpar.loop import room
 from fnpar.loop.consistency import check_drift, first_non_finite
 from fnpar.loop.early_stopping import Referee
 from fnpar.loop.feeds import Feed, Position
+from fnpar.loop.growth import Growth
 from fnpar.loop.identity import Identity
 from fnpar.loop.logs import Event, Journal, LearningRate, Speed, scalars
 from fnpar.loop.profiling import ProfileWindow
@@ -45,6 +46,7 @@ class StepReport:
         learning_rate: That of the latest update, if `fit` knows it; a device array if it varies.
         tokens_per_second: Over all replicas and the last 20 steps, if `fit` was given
             `tokens_per_example`. It is None until two steps have finished.
+        batch_size: If the batch can grow, the examples of the update that this step is part of.
     """
 
     step: int
@@ -54,6 +56,7 @@ class StepReport:
     evaluation: Mapping[str, float] | None
     learning_rate: float | jax.Array | None = None
     tokens_per_second: int | None = None
+    batch_size: int | None = None
 
 
 class Stopped(SystemExit):
@@ -85,6 +88,7 @@ class Loop:
     evaluation: Evaluation | None
     eval_every: int | None
     referee: Referee
+    growth: Growth | None
     identity: Identity | None
     callbacks: Sequence[Callable[[StepReport], object]]
     checkpointer: Checkpointer | None
@@ -112,7 +116,14 @@ class Loop:
             ending = "early_stop"
         elif not self._more():
             ending = "finish"
+        elif self.growth:
+            self.growth.begin()
+        self._saved = position.step
         while ending is None:
+            if self.growth:
+                state, ending = self._grow(self.growth, state, has_begun=origin is not None)
+                if ending:
+                    break
             if origin is None:
                 with room.taking_first_step():
                     room.require_room_for_step(self.step, state, self.feed.shapes)
@@ -128,6 +139,8 @@ class Loop:
             position.step += 1
             position.examples += examples
             position.seconds = round(time.monotonic() - origin, 4)
+            if self.growth:
+                self.growth.after_step(metrics)
             ending = self._after_step(state, metrics)
             if self.window:
                 self.window.after(position.step, state)
@@ -135,6 +148,23 @@ class Loop:
         if ending == "stop":
             raise Stopped(preemption.heed(), state)
         return map_states(TrainState.synchronized, state)
+
+    def _grow(self, growth: Growth, state: Any, *, has_begun: bool) -> tuple[Any, Event | None]:
+        """It comes after any save of the last step, so a run that resumes there does it again."""
+        step, before = self.position.step, growth.length
+        state = growth.resized(state)
+        if growth.length != before:
+            self.journal.say(f"After step {step}, the batch is {growth.length * growth.rows:,}.")
+            if has_begun:
+                self.journal.event("growth", step, states_in(state))
+        state, stops = growth.tried(state, self._stops, self.speed.paused)
+        if stops and self._saved != step:
+            self._check(state, saving=True)
+            self._save(state, None)
+        return state, "stop" if stops else None
+
+    def _stops(self) -> bool:
+        return preemption.is_stop_due(self.position.step, saves=self.checkpointer is not None)
 
     def _take_step(self, state: Any) -> tuple[Any, PyTree, int]:
         number = self.position.step + 1
@@ -151,15 +181,16 @@ class Loop:
 
     def _begin(self, state: Any, metrics: PyTree) -> None:
         self.journal.check(metrics)
+        if self.growth:
+            self.growth.check(metrics)
         if self.on_start and self.feed.last is not None:
             self.on_start(self.position.step, self.feed.last)
         self.journal.event("start", self.position.step, states_in(state))
 
     def _after_step(self, state: Any, metrics: PyTree) -> Event | None:
         """Does what is due, and tells why the run ends here, if it does."""
-        step = self.position.step
-        stop = preemption.is_stop_due(step, saves=self.checkpointer is not None)
-        last = not self._more()
+        step, stop, last = self.position.step, self._stops(), not self._more()
+        waiting = self.growth.calls if self.growth else 0  # The steps since the last update.
         evaluation, values, best = None, None, False
         evaluating = self.evaluation is not None and (last or self._due(self.eval_every))
         if evaluating:
@@ -173,7 +204,8 @@ class Loop:
             ):
                 evaluation = self.evaluation(map_states(TrainState.for_evaluation, state))
             values = scalars(evaluation)
-            best = self.referee.judge(values, step, scheduled=self._due(self.eval_every))
+            is_news = self._due(self.eval_every) and waiting < (self.eval_every or 0)
+            best = self.referee.judge(values, step, scheduled=is_news)
         ending: Event | None = None
         if last or self.referee.out_of_patience:
             ending = "finish" if last else "early_stop"
@@ -197,7 +229,8 @@ class Loop:
                 | {"fnpar": gauges}
                 | ({} if evaluation is None else {"eval": evaluation})
             )
-            self.journal.add(record, metrics, states_in(state), last=ending not in (None, "stop"))
+            ends = ending not in (None, "stop")
+            self.journal.add(record, metrics, states_in(state), last=ends, updated=not waiting)
 
         rings = self.timer is not None and self.timer.rings(step)
         due = best or rings or self._due(self.checkpoint_every)
@@ -209,7 +242,8 @@ class Loop:
 
     def _gauges(self, state: TrainState) -> dict[str, Any]:
         rate, speed = self.learning_rate.read(state), self.speed.read(state, self.position.examples)
-        return {"learning_rate": rate, "tokens_per_second": speed}
+        size = self.growth and self.growth.length * self.growth.rows
+        return {"learning_rate": rate, "tokens_per_second": speed, "batch_size": size}
 
     def _check(self, state: Any, *, saving: bool) -> None:
         if saving:
@@ -265,8 +299,10 @@ class Loop:
                 identity=self.identity.to_json(),
                 donates=self._donates,
                 **self.referee.to_json(),
+                **({"growth": self.growth.to_json()} if self.growth else {}),
             )
             self.checkpointer.save(state, extra=extra, metrics=values)
+        self._saved = self.position.step
         if self.timer:
             self.timer.restart()
 
@@ -292,6 +328,10 @@ class Loop:
             self.journal.say(f"Stopped early at step {step}: {self.referee.explain()}.{remedy}")
         else:
             self.feed.conclude()
+            if self.growth and (left := self.growth.calls):
+                self.journal.say(
+                    f"Steps at the end that fill no batch, and made no update: {left}."
+                )
 
 
 def _scale_lags(state: TrainState) -> bool:

@@ -62,6 +62,10 @@ def noise_scale(run: Run) -> Column | None:
     return run.noise_scale
 
 
+def batch_size(run: Run) -> Column | None:
+    return run.batch_size
+
+
 def throughput(run: Run) -> Column | None:
     """Examples a second, over windows long enough that the queue of steps does not show."""
     windows = min(_WINDOWS, (len(run.steps) - 1) // 16 or 1)

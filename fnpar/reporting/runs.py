@@ -142,6 +142,7 @@ class Run:
         alone = self.count("replicas") == 1 and all(x.get("replicas") == 1 for x in self.starts)
         self.orthogonality = {} if alone else _columns(records, lambda x: x.get("orthogonality"))
         self.noise_scale = self.training.pop("noise_scale", None)
+        self.batch_size = self.training.pop("batch_size", None)
         self.validation.pop("examples", None)
         self.tables: dict[str, dict[str, Column]] = {}
         for name in list(self.training):
@@ -149,11 +150,11 @@ class Run:
                 self.tables.setdefault(match[1], {})[match[2]] = self.training.pop(name)
 
     def _bytes_sent(self) -> np.ndarray:
-        """By one device, up to each step. Each launch has its own rate."""
+        """By one device, up to each step. Each launch and each size of batch has its own rate."""
         rates = np.full(self.steps.shape, number(self.summary.get("bytes_per_step")))
-        for start in self.starts:
-            if (rate := number(start.get("bytes_per_step"))) >= 0:
-                rates[self.steps > start["step"]] = rate
+        for event in self.events:
+            if (rate := number(event.get("bytes_per_step"))) >= 0:
+                rates[self.steps > event["step"]] = rate
         return np.cumsum(rates * np.diff(self.steps, prepend=0))
 
     def _status(self) -> str:

@@ -20,10 +20,12 @@ from fnpar.step.replicate import map_examples
 from fnpar.step.sharding import fully_sharded, restricted
 from fnpar.step.state import (
     TrainState,
+    accumulating,
     is_state,
     map_states,
     require_in_range,
     states_in,
+    with_room,
     with_row_numbers,
 )
 
@@ -36,6 +38,7 @@ __all__ = [
     "Schedule",
     "TrainState",
     "Unreduced",
+    "accumulating",
     "checksum",
     "donates",
     "exact",
@@ -57,6 +60,7 @@ __all__ = [
     "states_in",
     "strays_so_far",
     "unreduced",
+    "with_room",
     "with_row_numbers",
     "without_key_type",
     "without_waiting",

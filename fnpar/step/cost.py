@@ -21,7 +21,8 @@ def exchange_cost(state: TrainState, ids: Mapping[str, int] | None = None) -> Tr
 
     It is counted from the traced program: all that `apply_gradients` sends, the model state
     included, metrics and insight aside. With a period, a sync's bytes are spread over its steps;
-    an adaptive one counts as it now stands. `ids` says how many a replica looks up and updates in
+    an adaptive one counts as it now stands, as does a batch that grows.
+    `ids` says how many a replica looks up and updates in
     each sparse table at every step. They are taken to spread evenly over the devices.
     """
 
@@ -53,4 +54,6 @@ def exchange_cost(state: TrainState, ids: Mapping[str, int] | None = None) -> Tr
     period, progress = state.strategy.period, state.strategy.progress
     if progress and isinstance(state.step, jax.Array):
         period = int(progress(state.strategy_state).period)
+    if state.accumulator and isinstance(state.accumulator.length, jax.Array):
+        period *= int(state.accumulator.length)
     return Traffic(round(sync.bytes / period) + rows.bytes, sync.rounds + rows.rounds)

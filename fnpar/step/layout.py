@@ -29,7 +29,7 @@ from fnpar.strategies import state_specs
 _FOLLOWERS = tuple(
     map(
         jax.tree_util.GetAttrKey,
-        ("params", "model_state", "local_model_state", "extras", "strategy_state"),
+        ("params", "model_state", "local_model_state", "extras", "strategy_state", "accumulator"),
     )
 )
 

@@ -182,6 +182,11 @@ def _require_shardable(state: TrainState) -> None:
             f"A sharded gradient is the replicas' mean, but {state.strategy.name} needs each one's "
             "own, or keeps its optimizer whole. Use the strategy mean with shard_optimizer=True."
         )
+    if state.accumulator:
+        raise UsageError(
+            "A batch that grows is to save exchanges, but shard=True has one for each microbatch. "
+            "Leave that option out, or keep the batch fixed."
+        )
     if state.insight:
         raise UsageError(
             "Insight compares the replicas' own gradients, which shard=True never holds. Create "

@@ -11,6 +11,7 @@ from fnpar.strategies._base import (
     Strategy,
     Update,
     all_finite,
+    check_inputs,
     consensus,
     distance,
     is_schedule,
@@ -31,6 +32,7 @@ from fnpar.strategies._named import (
 )
 from fnpar.strategies._optax import distributed_optimizer, state_specs
 from fnpar.strategies._probes import copy_leaves, shifted
+from fnpar.strategies._rescaling import rescaled
 from fnpar.strategies._sharded import AGREED, MARKS, SUMMED, agreed, is_linear, summed
 from fnpar.strategies._synchronous import synchronous
 

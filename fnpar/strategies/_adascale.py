@@ -18,6 +18,7 @@ from fnpar.rules import ratio
 from fnpar.strategies import _refusals as refusals
 from fnpar.strategies._average import lengthened_iterates
 from fnpar.strategies._base import (
+    WRAPPER,
     Strategy,
     Update,
     all_finite,
@@ -117,6 +118,11 @@ def adascale(
 
     def update(grads: PyTree, state: SynchronousState, params: PyTree, **others: Any) -> Update:
         check(state, grads, replicas := Axes.of(others["axis_name"]).size)
+        if clock == "gain" and WRAPPER in others:
+            raise UsageError(
+                'The batch cannot grow, because clock="gain" sets the pace of the schedule by '
+                'itself. Use clock="steps".'
+            )
         return shape(replicas).update(grads, state, params, **others)
 
     return dataclasses.replace(plain, update=update, check=check)

@@ -19,6 +19,8 @@ from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule, all_weights, inherit
 from fnpar.strategies._average import Average
 
+WRAPPER = "fnpar_wrapper"
+
 
 class Exchange(NamedTuple):
     """The tree that one replica gave a rule, and the tree that all got back."""
@@ -147,13 +149,21 @@ def require_strategy(strategy: Any) -> None:
 
 
 def as_optimizer(optimizer: Any, role: str = "optimizer") -> optax.GradientTransformationExtraArgs:
+    """One that takes extra arguments. The one named `WRAPPER` is called in its place, with it."""
     if isinstance(optimizer, optax.MultiSteps):
-        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(
             f"{role} must be an Optax transformation such as optax.sgd(0.1), but is {optimizer!r}."
         )
-    return optax.with_extra_args_support(optimizer)
+    plain = optax.with_extra_args_support(optimizer)
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: Any) -> Any:
+        if wrapper := extra_args.pop(WRAPPER, None):
+            return wrapper(plain, updates, state, params, **extra_args)
+        return plain.update(updates, state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(plain.init, update)
 
 
 def check_inputs(grads: PyTree, params: PyTree, weight: Any, axes: Axes) -> jax.Array | None:

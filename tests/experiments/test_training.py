@@ -198,3 +198,15 @@ def test_a_folder_with_something_else_is_left_alone(cli, path, content, message)
     code, _, errors = cli("train", "digits", "--out", "out")
     assert (code, message in errors) == (2, True), errors
     assert snapshot(".") == before
+
+
+def test_a_configs_batch_grows_and_its_run_is_exported(cli):
+    code, _, errors = cli("train", "digits", **SMALL, batch_growth__tolerance=0.1)
+    assert code != 0
+    assert "[batch_growth] Say how the batch grows" in errors
+    settings = SMALL | {"batch_growth__schedule": "[[128, 192]]"}
+    assert cli("train", "digits", **settings)[0] == 0
+    sizes = [record["batch_size"] for record in toy.records(Path("runs/digits"))]
+    assert (sizes, summary()["batch_size"]) == ([64] * 2 + [192] * 4, 192)
+    assert "batch_growth.schedule was" in cli("train", "digits", **SMALL)[2]
+    assert cli("export", "runs/digits")[0] == 0

@@ -77,3 +77,9 @@ def test_ranks_stop_early_together_and_evaluate_uneven_shares(job):
         assert rank["stopped_at"] == 3
         assert rank["auc"] == pytest.approx(by_pairs(ids // 4, ids % 3 == 0, np.ones(50)))
         assert rank["stream_eval"] == {"loss": pytest.approx(losses.mean()), "examples": 50}
+
+
+def test_ranks_agree_on_a_trial_and_resume_across_the_growth_to_the_same_bits(job):
+    (resumed, calm), other = (rank["grown"] for rank in job[1])
+    assert [resumed, calm] == other == [calm, calm]
+    assert calm[0] == 2

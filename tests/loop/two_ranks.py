@@ -1,5 +1,6 @@
 """One rank of the job that test_processes.py starts."""
 
+import functools
 import json
 import sys
 import warnings
@@ -11,6 +12,7 @@ from jax.sharding import Mesh
 
 import fnpar
 from fnpar.loop.early_stopping import EarlyStopping
+from fnpar.loop.growth import trials
 
 
 def streams(folder, rank, state):
@@ -54,6 +56,24 @@ def streams(folder, rank, state):
         "stopped_at": int(stopped.step),
         "stream_eval": fnpar.evaluate(toy.measure, state(), share),
     }
+
+
+def growing(folder, rank, state):
+    """Rank 1 alone would refuse the trial, which comes after step 24."""
+    from tests.loop import toy
+
+    trials._ONE_IN = 2
+
+    def step(state, batch):
+        length = int(state.accumulator.length)
+        state, metrics = toy.step(state, batch)
+        return state, metrics | {"cost": np.float32(length if rank else 1)}
+
+    growth = fnpar.BatchGrowth(up_to=2, metric="cost")
+    fit = functools.partial(toy.fit, step=step, batch_growth=growth)
+    fit(state(), steps=33, directory=folder / "grown")
+    finals = fit(state(), steps=40, directory=folder / "grown"), fit(state(), steps=40)
+    return {"grown": [[int(x.accumulator.length), x.params["w"].tolist()] for x in finals]}
 
 
 def main(folder):
@@ -105,7 +125,7 @@ def main(folder):
         "w": final.params["w"].tolist(),
         "eval": evaluation,
     }
-    result |= streams(folder, rank, state)
+    result |= streams(folder, rank, state) | growing(folder, rank, state)
     (folder / f"rank{rank}.json").write_text(json.dumps(result))
 
 

@@ -19,6 +19,7 @@ from fnpar.step.health import Health
 from fnpar.step.microbatches import Gradients, TableGradients
 from fnpar.step.parallel import ParallelStep
 from fnpar.step.precision import LossScale
+from fnpar.step.state.fields import Accumulator
 from tests.promises import stored_names
 
 # Members that fnpar's layers need of each other, and that no user is promised.
@@ -42,6 +43,7 @@ INTERNAL = {
     "TableState": {"__init__", "name", "seed", "stored", "stray"},
     "Bags": {"__init__"},
     "Insight": {"__init__", "by_leaf", "every", "moments", "names", "scores", "wait"},
+    "Accumulator": {"calls", "own"},
     "Health": {"after"},
     "LossScale": {"bad", "good"},
 }
@@ -59,6 +61,7 @@ def names(module=fnpar):
 
 def lines():
     returned = {
+        "fnpar.TrainState.accumulator": Accumulator,
         "fnpar.TrainState.health": Health,
         "fnpar.TrainState.insight": Insight,
         "fnpar.TrainState.loss_scale": LossScale,

@@ -288,3 +288,13 @@ def test_runs_with_little_in_common_go_by_their_folders(report):
     body = report("churn", "houses")
     assert [row["Run"] for row in rows(section(body, "summary"))] == ["churn", "houses"]
     assert "churnchurn" not in text(section(body, "training"))
+
+
+def test_a_batch_that_grows_is_drawn_and_sends_less(tmp_path, report):
+    folder = write_run(tmp_path / "one", fields=lambda step: {"batch_size": 100 * (1 + (step > 2))})
+    start, finish = (folder / "events.jsonl").read_text().splitlines(keepends=True)
+    growth = '{"event": "growth", "step": 2, "bytes_per_step": 500}\n'
+    (folder / "events.jsonl").write_text(start + growth + finish)
+    body = report(folder)
+    assert rows(section(body, "summary"))[0]["Sent per device"] == "3 kB"
+    assert "one: 200" in text(section(body, "batch-size"))

@@ -6,6 +6,7 @@ Sparse tables alone are stored without it, in `pieces`.
 """
 
 from fnpar.checkpoints.arrays.errors import unlogged
+from fnpar.checkpoints.arrays.parking import set_aside
 from fnpar.checkpoints.arrays.pieces import Writer as PieceWriter
 from fnpar.checkpoints.arrays.pieces import find as find_pieces
 from fnpar.checkpoints.arrays.reading import Stored, is_checkpoint, outline, placed, read
@@ -22,5 +23,6 @@ __all__ = [
     "part_name",
     "placed",
     "read",
+    "set_aside",
     "unlogged",
 ]

@@ -17,6 +17,7 @@ from etils import epath
 
 from fnpar._errors import UsageError
 from fnpar.checkpoints.arrays.errors import os_errors, to_the_end, unlogged
+from fnpar.checkpoints.arrays.parking import Parked
 from fnpar.checkpoints.arrays.pieces import Pieces
 from fnpar.checkpoints.contents import keys_of
 
@@ -91,7 +92,7 @@ def placed(value: Any, template: Any) -> Any:
         return value
     if isinstance(value, Pieces):
         return value.read(template)
-    if isinstance(value, _Parked | _Later):
+    if isinstance(value, Parked | _Later):
         value = value.to_devices()
     if _is_key(template):
         value = jax.random.wrap_key_data(value, dtype=template.dtype)
@@ -113,29 +114,6 @@ class _Later:
         return self.read_all()[self.position]
 
 
-@dataclasses.dataclass
-class _Parked:
-    """This process's distinct shards of an array, in the host's memory."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    sharding: jax.sharding.Sharding
-    shards: dict[str, np.ndarray]
-
-    @classmethod
-    def of(cls, value: jax.Array) -> _Parked:
-        distinct = {str(shard.index): shard.data for shard in value.addressable_shards}
-        shards = {index: np.array(data) for index, data in distinct.items()}
-        return cls(value.shape, value.dtype, value.sharding, shards)
-
-    def to_devices(self) -> jax.Array:
-        shards, self.shards = self.shards, {}  # So that the host lets go of one array at a time.
-        value = jax.make_array_from_callback(
-            self.shape, self.sharding, lambda index: shards[str(index)], self.dtype
-        )
-        return jax.block_until_ready(value)
-
-
 def _handler(sizes: Mapping[str, int], park: bool) -> Any:
     import orbax.checkpoint as ocp
     from orbax.checkpoint import type_handlers as orbax
@@ -143,7 +121,7 @@ def _handler(sizes: Mapping[str, int], park: bool) -> Any:
     def settled(value: Any) -> Any:
         value = jax.block_until_ready(value)
         if park and isinstance(value, jax.Array) and value.size >= _LEAST_TO_PARK:
-            return _Parked.of(value) if _has_own_memory(value) else _DROPPED
+            return Parked.of(value) if _has_own_memory(value) else _DROPPED
         return value
 
     def in_batches(kind: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The schedule, optimizers, rules and strategy that a config describes."""
+"""The schedule, optimizers, rules, strategy and growth that a config describes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from fnpar._trees import PyTree, flatten
 from fnpar.collectives import stacked_leaves
 from fnpar.experiments.config import Component, Config, Optimizer, Schedule, factories, validate
 from fnpar.experiments.wording import show
+from fnpar.loop import BatchGrowth
 
 
 def build_schedule(peak: float, section: Schedule) -> optax.ScalarOrSchedule:
@@ -35,6 +36,15 @@ def build_schedule(peak: float, section: Schedule) -> optax.ScalarOrSchedule:
         return peak * jnp.where(count < warmup, (count + 1) / max(warmup, 1), decayed)
 
     return schedule
+
+
+def build_growth(config: Config) -> BatchGrowth | None:
+    if config.batch_growth is None:
+        return None
+    try:
+        return BatchGrowth(**config.batch_growth.model_dump())
+    except UsageError as error:
+        raise UsageError(f"[batch_growth] {error}") from None
 
 
 def build_strategy(config: Config) -> Any:

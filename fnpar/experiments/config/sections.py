@@ -53,7 +53,7 @@ class Schedule(Section):
     decay: Literal["linear", "cosine", "none"] = "none"
     """How the rate then falls, to 0 at the schedule's end."""
     steps: Count | None = None
-    """The schedule's length in applied updates. By default, the run's at its first launch."""
+    """The schedule's length in steps, less skipped ones. By default, the run's at first launch."""
 
 
 class Lora(Section):
@@ -200,6 +200,15 @@ class EarlyStopping(Section):
     """The least change that counts as an improvement."""
 
 
+class BatchGrowth(Section):
+    up_to: Count | None = None
+    """Grow the batch, by trial, to at most this many times the first."""
+    schedule: list[list[int]] | None = None
+    """In place of that: pairs of the examples seen and the batch size, over all replicas."""
+    tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.01
+    """The share by which a trial's loss may be higher."""
+
+
 class WarmStart(Section):
     path: Annotated[str, Field(min_length=1)]
     """An Orbax checkpoint, a step of several, or a folder of steps, such as another run's."""
@@ -267,6 +276,8 @@ class Config(Section):
     """The run's size and length, and what it evaluates, saves and logs."""
     early_stopping: EarlyStopping | None = None
     """With this section, even an empty one, the run ends once the score stops improving."""
+    batch_growth: BatchGrowth | None = None
+    """With this section, more and more steps make one update, as with `fnpar.BatchGrowth`."""
     warm_start: WarmStart | None = None
     """With this section, a new run starts from a checkpoint, as with `fnpar.warm_start`."""
     compare: Compare = Field(default_factory=Compare, exclude=True)

@@ -63,7 +63,16 @@ def validate(section: type[_S], table: Any, *path: str) -> _S:
 def misplaced(key: str) -> UsageError | None:
     """The error for a key that is right but for its section, if it is one."""
     name = key.rpartition(".")[2]
-    for section in ("run", "schedule", "data", "optimizer", "mesh", "precision", "early_stopping"):
+    for section in (
+        "run",
+        "schedule",
+        "data",
+        "optimizer",
+        "mesh",
+        "precision",
+        "early_stopping",
+        "batch_growth",
+    ):
         inner = _section_of(Config, section)
         if inner and name in inner.model_fields and name not in ("name", "model"):
             return UsageError(f"There is no key {key}; did you mean {section}.{name}?")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Generator
 from typing import Any
 
 from fnpar._trees import PyTree
@@ -27,6 +28,10 @@ class Feed(abc.ABC):
     @abc.abstractmethod
     def take(self) -> PyTree:
         """The next global batch."""
+
+    @abc.abstractmethod
+    def ahead(self, count: int) -> Generator[PyTree, None, None] | None:
+        """The next `count` batches, which `take` will still give; or None if there are fewer."""
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
@@ -38,19 +39,26 @@ class ShuffledFeed(Feed):
             steps=steps, epochs=epochs, epoch_size=examples, batch_size=size
         )
         self.shapes = batch_shapes(rows, size)
-        self._left = self.last - position.step
+        self._left, self._taken, self._size = self.last - position.step, position.in_data, size
+        self._rows, self._mesh = rows, state.mesh
         seed = np.asarray(state.seed).tolist()
-        order = shuffled_batches(
-            examples, size, seed=seed, position=position.in_data, listed=position.listed
+        self._order = functools.partial(
+            shuffled_batches, examples, size, seed=seed, listed=position.listed
         )
-        self._batches = read_batches(rows, itertools.islice(order, self._left), state.mesh)
+        self._batches = self.ahead(self._left)
 
     def more(self) -> bool:
         return self._left > 0
 
     def take(self) -> PyTree:
         self._left -= 1
+        self._taken += self._size
         return next(self._batches)
+
+    def ahead(self, count: int) -> Generator[PyTree, None, None]:
+        """The order goes on beyond the run's end."""
+        order = itertools.islice(self._order(position=self._taken), count)
+        return read_batches(self._rows, order, self._mesh)
 
     def close(self) -> None:
         self._batches.close()

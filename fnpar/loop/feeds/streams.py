@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import jax
 from jax.profiler import TraceAnnotation
 
+from fnpar._checks import MOST_STEPS
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.cluster import agreement, together, watchdog
@@ -94,9 +95,7 @@ class StreamFeed(Feed):
 
     def more(self) -> bool:
         """Whether another step follows. An error counts as one, and `take` raises it in turn."""
-        while not (self._ahead or self._failed or self._ended or self._step == self.last):
-            self._read_ahead()
-        return bool(self._ahead) or self._failed
+        return self._has(1) or self._failed
 
     def take(self) -> PyTree:
         if not self._ahead:
@@ -104,6 +103,11 @@ class StreamFeed(Feed):
         self._taken = self._ahead.popleft()
         self._step += 1
         return global_batch(self._taken.batch, self._mesh)
+
+    def ahead(self, count: int) -> Generator[PyTree, None, None] | None:
+        if not self._has(count):
+            return None
+        return (global_batch(mark.batch, self._mesh) for mark in list(self._ahead)[:count])
 
     def place(self) -> dict[str, Any]:
         """Where every process stands after the batch last taken, whatever it has read since."""
@@ -128,9 +132,17 @@ class StreamFeed(Feed):
             self._cursor.give_back(self._taken)
         self._cursor.close()
 
+    def _has(self, count: int) -> bool:
+        while len(self._ahead) < count and self._unread() and not (self._failed or self._ended):
+            self._read_ahead()
+        return len(self._ahead) >= count
+
+    def _unread(self) -> int:
+        """How many more batches the run can use."""
+        return (self.last or MOST_STEPS) - self._step - len(self._ahead)
+
     def _read_ahead(self) -> None:
-        wanted = _BATCHES_BETWEEN_MEETINGS if jax.process_count() > 1 else 1
-        wanted = wanted if self.last is None else min(wanted, self.last - self._step)
+        wanted = min(_BATCHES_BETWEEN_MEETINGS if jax.process_count() > 1 else 1, self._unread())
         marks: list[Mark] = []
         replayed, begun, self._own_error = True, 0, None
         try:

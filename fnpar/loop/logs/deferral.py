@@ -18,10 +18,10 @@ _LONGEST_CHUNK = 16
 class DeferredMetrics:
     """The records of the steps since the last sync. All processes make the same calls on it."""
 
-    def __init__(self, states: Sequence[TrainState]) -> None:
+    def __init__(self, states: Sequence[TrainState], *, grows: bool = False) -> None:
         periods = [state.strategy.period for state in states]
-        self._period = min(periods)
-        self._pacer = periods.index(self._period)
+        self._pacer, self._grows = periods.index(min(periods)), grows
+        self._period = max(min(periods), _LONGEST_CHUNK) if grows else min(periods)
         self._layout: Layout = states[self._pacer].layout
         self._held: list[tuple[Record, PerReplica[Unreduced]]] = []
         self._steps_to_sync = 1
@@ -29,12 +29,15 @@ class DeferredMetrics:
     def hold(self, record: Record, metrics: PerReplica[Unreduced]) -> None:
         self._held.append((record, metrics))
 
-    def is_due(self, states: Sequence[TrainState], step: int) -> bool:
+    def is_due(self, states: Sequence[TrainState], step: int, *, updated: bool) -> bool:
         """Whether the step just taken was a sync. To be asked after every step.
 
         Warm-ups, skipped syncs and adaptive periods all move the syncs, so only the devices know.
         Asking them means waiting, and is done only at a step that should have been one.
+        If the batch grows, a step that has `updated` will do, once enough are held.
         """
+        if self._grows:
+            return updated and len(self._held) >= self._period
         self._steps_to_sync -= 1
         if self._steps_to_sync > 0:
             return False
@@ -51,13 +54,15 @@ class DeferredMetrics:
     def release(self) -> Iterator[Record]:
         """The records that were held, with their metrics reduced."""
         held, self._held = self._held, []
+        return map(merged, [x for x, _ in held], self.reduced([x for _, x in held]))
+
+    def reduced(self, steps: Sequence[PerReplica[Unreduced]]) -> Iterator[PyTree]:
         length = min(self._period, _LONGEST_CHUNK)
-        for start in range(0, len(held), length):
-            records, steps = zip(*held[start : start + length], strict=True)
+        for start in range(0, len(steps), length):
+            chunk = list(steps[start : start + length])
             with self._layout.context(), watchdog.waiting():
-                reduced = reduce_steps([*steps, *steps[-1:] * (length - len(steps))], self._layout)
-            for record, metrics in zip(records, reduced, strict=False):
-                yield merged(record, _fetched(metrics))
+                reduced = reduce_steps([*chunk, *chunk[-1:] * (length - len(chunk))], self._layout)
+            yield from map(_fetched, reduced[: len(chunk)])
 
 
 def merged(record: Record, metrics: PyTree) -> Record:

@@ -15,7 +15,7 @@ from fnpar.loop.logs.files import LogFile
 from fnpar.loop.logs.ownership import EVENTS
 from fnpar.step import TrainState, exchange_cost
 
-Event = Literal["start", "stop", "early_stop", "finish"]
+Event = Literal["start", "growth", "stop", "early_stop", "finish"]
 
 
 def log_event(
@@ -34,7 +34,7 @@ def log_event(
         "devices": states[0].mesh.size,
         "processes": jax.process_count(),
     }
-    if event == "start" and (sent := _bytes_per_step(states, ids)) is not None:
+    if event in ("start", "growth") and (sent := _bytes_per_step(states, ids)) is not None:
         line["bytes_per_step"] = sent
     if jax.process_index() == 0:
         with contextlib.closing(LogFile(directory / EVENTS)) as file:

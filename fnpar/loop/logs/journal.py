@@ -76,7 +76,13 @@ class Journal:
         check_names(metrics.value.metrics if self._deferred else metrics)
 
     def add(
-        self, record: Record, metrics: PyTree, states: Sequence[TrainState], *, last: bool
+        self,
+        record: Record,
+        metrics: PyTree,
+        states: Sequence[TrainState],
+        *,
+        last: bool,
+        updated: bool = True,
     ) -> None:
         """Logs a step: the loop's own `record` of it, its metrics, and what the states tell."""
         found = fields.read_fields(states, record["step"], last=last)
@@ -84,7 +90,7 @@ class Journal:
         if self._deferred is None:
             return self._queue(merged(record, metrics))
         self._deferred.hold(record, metrics)
-        if self._deferred.is_due(states, record["step"]) or "eval" in record:
+        if self._deferred.is_due(states, record["step"], updated=updated) or "eval" in record:
             self.release()
 
     def release(self) -> None:

@@ -16,6 +16,7 @@ from fnpar.rules import inherit
 from fnpar.step import inputs
 from fnpar.step.layout import place
 from fnpar.step.precision import cast_floats
+from fnpar.step.state.accumulator import shared_out
 from fnpar.step.state.fields import Fields, State
 from fnpar.step.state.model_state import for_each_replica, pooled
 from fnpar.step.state.updating import synchronized
@@ -100,7 +101,12 @@ def resized(state: State, replicas: int) -> State:
     if state.local_model_state and state.strategy.progress:
         own = pooled(state.local_model_state, state.strategy.progress(state.strategy_state).weight)
         state = dataclasses.replace(state, local_model_state=own)
+    elif state.local_model_state and state.accumulator:
+        own = pooled(state.local_model_state, state.accumulator.own.value.weight)
+        state = dataclasses.replace(state, local_model_state=own)
     rest = inherit(dataclasses.replace(state, strategy_state=None), replicas)
+    if state.accumulator:
+        rest = dataclasses.replace(rest, accumulator=shared_out(state.accumulator, replicas))
     strategy_state = state.strategy.resize(state.strategy_state, replicas)
     insight = insights.resize(state.insight, replicas) if state.insight else None
     return dataclasses.replace(rest, strategy_state=strategy_state, insight=insight, layout=layout)

@@ -25,7 +25,26 @@ class InStep(NamedTuple):
     rows: jax.Array
     """The length of this replica's batch, or 0 if its leaves disagree."""
     synced: PyTree = None
-    """With a period above 1, the shared `(params, model_state)` as of the last sync."""
+    """With a period or an accumulator, the shared `(params, model_state)` as of the last sync."""
+
+
+class Gathered(NamedTuple):
+    """One replica's part of a batch, so far. It means nothing while no call has been gathered."""
+
+    grads: PyTree
+    """The weighted mean."""
+    weight: jax.Array
+    examples: jax.Array
+
+
+class Accumulator(NamedTuple):
+    """What a state holds if its batch can grow."""
+
+    length: jax.Array
+    """The calls of `apply_gradients` that make one update."""
+    calls: jax.Array
+    """Those since the last update."""
+    own: PerReplica[Gathered]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,6 +59,7 @@ class Fields:
     loss_scale: LossScale | None = None
     insight: Insight | None = None
     local_model_state: PerReplica[PyTree] | None = None
+    accumulator: Accumulator | None = None
     tables: dict[str, TableState] = dataclasses.field(default_factory=dict)
     in_step: InStep | None = None
     strategy: Strategy = dataclasses.field(metadata={"static": True})

@@ -18,7 +18,6 @@ from fnpar.rules import ratio
 from fnpar.step.layout import place
 from fnpar.step.programs import strays_so_far
 from fnpar.step.state.fields import Fields
-from fnpar.strategies import Outcome
 
 Changes = dict[str, sparse.Change]
 
@@ -59,7 +58,7 @@ def proposed(
 
 
 def stepped(
-    state: Fields, changes: Changes, outcome: Outcome, weight: jax.Array, has_received: Any
+    state: Fields, changes: Changes, kept: Any, weight: jax.Array, has_received: Any
 ) -> dict[str, sparse.TableState]:
     """Rows exist once, so at every step they get the mean over the replicas whose step counts.
 
@@ -67,7 +66,7 @@ def stepped(
     """
     if not changes:
         return state.tables
-    weight = jnp.where(outcome.kept & _are_sound(changes), weight, 0)
+    weight = jnp.where(kept & _are_sound(changes), weight, 0)
     total = collectives.sum(weight, STEP_AXES)
     share = ratio(jnp.where(has_received & _are_sound(changes), 1, weight), total)
     return state.tables | {

@@ -17,6 +17,7 @@ from fnpar.step import building, inputs
 from fnpar.step.layout import Layout
 from fnpar.step.precision import Precision
 from fnpar.step.state import editing, updating, views
+from fnpar.step.state.accumulator import with_room, without_room
 from fnpar.step.state.fields import Fields
 from fnpar.strategies import Strategy, unguarded
 
@@ -41,6 +42,8 @@ class TrainState(Fields):
         health: How many updates were skipped as non-finite, and which replica was at fault.
         loss_scale: None, or under float16 an object whose `scale` is the current loss scale.
         insight: None, or the running figures that `insight=True` asks for.
+        accumulator: None, or once `fit` has been given `batch_growth`, an object whose `length` is
+            the number of steps that make one update. Any loop goes on with that.
         strategy: The strategy that the state was created with.
         precision: The precision that it was created with, or None.
         mesh: The mesh. If it has axes beside "data", this is its form with Auto axes, unless
@@ -296,6 +299,7 @@ class TrainState(Fields):
     def as_stored(self, was_stored: Callable[[str], bool]) -> TrainState:
         """A template for a checkpoint, which may have an optional field or lack it."""
         state = editing.observed_every(self, 1 if was_stored("insight") else None)
+        state = with_room(state) if was_stored("accumulator") else without_room(state)
         if was_stored("strategy_state.rule"):
             return state
         # A run of Adasum that began without the safeguard goes on without it.

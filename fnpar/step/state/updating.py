@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,16 @@ from jax import lax
 
 from fnpar import insight as insights
 from fnpar._trees import PyTree
-from fnpar.collectives import STEP_AXES
+from fnpar.collectives import STEP_AXES, Axes
 from fnpar.step import inputs
 from fnpar.step.precision import LossScale, next_scale
 from fnpar.step.programs import weigh, weighed_alike, with_auto_axes, with_received
 from fnpar.step.state import tables
+from fnpar.step.state.accumulator import gathered
 from fnpar.step.state.fields import Fields, State
 from fnpar.step.state.model_state import agreed
-from fnpar.step.state.views import each_replica, last_synced, leave
-from fnpar.strategies import Outcome, Update, select
+from fnpar.step.state.views import each_replica, last_synced, leave, own_params
+from fnpar.strategies import Outcome, Update, all_finite, check_inputs, rescaled, select
 
 
 def stepped(
@@ -62,38 +63,83 @@ def _stepped(
     assert state.in_step
     changes, grads, marked = tables.proposed(state, rows, grads, weight)
     grads = state.layout.like_params(grads)
-
-    def update(grads: PyTree) -> Update:
-        with state.layout.exchanging_shards():
-            return state.strategy.update(
-                grads,
-                state.strategy_state,
-                last_synced(state)[0],
-                axis_name=STEP_AXES,
-                weight=marked,
-                **extra_args,
-            )
-
-    own = jnp.float32(1)
-    if weight is not None:
-        own = jnp.asarray(weight, jnp.float32)
-        own = jnp.where(own > 0, own, 0)
-    if state.insight:
-        examples = state.in_step.rows if weight is None else own
-        step = insights.Step(state.step, state.strategy, grads, own, examples)
-        (updates, strategy_state, outcome), seen = insights.observe(state.insight, step, update)
-    else:
-        (updates, strategy_state, outcome), seen = update(grads), None
-    new = _updated(state, updates, strategy_state, outcome, model_state, outcome)
+    own = _counted(weight)
+    examples = state.in_step.rows if weight is None else own
+    take = _gathering if state.accumulator else _applied
+    new, kept = take(state, _Call(grads, model_state, marked, examples, extra_args))
     assert new.in_step
     return dataclasses.replace(
         new,
         step=state.step + 1,
-        loss_scale=_next_scale(state, outcome),
-        insight=seen,
-        tables=tables.stepped(state, changes, outcome, own, has_received),
+        tables=tables.stepped(state, changes, kept, own, has_received),
         in_step=new.in_step if weight is None else new.in_step._replace(weight=own),
     )
+
+
+class _Call(NamedTuple):
+    grads: PyTree
+    model_state: PyTree
+    weight: Any
+    examples: jax.Array
+    extra_args: dict[str, Any]
+
+
+def _counted(weight: Any) -> jax.Array:
+    own = jnp.asarray(1 if weight is None else weight, jnp.float32)
+    return own if weight is None else jnp.where(own > 0, own, 0)
+
+
+def _applied(state: State, call: _Call, times: jax.Array | None = None) -> tuple[State, Any]:
+    """After the strategy's update; and whether this replica's step counts."""
+    strategy = state.strategy if times is None else rescaled(state.strategy, times)
+
+    def update(grads: PyTree) -> Update:
+        with state.layout.exchanging_shards():
+            return strategy.update(
+                grads,
+                state.strategy_state,
+                last_synced(state)[0],
+                axis_name=STEP_AXES,
+                weight=call.weight,
+                **call.extra_args,
+            )
+
+    if state.insight:
+        step = insights.Step(state.step, strategy, call.grads, _counted(call.weight), call.examples)
+        (updates, strategy_state, outcome), seen = insights.observe(state.insight, step, update)
+    else:
+        (updates, strategy_state, outcome), seen = update(call.grads), None
+    new = _updated(state, updates, strategy_state, outcome, call.model_state, outcome)
+    new = dataclasses.replace(new, loss_scale=_next_scale(state, outcome), insight=seen)
+    return new, outcome.kept
+
+
+def _gathering(state: State, call: _Call) -> tuple[State, Any]:
+    """As `_applied`, but the strategy gets the mean of several calls, with the last of them."""
+    assert state.accumulator
+    weight = check_inputs(call.grads, state.params, call.weight, Axes.of(STEP_AXES))
+    own = jnp.float32(1) if weight is None else weight
+    now = gathered(state.accumulator, call.grads, own, call.examples)
+    kept = all_finite(call.grads) & (own > 0)
+    model_state = select(kept, call.model_state, state.model_state)
+    # Only what an update changes goes through the branches.
+    others = {"extras": state.extras, "tables": state.tables}
+    core = dataclasses.replace(
+        state, model_state=model_state, accumulator=None, extras=None, tables={}
+    )
+
+    def update() -> State:
+        mean, total, examples = now.own.value
+        grads = state.layout.like_params(select(True, mean, call.grads))
+        whole = _Call(
+            grads, model_state, None if weight is None else total, examples, call.extra_args
+        )
+        return select(True, _applied(core, whole, now.calls)[0], core)
+
+    is_due = now.calls >= now.length
+    new = lax.cond(is_due, update, lambda: core)
+    left = now._replace(calls=jnp.where(is_due, 0, now.calls))
+    return dataclasses.replace(new, accumulator=left, **others), kept
 
 
 def synchronized(state: State) -> State:
@@ -132,12 +178,12 @@ def _updated(
         return agreed(model_state, synced_model_state, agreeing)
 
     changes = {"strategy_state": strategy_state, "health": state.health.after(outcome)}
-    if not state.strategy.local_params:
+    if not state.in_step.synced:
         return dataclasses.replace(state, params=params, model_state=agree(), **changes)
     synced = lax.cond(agreeing.applied, agree, lambda: synced_model_state)
     return dataclasses.replace(
         state,
-        params=state.strategy.local_params(strategy_state, params),
+        params=own_params(state, strategy_state, params),
         model_state=select(agreeing.applied, synced, model_state),
         in_step=state.in_step._replace(synced=(params, synced)),
         **changes,

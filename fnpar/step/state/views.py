@@ -20,11 +20,11 @@ def enter(state: State, replica: jax.Array, batch: PyTree = None) -> State:
     lengths = {len(x) for x in jax.tree.leaves(batch)}
     rows = jnp.float32(lengths.pop() if len(lengths) == 1 else 0)
     in_step = InStep(replica, jnp.float32(-1), rows)
-    if not (state.strategy.local_params and state.local_model_state):
+    if not state.local_model_state:
         return dataclasses.replace(state, in_step=in_step)
     return dataclasses.replace(
         state,
-        params=state.strategy.local_params(state.strategy_state, state.params),
+        params=own_params(state, state.strategy_state, state.params),
         model_state=state.local_model_state.value,
         local_model_state=None,
         in_step=in_step._replace(synced=(state.params, state.model_state)),
@@ -34,7 +34,8 @@ def enter(state: State, replica: jax.Array, batch: PyTree = None) -> State:
 def leave(state: State) -> State:
     """Undoes `enter`."""
     params, model_state = last_synced(state)
-    own = PerReplica(state.model_state) if state.strategy.local_params else None
+    is_local = state.strategy.local_params or state.accumulator
+    own = PerReplica(state.model_state) if is_local else None
     return dataclasses.replace(
         state, params=params, model_state=model_state, local_model_state=own, in_step=None
     )
@@ -42,7 +43,16 @@ def leave(state: State) -> State:
 
 def last_synced(state: Fields) -> tuple[PyTree, PyTree]:
     """The shared `(params, model_state)` as of the last sync, inside a step or outside."""
-    return (state.in_step and state.in_step.synced) or (state.params, state.model_state)
+    if not (state.in_step and state.in_step.synced):
+        return state.params, state.model_state
+    params, model_state = state.in_step.synced
+    # Without a period the parameters are shared, and the step may have replaced them.
+    return params if state.strategy.local_params else state.params, model_state
+
+
+def own_params(state: Fields, strategy_state: PyTree, shared: PyTree) -> PyTree:
+    local = state.strategy.local_params
+    return local(strategy_state, shared) if local else shared
 
 
 def each_replica(state: State, function: Callable[[State], Any]) -> Any:
