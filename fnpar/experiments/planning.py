@@ -68,16 +68,12 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
         "Parameters": f"{parameters + in_tables:,}",
         **({"  in sparse tables": f"{in_tables:,}"} if in_tables else {}),
         **({"Frozen parameters": f"{frozen:,}"} if frozen else {}),
-        "State per device": _amount(_bytes(state, per_device=True)),
+        "State per device": _amount(memory.bytes_per_device(state)),
         **{label: _amount(size) for label, size in _working_copies(state).items()},
-        "Checkpoint": _amount(_bytes(state, per_device=False)),
-        "  parameters": _amount(_bytes(state.params, per_device=False)),
-        **(
-            {"  sparse tables": _amount(_bytes(state.tables, per_device=False))}
-            if in_tables
-            else {}
-        ),
-        "  per-replica state": _amount(_bytes(marked, per_device=False)),
+        "Checkpoint": _amount(_bytes(state)),
+        "  parameters": _amount(_bytes(state.params)),
+        **({"  sparse tables": _amount(_bytes(state.tables))} if in_tables else {}),
+        "  per-replica state": _amount(_bytes(marked)),
         "Sent per step and device": _amount(traffic.bytes),
         "Rounds per step": f"{traffic.rounds:g}",
     }
@@ -123,7 +119,7 @@ def _compiled_memory(
 
 def _working_copies(state: TrainState) -> dict[str, int]:
     """The trees like the parameters that a device holds during a step, beside the state."""
-    shards = _bytes(state.params, per_device=True)
+    shards = memory.bytes_per_device(state.params)
     sizes = {"Gradients per device": shards * state.layout.per_device}
     if state.precision:
         compute = state.precision.compute
@@ -132,9 +128,7 @@ def _working_copies(state: TrainState) -> dict[str, int]:
     return sizes
 
 
-def _bytes(tree: PyTree, *, per_device: bool) -> int:
-    if per_device:
-        return memory.bytes_per_device(tree)
+def _bytes(tree: PyTree) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
