@@ -22,7 +22,7 @@ import numpy as np
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.cluster import agreement, together, watchdog
-from fnpar.experiments.building import Task, Workload, build_strategy, meshes
+from fnpar.experiments.building import Task, Workload, build_growth, build_strategy, meshes
 from fnpar.experiments.config import Config, Table
 from fnpar.experiments.timing import link, settings
 from fnpar.experiments.timing.contest import Budget
@@ -31,10 +31,12 @@ from fnpar.step import (
     DATA_AXIS,
     ParallelStep,
     TrainState,
+    accumulating,
     memory,
     parallelize,
     reduce_steps,
     unreduced,
+    with_room,
     without_waiting,
 )
 
@@ -139,6 +141,7 @@ class Bench:
         config, period = settings.steady(settings.changed(self.config, changes))
         task, strategy = Task(config, self._workload.description), build_strategy(config)
         shapes = task.abstract_state(strategy, self.mesh, config.run.replicas, config.schedule)
+        shapes = with_room(shapes) if build_growth(config) else shapes
         _on_all(lambda: memory.require_room_to_train(shapes))
         return Variant(changes, config, task, shapes, period)
 
@@ -179,6 +182,8 @@ class Bench:
         """The state's arrays under that variant's strategy. If there are none, they are made."""
         if self._state is None:
             self._state = variant.task.initial_state(variant.shapes, self.config.run.seed)
+            if variant.shapes.accumulator:  # A batch that grows is timed at its first size.
+                self._state = accumulating(self._state, 1)
         return jax.tree.unflatten(jax.tree.structure(variant.shapes), jax.tree.leaves(self._state))
 
     def release(self) -> None:

@@ -152,6 +152,7 @@ def test_microbatches_that_change_the_result_are_left_alone(tune, monkeypatch, m
     ("config", "changes", "expected"),
     [
         ("digits", "strategy.period=3", {"run": {"microbatches": 2}}),
+        ("digits", "strategy.name=mean batch_growth.up_to=4", {"run": {"microbatches": 2}}),
         (
             "llama_pretrain",
             "model.layers=2 model.width=16 data.context=8 data.batch_size_per_replica=4 "
@@ -165,7 +166,7 @@ def test_microbatches_that_change_the_result_are_left_alone(tune, monkeypatch, m
             {"run": {"microbatches": 2}},
         ),
     ],
-    ids=["period", "pipeline", "tables"],
+    ids=["period", "growth", "pipeline", "tables"],
 )
 def test_shipped_models(tune, monkeypatch, config, changes, expected):
     staged.stage(monkeypatch, lambda config: (1 if config.run.microbatches == 2 else 2, 0))
