@@ -198,7 +198,7 @@ def _deal(
     waves = [range(sent.columns)]
     is_native = buckets.on_cpu() and kernels.resolve(reducer.kernel) == "native"
     if is_native and reductions == (Reduction("adasum", sent.rows),):
-        waves = buckets.waves(parts, devices.total)
+        waves = buckets.waves(parts, max(devices.total, jax.sharding.get_abstract_mesh().size))
     if len(waves) > 1:
         row = _deal_in_waves(sent, waves, counts[0], group, reducer)
     else:
