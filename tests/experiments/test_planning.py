@@ -40,16 +40,21 @@ def test_plan_divides_memory_over_the_mesh(cli):
     assert sizes["Sent per step and device"] == pytest.approx(2 * 7 / 8 * shard, rel=0.02)
 
 
+def test_a_compressor_is_planned_on_split_parameters(cli):
+    def sent(strategy):
+        settings = {"mesh__fsdp": 2, "model__hidden": "[1024]", "strategy__name": strategy}
+        output = cli("plan", "digits", "--devices", 4, run__replicas=2, **settings)[1]
+        return sizes_in(output)["Sent per step and device"]
+
+    assert sent("one_bit_sgd") < sent("mean") / 4
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"mesh__fsdp": 8}, "8 x 1 = 8 devices, but the job has 12; use 8 or 16"),
         ({"mesh__fsdp": 4}, "12 / 4 = 3 side by side. But run.replicas is 8; use 6 or 9"),
         ({"mesh__model": 3}, 'no parameter annotated with the axis "model"'),
-        (
-            {"mesh__fsdp": 6, "strategy__name": "one_bit_sgd", "model__hidden": "[24]"},
-            "cannot work",
-        ),
         ({"run__fsdp": 2}, "did you mean mesh.fsdp?"),
         ({"run__microbatches": 3}, "use a batch size of 18"),
         ({"precision__compute": "bfloat"}, "did you mean bfloat16?"),
