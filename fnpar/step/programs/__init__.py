@@ -2,7 +2,8 @@
 
 `forms` traces it, and `translation` carries it to the step's mesh. `streams` and `weights` correct
 what one replica's code cannot know, `sums` keeps integers from wrapping, `tables` gathers the
-faults of lookups, and `replicas` and `operations` run it. All rest on `jaxprs`.
+faults of lookups, `slices` shards the optimizer, and `replicas` and `operations` run it. All rest
+on `jaxprs`.
 """
 
 from fnpar.step.programs.bounds import bounds

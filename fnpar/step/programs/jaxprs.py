@@ -32,6 +32,7 @@ MOVES = (
     *("sharding_constraint", "name"),
 )
 """The operations that change no value, but for its type."""
+LINEAR = (*MOVES, "add", "add_any", "sub", "neg", "reduce_sum")
 COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
 
 _CALLS = (
@@ -62,6 +63,13 @@ def bodies(equation: Equation) -> list[core.Jaxpr]:
     if equation.primitive.name not in _CALLS + _CONTROL:
         return []
     return list(core.jaxprs_in_params(equation.params))
+
+
+def stacked(equation: Equation) -> range:
+    """The places of a scan's results that have a row for each turn."""
+    if equation.primitive.name != "scan":
+        return range(0)
+    return range(_compat.scan_operands(equation.params)[1], len(equation.outvars))
 
 
 def everywhere(jaxpr: Jaxpr) -> Iterator[Equation]:

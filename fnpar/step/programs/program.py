@@ -63,7 +63,7 @@ class Program:
             corrected = functools.partial(weights.run, shared=call.shared)
             program = program.rewritten(jaxprs.rewriter(_inline)).rewritten(corrected)
         if sums.matter(program.jaxpr):
-            program = program.rewritten(jaxprs.rewriter(_inline)).rewritten(sums.run)
+            program = program.rewritten(sums.run)
         return program
 
     def with_own_streams(self, salts: Sequence[int], fixed: Collection[int]) -> Program:

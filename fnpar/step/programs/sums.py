@@ -21,7 +21,7 @@ from fnpar.step.programs.jaxprs import Equation, Jaxpr, Values
 
 _SCOPE = "fnpar_true_sum"
 # The lowest 32 bits of these are right, whether or not their operands have wrapped.
-_MODULAR = (*jaxprs.MOVES, "add", "sub", "mul", "neg", "reduce_sum", "cumsum", "psum", "select_n")
+_MODULAR = (*jaxprs.LINEAR, "mul", "cumsum", "psum", "select_n")
 _BY_SIZE = ("convert_element_type", "max", "min", "abs", "sign", "div", *jaxprs.COMPARISONS)
 
 
@@ -41,18 +41,26 @@ def matter(jaxpr: Jaxpr) -> bool:
 
 
 def run(jaxpr: Jaxpr, args: Sequence[Any]) -> Values:
-    """Runs a program without jitted functions."""
-    twins: dict[Any, jax.Array] = {}
+    return _run(jaxpr, args, {})
 
+
+def _run(jaxpr: Jaxpr, args: Sequence[Any], twins: dict[Any, jax.Array]) -> Values:
     def apply(equation: Equation, read: Callable[[Any], Any]) -> Values:
         name, values = equation.primitive.name, list(map(read, equation.invars))
         if _is_note(equation):
             twins[equation.outvars[0]] = values[1]
             return values
-        if any(map(matter, jaxprs.bodies(equation))):
+        wide = twins.keys() & jaxprs.variables(equation.invars)
+        has_note = any(map(matter, jaxprs.bodies(equation)))
+        if name == "jit" and (wide or has_note):
+            (body,) = jaxprs.bodies(equation)
+            inner = _renamed(twins, equation.invars, body.invars)
+            results = _run(equation.params["jaxpr"], values, inner)
+            twins.update(_renamed(inner, body.outvars, equation.outvars))
+            return results
+        if has_note:
             return jaxprs.descend(equation, values, run)
         results = jaxprs.bind(equation, values)
-        wide = twins.keys() & jaxprs.variables(equation.invars)
         if not wide or name not in (*_MODULAR, *_BY_SIZE):
             return results
         floats = [
@@ -78,6 +86,10 @@ def run(jaxpr: Jaxpr, args: Sequence[Any]) -> Values:
     return jaxprs.evaluate(jaxpr, args, apply)
 
 
+def _renamed(twins: dict[Any, jax.Array], old: Any, new: Any) -> dict[Any, jax.Array]:
+    return {y: twins[x] for x, y in zip(old, new, strict=True) if isinstance(x, Var) and x in twins}
+
+
 def _is_note(equation: Equation) -> bool:
     is_barrier = equation.primitive.name == "optimization_barrier"
-    return is_barrier and str(equation.source_info.name_stack).endswith(_SCOPE)
+    return is_barrier and _SCOPE in str(equation.source_info.name_stack)

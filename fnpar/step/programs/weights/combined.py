@@ -10,6 +10,7 @@ from jax.extend.core import Var
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree
 from fnpar.step.programs import jaxprs
+from fnpar.step.programs.derivatives import Scope
 from fnpar.step.programs.jaxprs import Equation, Jaxpr
 from fnpar.step.programs.weights.factors import dense_operands, gives_weight, is_weighing, weigh
 
@@ -52,11 +53,12 @@ def _follow(program: Jaxpr, roles: dict[Any, Any]) -> None:
                 given = _of(body.outvars, inner)
             roles |= dict(zip(equation.outvars, given, strict=True))
         else:
-            found = list(given)
+            found = [] if jaxprs.bodies(equation) else list(given)
             for body in jaxprs.bodies(equation):
                 _follow(body, inner := dict(zip(body.invars[::-1], given[::-1], strict=False)))
                 found += _of(body.outvars, inner)
-            if _GRADIENT in found:
+            # A derivative taken at a point that they lead to is a new gradient.
+            if _GRADIENT in found and not Scope().of(equation).is_backward:
                 roles |= dict.fromkeys(equation.outvars, _GRADIENT)
 
 

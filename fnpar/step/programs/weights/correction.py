@@ -47,7 +47,6 @@ def run(jaxpr: Jaxpr, args: Sequence[Any], shared: Collection[int]) -> Values:
         {site(x) for x, scope in found if scope.is_differentiated and not scope.is_backward},
         {var.aval.shape for x, _ in found if gives_weight(x) for var in dense_operands(x)},
         any(rows.is_mark(x) for x, _ in found),
-        {},
     )
     return _Correction(whole, jaxpr, Factors(jaxprs.opened(jaxpr), Scope(), (), shared)).run(args)
 
@@ -59,8 +58,6 @@ class _Whole(NamedTuple):
     shapes: Collection[tuple[int, ...]]
     """Those of the parameters' gradients."""
     has_rows: bool
-    guarded: dict[Equation, Values]
-    """The operands of the plan's guards, once they have run."""
 
 
 class _Correction:
@@ -68,6 +65,7 @@ class _Correction:
 
     def __init__(self, whole: _Whole, jaxpr: Jaxpr, factors: Factors, outer: Weight = None) -> None:
         self._whole, self._jaxpr, self._factors, self._outer = whole, jaxpr, factors, outer
+        self._guards = whole.plan.guards
         self._needs: dict[Equation, Product] = {}
         self._leaving = set[Any]()
         """What a backward pass leaves to the code after it."""
@@ -88,7 +86,7 @@ class _Correction:
             self._leaving.update(jaxprs.variables(program.outvars))
         self._order, self._late = _order(jaxpr, self._needs, factors.makers)
         self.received = idle.Received(factors.makers, whole.forward)
-        self.spare = rows.Spare(factors.is_alike)
+        self.spare = rows.Spare(factors)
         self._pending: dict[Any, Any] = {}
         self._handed_on: dict[Any, Any] = {}
         self._twins: dict[Any, Any] = {}
@@ -105,14 +103,13 @@ class _Correction:
             weight = _value(product, self._outer, read)
         if equation in self._whole.plan.readers:
             values = _replaced(equation.invars, values, self._twins)
-        if equation in self._whole.plan.guards:
-            self._whole.guarded[equation] = values
+        self._guards.follow(equation, values)
         if rows.is_mark(equation):
             return self.spare.taken(equation, values)
         if not scope.is_backward:
             values = self._after_handing_on(equation.invars, values)
             self.spare.follow(equation, values)
-            if equation in self._whole.plan.twinned:
+            if equation in self._whole.plan.twinned and not jaxprs.bodies(equation):
                 self._make_twins(equation, values, weight)
                 return jaxprs.bind(equation, values)
             return self._corrected(equation, values, scope, weight)
@@ -152,7 +149,7 @@ class _Correction:
         elif isinstance(weight, str) and division.is_differentiated:
             raise _refusal(equation, weight)
         else:
-            twins = [division.over_all(equation, values, self._whole.guarded)]
+            twins = [division.over_all(equation, values, self._guards)]
         self._twins |= dict(zip(equation.outvars, twins, strict=True))
 
     def _corrected(
@@ -162,6 +159,7 @@ class _Correction:
         if bodies := jaxprs.bodies(equation):
             passing = passing if self.received.is_derived(equation) else None
             gives = any(gives_weight(x) for body in bodies for x in jaxprs.everywhere(body))
+            gives |= bool(self._guards.come_out_of(equation))
             if gives or weight is not None or passing is not None:
                 return self._inside(equation, values, scope, weight, passing)
         if weight is None:
@@ -171,7 +169,7 @@ class _Correction:
                 return values
             raise _refusal(equation, weight)
         if division := self._whole.plan.divisions.get(equation):
-            return [division.over_all(equation, values, self._whole.guarded)]
+            return [division.over_all(equation, values, self._guards)]
         first = int(_assumes_weight(equation))
         own = self.received.without_own(equation.invars[first:], values[first:], weight)
         cotangents, by = idle.sendable(own, weight), idle.divisor(weight)
@@ -195,6 +193,7 @@ class _Correction:
             fed[carry] = [True] * count
 
         followed: dict[Var, jax.Array] = {}
+        twins: dict[Var, jax.Array] = {}
 
         def run(body: Jaxpr, args: Sequence[Any], weight: Weight, passing: Any) -> Values:
             program, factors = jaxprs.opened(body), self._factors
@@ -208,13 +207,18 @@ class _Correction:
             if passing is not None:
                 inner.received.add(itertools.compress(program.invars[::-1], fed[::-1]), passing)
                 return inner.received.without_own(program.outvars, inner.run(args), passing)
-            inner.spare.enters(self.spare, equation.invars, program.invars)
+            inner.spare.enters(self.spare, equation, program.invars)
             results = inner.run(args)
             followed.update(self.spare.leaves(inner.spare, program.outvars, equation))
-            return [*results, *followed.values()]
+            for i in jaxprs.stacked(equation) if equation in self._whole.plan.twinned else ():
+                if isinstance(atom := program.outvars[i], Var) and atom in inner._twins:
+                    twins[equation.outvars[i]] = inner._twins[atom]
+            return [*results, *followed.values(), *twins.values()]
 
-        results = jaxprs.descend_with(equation, values, run, weight, passing)
-        self.spare.of |= dict(zip(followed, results[len(equation.outvars) :], strict=True))
+        results = self._guards.descend(equation, values, run, weight, passing)
+        more = iter(results[len(equation.outvars) :])
+        self.spare.of |= {var: next(more) for var in followed}
+        self._twins |= {var: next(more) for var in twins}
         return results[: len(equation.outvars)]
 
 

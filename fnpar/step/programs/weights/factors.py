@@ -123,6 +123,8 @@ class Factors:
             if own.transpositions or not own.is_differentiated:
                 self._visit(equation, own)
             inside = any(_has_backward_pass(body, own) for body in jaxprs.bodies(equation))
+            if not inside:
+                self._weighed_inside(equation, own)
             if equation.primitive is _weigh_p:
                 backward = None
             elif (own.transpositions or inside) and self.outputs(equation):
@@ -175,6 +177,29 @@ class Factors:
                 product = UNCLEAR
         self._reach(operands, product)
 
+    def _weighed_inside(self, equation: Equation, scope: Scope) -> None:
+        """Reaches the gradients that a branch is given and applies. In a loop they are unclear."""
+        found: dict[Var, Product | None] = {}
+        for body in jaxprs.bodies(equation):
+            if not any(map(gives_weight, jaxprs.everywhere(body))):
+                continue
+            inner = Factors(body, scope, ())
+            outside: dict[Any, Any] = dict(
+                zip(body.invars[::-1], equation.invars[::-1], strict=False)
+            )
+            for var, product in inner._reached.items():
+                if not isinstance(atom := outside.get(var), Var):
+                    continue
+                if product:
+                    roots = [(self._root(outside.get(x)), power) for x, power in product]
+                    is_known = all(isinstance(x, Var) for x, _ in roots)
+                    product = (
+                        tuple(roots) if is_known and equation.primitive.name == "cond" else UNCLEAR
+                    )
+                found[atom] = product if found.get(atom, product) == product else UNCLEAR
+                self._dense.update([atom] if var in inner._dense else [])
+        self._reached |= found
+
     def _scales_inside(self, equation: Equation, scope: Scope) -> bool:
         """Whether a branch or a loop scales what it is given. A loop must only add up its own."""
         outputs, scaled = self.outputs(equation), False
@@ -206,6 +231,9 @@ class Factors:
 
     def is_alike(self, atom: Any) -> bool:
         return not isinstance(atom, Var) or atom not in self._differing
+
+    def is_number(self, atom: Any) -> bool:
+        return _size(self._root(atom)) == 1
 
     def _factor(self, atom: Any, other: Any) -> Var | None:
         """What `atom` repeats, unless it is the gradient itself or a clipping factor."""

@@ -6,7 +6,6 @@ the backward pass to `apply_gradients` beside the replica's own, which is scaled
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,14 +13,14 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
-from fnpar import _compat
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten
 from fnpar.step.programs import jaxprs
 from fnpar.step.programs.jaxprs import Equation, Values
 from fnpar.step.programs.weights import idle
+from fnpar.step.programs.weights.factors import Factors
 
-_LINEAR = (*jaxprs.MOVES, "add", "add_any", "sub", "neg", "reduce_sum")
+_SCALING = ("mul", "div", "select_n", "max", "min", "clamp")
 
 # It gives back all its operands but the first, unless `Spare.taken` takes its place.
 _received_p = Primitive("fnpar_received")
@@ -51,14 +50,16 @@ def is_mark(equation: Equation) -> bool:
 class Spare:
     """What an idle replica has received, in one program. It is weighted already.
 
-    Args:
-        is_alike: Whether a value is the same on all replicas. Other factors are part of a weight.
+    Shared factors and masks apply to it. A replica's own factors are part of a weight, and
+    clipping is for its own gradient, so those pass it by.
     """
 
-    def __init__(self, is_alike: Callable[[Any], bool]) -> None:
+    def __init__(self, factors: Factors) -> None:
         self.of: dict[Any, jax.Array | None] = {}
         """The part of each variable, or None if something other than scaling was done to it."""
-        self._is_alike = is_alike
+        self._factors = factors
+        self._normed: set[Any] = set()
+        """What has been divided by a norm, so that a further factor may be a limit."""
 
     def add(self, var: Var, cotangent: jax.Array, weight: jax.Array) -> None:
         self.of[var] = jnp.where(weight != 0, 0, idle.sendable([cotangent], weight)[0])
@@ -71,32 +72,38 @@ class Spare:
             return
         known = {i: x for i, x in given.items() if x is not None}
         results: Values = [None] * len(equation.outvars)
-        if name in _LINEAR and len(known) == len(given):
+        if len(known) == len(given) and (name in jaxprs.LINEAR or self._masks(equation)):
             parts = [known.get(i, jnp.zeros_like(x)) for i, x in enumerate(values)]
-            results = jaxprs.bind(equation, parts)
-        elif len(known) == 1 and (name in ("mul", "select_n") or (name == "div" and 0 in known)):
+            results = jaxprs.bind(equation, values[:first] + parts[first:])
+        elif len(known) == 1 and name in _SCALING and (name != "div" or 0 in known):
             ((place, part),) = known.items()
-            if name != "select_n" and self._is_alike(operands[1 - place]):
-                results = jaxprs.bind(equation, [known.get(i, x) for i, x in enumerate(values)])
-            else:
+            if name not in ("mul", "div") or not self._factors.is_alike(operands[1 - place]):
                 results = [jnp.broadcast_to(part, equation.outvars[0].aval.shape)]
+            elif operands[place] not in self._normed:
+                results = jaxprs.bind(equation, [known.get(i, x) for i, x in enumerate(values)])
+            self._normed.update(equation.outvars if name == "div" and 1 in given else ())
         self.of |= dict(zip(equation.outvars, results, strict=True))
 
-    def enters(self, outer: Spare, operands: Any, inputs: Any) -> None:
-        """It is not followed into a branch or a loop."""
-        for atom, var in zip(operands[::-1], inputs[::-1], strict=False):
+    def _masks(self, equation: Equation) -> bool:
+        """Whether it chooses by something other than the gradient's size or the replica's count."""
+        flag = equation.invars[0]
+        if equation.primitive.name != "select_n" or self._has(flag):
+            return False
+        return self._factors.is_alike(flag) or not self._factors.is_number(flag)
+
+    def enters(self, outer: Spare, equation: Equation, inputs: Any) -> None:
+        """It is followed into a branch, but not into a loop."""
+        for atom, var in zip(equation.invars[::-1], inputs[::-1], strict=False):
             if outer._has(atom):
-                self.of[var] = None
+                self.of[var] = outer.of[atom] if equation.primitive.name == "cond" else None
 
     def leaves(self, inner: Spare, outputs: Any, equation: Equation) -> dict[Var, jax.Array]:
         """What a loop must stack besides, for its results that have a part. Others lose theirs."""
-        is_scan = equation.primitive.name == "scan"
-        first = _compat.scan_operands(equation.params)[1] if is_scan else len(outputs)
         more = {}
         for i, (atom, var) in enumerate(zip(outputs, equation.outvars, strict=False)):
             if inner._has(atom):
                 self.of[var] = None
-                if i >= first and (part := inner.of[atom]) is not None:
+                if i in jaxprs.stacked(equation) and (part := inner.of[atom]) is not None:
                     more[var] = part
         return more
 
@@ -114,7 +121,7 @@ class Spare:
                     "The loss communicates between replicas, so the rows of a replica of weight 0 "
                     "can have a gradient, which fnpar cannot follow through what the step does to "
                     "it. Give apply_gradients the rows' gradients as jax.grad or fnpar.gradients "
-                    "returns them, or only scale them."
+                    "returns them, or only scale, mask or clip them."
                 )
             else:
                 own = jnp.where(weight != 0, grads[i], 0)

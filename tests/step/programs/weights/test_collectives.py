@@ -176,6 +176,18 @@ def test_a_teacher_outside_the_derivative_has_the_whole_batchs_statistics():
     np.testing.assert_allclose(W - step(new_state(), BATCH)[0].params, expected, 1e-4, 1e-5)
 
 
+def test_gradients_may_be_applied_in_a_branch():
+    @fnpar.parallelize
+    def step(state, batch):
+        grads, count = plainly(functools.partial(total_loss, unmasked_norm, "data"), state, batch)
+        apply = functools.partial(state.apply_gradients, grads, weight=count)
+        return lax.cond(state.step % 2 == 0, apply, lambda: state), {}
+
+    expected = jax.jit(jax.grad(functools.partial(total_loss, unmasked_norm, None)))(W, BATCH)
+    found = W - step(new_state(1), BATCH)[0].params
+    np.testing.assert_allclose(found, expected / MASK.sum(), rtol=1e-4, atol=1e-5)
+
+
 def test_each_of_two_states_has_its_own_weight():
     masks = MASK, MASK[::-1]
 

@@ -117,6 +117,43 @@ def mask_in_layers(h, mask, axis):
     return lax.scan(lambda h, _: (jnp.tanh(mean_of_means(h, mask, axis)), None), h, length=2)[0]
 
 
+def guarded_in_each_turn(h, mask, axis):
+    def layer(h, _):
+        total, count = by_expert(h)
+        return h + pmean(total / jnp.maximum(count, 1), axis), None
+
+    return lax.scan(layer, h, length=2)[0]
+
+
+def balance_after_layers(h, mask, axis, wrap=lambda layer: layer):
+    """The layers only stack their statistics, one of which has a guard of its own in each turn."""
+
+    def layer(h, _):
+        total, count = by_expert(h)
+        load = masked_mean(jax.nn.one_hot(h.argmax(1), 4), mask)
+        shares = masked_mean(jax.nn.softmax(h), mask) + total / jnp.maximum(count, 1)
+        return jnp.sin(h) + h, (load, shares)
+
+    h, (load, shares) = lax.scan(wrap(layer), h, length=2)
+    return h * (pmean(load, axis) * pmean(shares @ W + masked_mean(h, mask), axis)).mean(0)
+
+
+def balance_after_remat(h, mask, axis):
+    return balance_after_layers(h, mask, axis, jax.checkpoint)
+
+
+def counted_in_floats(h, mask, axis):
+    """By padding that is marked with 1, by weights of classes, and a chunk at a time."""
+    real = 1 - jnp.float32(~mask)
+    weights = jnp.asarray(np.abs(W[0]))[h.argmax(1)] * mask
+
+    def add(totals, chunk):
+        return (totals[0] + real @ chunk, totals[1] + real.sum()), None
+
+    (total, count), _ = lax.scan(add, (0.0, 0.0), h.T)
+    return h * sum(pmean((real @ h / real.sum(), weights @ h / weights.sum(), total / count), axis))
+
+
 def tasks(h, mask, axis):
     """Each column is a task with labels of its own, and the tasks' losses are added."""
     total, count = by_expert(h)
@@ -129,7 +166,11 @@ def tasks(h, mask, axis):
     [
         (sum_of_means, with_gradients, 4),
         *((x, plainly, 1) for x in (weighed_by_hand, spelled_otherwise, balance, tasks)),
-        (empty_experts_in_layers, plainly, 1),
+        *(
+            (x, plainly, 1)
+            for x in (empty_experts_in_layers, balance_after_layers, counted_in_floats)
+        ),
+        *slow(*((x, in_microbatches, 2) for x in (guarded_in_each_turn, balance_after_remat))),
         *slow(*((x, plainly, 1) for x in (guarded, by_a_shared_number, mask_in_layers))),
         *slow(*((x, in_microbatches, 1) for x in (weighed_by_hand, spelled_otherwise, tasks))),
         *slow(*((x, plainly, 4) for x in (other_mask, pooled, empty_experts))),
@@ -190,7 +231,10 @@ def test_one_example_on_each_replica_keeps_its_own_count():
 
 
 def from_a_loop(h, mask):
-    return lax.map(lambda x: masked_mean(x, mask), jnp.stack([h, h * h])).sum(0)
+    def add(total, x):
+        return total + masked_mean(x, mask), None
+
+    return lax.scan(add, jnp.zeros(4), jnp.stack([h, h * h]))[0]
 
 
 def by_columns_or_by_examples(h, mask):
@@ -198,12 +242,8 @@ def by_columns_or_by_examples(h, mask):
     return (total / count).mean()
 
 
-def guarded_in_each_turn(h, mask, axis):
-    def layer(h, _):
-        total, count = by_expert(h)
-        return h + pmean(total / jnp.maximum(count, 1), axis), None
-
-    return lax.scan(layer, h, length=2)[0]
+def used_in_the_loop(h, mask):
+    return lax.scan(lambda h, _: (h * (x := masked_mean(h, mask)), x), h, length=2)[1].sum(0)
 
 
 def times_pmean_of(mean):
@@ -216,7 +256,7 @@ REFUSED = {
     "underived": times_pmean_of(lambda h, mask: from_a_loop(lax.stop_gradient(h), mask)),
     "used twice": times_pmean_of(lambda h, mask: (lambda x: x + jnp.sin(x))(masked_mean(h, mask))),
     "transposed": times_pmean_of(by_columns_or_by_examples),
-    "guarded in each turn": guarded_in_each_turn,
+    "used in the loop": times_pmean_of(used_in_the_loop),
 }
 
 

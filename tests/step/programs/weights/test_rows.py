@@ -39,6 +39,16 @@ def clipped_together(state, batch):
     return directly(state, batch, clip)
 
 
+def masked_and_clipped_in_a_branch(state, batch):
+    """Odd rows are frozen, and nothing reaches a limit."""
+    rows = state.tables["t"].lookup(batch[0])
+    grads, of_rows = jax.grad(mean_loss, (0, 1))(state.params, rows, batch)
+    of_rows = jnp.where(batch[0][:, None] % 2 == 0, of_rows.clip(-1e6, 1e6), 0)
+    of_rows, _ = optax.clip_by_global_norm(1e6).update(of_rows, ())
+    options = {"tables": {"t": (batch[0], of_rows)}, "weight": batch[2].sum()}
+    return lax.cond(state.step == 0, lambda: state.apply_gradients(grads, **options), lambda: state)
+
+
 def in_microbatches(state, batch):
     found = fnpar.gradients(
         lambda w, part, _, rows: mean_loss(w, rows["t"], part),
@@ -58,7 +68,11 @@ def new_state(create=fnpar.TrainState.create):
     return create(np.vstack([W, W]), strategy, **options)
 
 
-@pytest.mark.parametrize("method", [in_microbatches, *slow(directly, clipped_together)], ids=name)
+@pytest.mark.parametrize(
+    "method",
+    [in_microbatches, masked_and_clipped_in_a_branch, *slow(directly, clipped_together)],
+    ids=name,
+)
 def test_the_rows_get_the_whole_batchs_gradient(method):
     state = new_state()
     before = jax.tree.map(np.array, (state.params, state.tables["t"].lookup(np.arange(29))))
@@ -72,13 +86,16 @@ def test_the_rows_get_the_whole_batchs_gradient(method):
     after = state.params, state.tables["t"].lookup(np.arange(29))
     expected = jax.jit(jax.grad(whole, (0, 1)))(*before)
     assert np.abs(expected[1][IDS[8:16]]).min() > 1e-5
+    if method is masked_and_clipped_in_a_branch:
+        expected = expected[0], expected[1].at[1::2].set(0)
     for old, new, grads in zip(before, after, expected, strict=True):
         np.testing.assert_allclose(old - new, grads, rtol=1e-3, atol=1e-6)
 
 
-def test_what_cannot_be_followed_is_refused():
+@pytest.mark.parametrize("change", [lax.tanh, lambda x: x / jnp.linalg.norm(x) * 5])
+def test_what_cannot_be_followed_is_refused(change):
     def step(state, batch):
-        return directly(state, batch, lambda grads, rows: (grads, lax.tanh(rows))), {}
+        return directly(state, batch, lambda grads, rows: (grads, change(rows))), {}
 
-    with pytest.raises(fnpar.UsageError, match=r"weight 0.*only scale them"):
+    with pytest.raises(fnpar.UsageError, match=r"weight 0.*only scale, mask or clip"):
         fnpar.parallelize(step).trace(new_state(fnpar.TrainState.abstract), BATCH)

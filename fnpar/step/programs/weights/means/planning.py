@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
+from jax.extend.core import Var
 
 from fnpar._errors import UsageError
 from fnpar.collectives import REPLICA_AXES
@@ -16,7 +17,7 @@ from fnpar.step.programs import jaxprs
 from fnpar.step.programs.derivatives import Scope, scoped, site
 from fnpar.step.programs.jaxprs import Equation, Jaxpr, Values
 from fnpar.step.programs.replicas import is_over_replicas
-from fnpar.step.programs.weights.means.guards import Guard, Guards
+from fnpar.step.programs.weights.means.guards import Guards
 from fnpar.step.programs.weights.means.quotients import Quotients
 
 
@@ -24,12 +25,11 @@ class Division(NamedTuple):
     groups: Any
     """The `axis_index_groups` of its mean."""
     is_differentiated: bool
-    guard: Guard | None
 
-    def over_all(self, equation: Equation, values: Values, guarded: Mapping[Any, Values]) -> Any:
-        """What takes the place of `total / count`. `guarded` has the operands of the guards."""
+    def over_all(self, equation: Equation, values: Values, guards: Guards) -> Any:
+        """What takes the place of `total / count`."""
         (total, count), dtype = [1, *values][-2:], equation.outvars[0].aval.dtype
-        empty = self.guard.is_empty(guarded[self.guard.way[0]]) if self.guard else count == 0
+        empty = guards.is_empty(equation.invars[-1], count)
         count = jnp.where(empty, 0, count).astype(jnp.promote_types(dtype, jnp.float32))
         count = lax.pmean(count, REPLICA_AXES, axis_index_groups=self.groups)
         return (jnp.where(empty, 0, total) / jnp.where(count != 0, count, 1)).astype(dtype)
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     """The forward divisions, and all on their way to a `pmean`. Their results get twins."""
     readers: set[Equation]
     """The equations that take the twins in place of their operands."""
-    guards: set[Equation]
+    guards: Guards
 
 
 def plan(jaxpr: Jaxpr, shared: Collection[int]) -> Plan:
@@ -51,18 +51,14 @@ def plan(jaxpr: Jaxpr, shared: Collection[int]) -> Plan:
     for equation, scope, program in scoped(jaxpr, Scope()):
         if equation.primitive.name == "psum" and is_over_replicas(equation):
             by_site[site(equation)][scope.is_backward].append((equation, program))
-    found = Plan({}, set(), set(), set())
-    if by_site:
-        quotients = Quotients(jaxpr, shared)
-        guards = Guards(jaxpr, quotients.is_own_number)
-        for forward, backward in by_site.values():
-            _add(found, quotients, guards, [psum for psum, _ in forward], backward)
+    quotients = Quotients(jaxpr, shared)
+    found = Plan({}, set(), set(), Guards(jaxpr, quotients.is_own_number))
+    for forward, backward in by_site.values():
+        _add(found, quotients, [psum for psum, _ in forward], backward)
     return found
 
 
-def _add(
-    found: Plan, quotients: Quotients, guards: Guards, forward: list[Equation], backward: list[Any]
-) -> None:
+def _add(found: Plan, quotients: Quotients, forward: list[Equation], backward: list[Any]) -> None:
     """Plans for the sums of one line. Those of the `backward` passes come with their programs."""
     suspects = [psum for psum in forward if quotients.averages_means(psum)]
     if not suspects:
@@ -70,13 +66,11 @@ def _add(
     is_guarded: dict[Hashable, bool] = {}
 
     def divide(equation: Equation) -> bool:
-        guard, *others = guards.of(equation.invars[-1])
-        is_known = not others and (guard is None or guard.is_in_reach)
+        has_guard = found.guards.watch(equation.invars[-1])
         groups = suspects[0].params["axis_index_groups"]
-        found.divisions[equation] = Division(groups, bool(backward), guard if is_known else None)
-        found.guards.update(guard.way[:1] if guard else ())
+        found.divisions[equation] = Division(groups, bool(backward))
         # A guard that was seen in one pass must not be missed in the other.
-        return is_known and is_guarded.setdefault(site(equation), bool(guard)) == bool(guard)
+        return is_guarded.setdefault(site(equation), bool(has_guard)) == has_guard
 
     ways = {psum: quotients.way_to(psum) for psum in suspects}
     sites = {site(x): False for way in ways.values() for x in way}
@@ -113,13 +107,31 @@ def _way_back(
 ) -> list[Equation] | None:
     """Where its cotangent is divided by a count or multiplied by a mean, if that can be changed.
 
-    It cannot once another cotangent has been added, or if the mean comes from another program.
+    It cannot once another cotangent has been added, or if a factor comes from another program.
     `sites` are those of the way there, and true where that divides by a count.
     """
     # For each cotangent, the products before it whose other factor may be such a mean.
     reached: dict[Any, set[Equation]] = {var: set() for var in psum.outvars}
     ends, mixed, unexplained = [], set[Any](), set[Equation]()
-    for equation in program.eqns[program.eqns.index(psum) + 1 :]:
+
+    def hand(atoms: Any, variables: Any) -> None:
+        for atom, var in zip(atoms[::-1], variables[::-1], strict=False):
+            if isinstance(atom, Var) and atom in reached:
+                reached[var] = reached[atom]
+                mixed.update([var] if atom in mixed else [])
+
+    def flattened(equations: list[Equation]) -> Iterator[Equation]:
+        for equation in equations:
+            if equation.primitive.name == "optimization_barrier":
+                hand(equation.invars, equation.outvars)
+            elif not jaxprs.bodies(equation):
+                yield equation
+            for body in jaxprs.bodies(equation):
+                hand(equation.invars, body.invars)
+                yield from flattened(body.eqns)
+                hand(body.outvars, equation.outvars)
+
+    for equation in flattened(program.eqns[program.eqns.index(psum) + 1 :]):
         name, operands = equation.primitive.name, jaxprs.variables(equation.invars)
         ours, others = ([x for x in operands if (x in reached) == side] for side in (True, False))
         if not ours or not (name == "add_any" or site(equation) in sites):
@@ -132,7 +144,8 @@ def _way_back(
         factors = list(filter(quotients.differs, others))
         multiplies = name in ("mul", "dot_general") and factors
         divides = name == "div" and factors and sites[site(equation)]
-        if divides or (multiplies and quotients.makers.get(factors[0]) in found.twinned):
+        is_twinned = multiplies and quotients.makers.get(factors[0]) in found.twinned
+        if divides or (is_twinned and quotients.has_terms(factors[0])):
             ends.append(equation)
             unexplained -= products
             continue

@@ -18,8 +18,7 @@ from fnpar.step.programs.derivatives import Scope, scoped
 from fnpar.step.programs.jaxprs import CASTS, MOVES, Equation, Jaxpr
 from fnpar.step.programs.replicas import LOCAL_AXIS, results_differ
 
-_LINEAR = (*MOVES, "add", "sub", "neg", "reduce_sum")
-_COUNTING = (*MOVES, "reduce_sum", "max", "add", "mul", "select_n")
+_COUNTING = (*jaxprs.LINEAR, "max", "min", "mul", "select_n", "gather", "dynamic_slice", "pad")
 
 
 class _Term(NamedTuple):
@@ -54,6 +53,9 @@ class Quotients:
     def differs(self, atom: Any) -> bool:
         return isinstance(atom, core.Var) and atom in self._differing
 
+    def has_terms(self, atom: Any) -> bool:
+        return bool(self._of(atom))
+
     def is_own_number(self, atom: Any) -> bool:
         """Whether it differs between replicas, and is not a flag."""
         return self.differs(atom) and self._root(atom).aval.dtype != jnp.bool_
@@ -85,7 +87,10 @@ class Quotients:
         while pending:
             var = pending.pop()
             leads = any(x.division in divisions and not x.is_lost for x in self._of(var))
-            if leads and (maker := self.makers[var]) not in way:
+            if leads and (maker := self.makers[var]).primitive.name == "scan":
+                way[maker] = False
+                pending.append(_in_body(maker, var))
+            elif leads and maker not in way:
                 way[maker] = maker in divisions
                 pending += [] if way[maker] else maker.invars
         return way
@@ -128,6 +133,8 @@ class Quotients:
                 for atom, var in zip(body.outvars, equation.outvars, strict=False):
                     if isinstance(atom, core.Var):
                         self._outside[atom].append(var)
+                for i in jaxprs.stacked(equation):  # A twin can be stacked beside it.
+                    self._terms[equation.outvars[i]] = self._of(body.outvars[i])
         for var in jaxprs.variables(program.outvars):
             self._users[var].append(None)
 
@@ -165,7 +172,7 @@ class Quotients:
                     yield _Term(equation, "share")
             return
         terms: list[_Term] = []
-        if name in _LINEAR:
+        if name in jaxprs.LINEAR:
             terms = [term for atom in operands for term in self._of(atom)]
         elif name == "select_n":
             terms = [x for case in operands[1:] for x in self._times(case, operands[0])]
@@ -235,6 +242,8 @@ class Quotients:
         maker = self._maker(atom)
         if maker is None or not jnp.issubdtype(atom.aval.dtype, jnp.inexact):
             return True
+        if maker.primitive.name == "scan":
+            return self._is_count(_in_body(maker, atom))
         sources = set(jaxprs.variables(maker.invars))
         is_square = maker.primitive.name == "mul" and maker.invars[0] is maker.invars[1]
         counts = maker.primitive.name in _COUNTING and not is_square
@@ -248,6 +257,10 @@ class Quotients:
         if maker.primitive.name == "reduce_sum":
             return count.aval.size == 1 and 0 in maker.params["axes"]
         return maker.primitive.name in _COUNTING and any(map(self._is_total, maker.invars))
+
+
+def _in_body(scan: Equation, result: Any) -> Any:
+    return jaxprs.bodies(scan)[0].outvars[scan.outvars.index(result)]
 
 
 def _divides_by(equation: Equation | None, number: int) -> bool:
