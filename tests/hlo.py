@@ -33,8 +33,8 @@ def _group_size(text):
     return 2
 
 
-def bytes_sent(text):
-    """By one device, with an all-reduce as a ring."""
+def bytes_sent(text, among=None):
+    """By one device, with an all-reduce as a ring; with `among`, in groups of that size only."""
     shares = {
         "all-reduce": lambda n: 2 * (n - 1) / n,
         "all-gather": lambda n: (n - 1) / n,
@@ -42,7 +42,7 @@ def bytes_sent(text):
         "reduce-scatter": lambda n: n - 1,
         "collective-permute": lambda n: 1,
     }
-    return sum(shares[op](n) * size for op, size, n in collectives(text))
+    return sum(shares[op](n) * size for op, size, n in collectives(text) if among in (None, n))
 
 
 def outside_conditionals(text):

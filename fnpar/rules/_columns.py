@@ -124,7 +124,7 @@ class Columns:
 
     def held(self, room: jax.Array, axes: Axes) -> jax.Array:
         """This replica's stripe, from the room that it has for it."""
-        x = self.of(room)
+        x = self.of(room.reshape(self.room))
         if self._is_paired and axes.size % 2:
             return self.stripe(jnp.repeat(x, 2, -1), axes)
         return self.stripe(x, axes, 1 + self._is_paired)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from fnpar import sparse
 from fnpar._trees import PyTree
-from fnpar.collectives import Traffic, count_traffic
+from fnpar.collectives import DATA_AXIS, Traffic, count_traffic
 from fnpar.step.replicate import map_replicas
 from fnpar.step.state import TrainState, enter, leave
 
@@ -19,11 +19,11 @@ from fnpar.step.state import TrainState, enter, leave
 def exchange_cost(state: TrainState, ids: Mapping[str, int] | None = None) -> Traffic:
     """What one device sends per step, once any warm-up is over, and the rounds of one exchange.
 
-    It is counted from the traced program: all that `apply_gradients` sends, the model state
-    included, metrics and insight aside. With a period, a sync's bytes are spread over its steps;
-    an adaptive one counts as it now stands, as does a batch that grows.
-    `ids` says how many a replica looks up and updates in
-    each sparse table at every step. They are taken to spread evenly over the devices.
+    It is counted from the traced program: all that `apply_gradients` sends to other replicas, the
+    model state included, metrics and insight aside. With a period, a sync's bytes are spread over
+    its steps; an adaptive one counts as it now stands, as does a batch that grows. `ids` says how
+    many a replica looks up and updates in each sparse table at every step. They are taken to spread
+    evenly over the devices.
     """
 
     def exchange(tree: Any, _: None, replica: jax.Array) -> tuple[TrainState]:
@@ -45,12 +45,13 @@ def exchange_cost(state: TrainState, ids: Mapping[str, int] | None = None) -> Tr
             tables.append(sparse.stepped(table, change, jnp.float32(1), jnp.bool_(True)))
         return tables
 
-    def traffic(function: Any, state: TrainState) -> Traffic:
+    def traffic(function: Any, state: TrainState, sizes: Mapping[str, int]) -> Traffic:
         traced = jax.jit(lambda state: map_replicas(function, state.layout, state)).trace(state)
-        return count_traffic(traced.jaxpr, state.mesh.shape)
+        return count_traffic(traced.jaxpr, sizes)
 
-    rows = traffic(of_tables, state) if ids else Traffic(0, 0)
-    sync = traffic(exchange, dataclasses.replace(state, insight=None, tables={}))
+    rows = traffic(of_tables, state, state.mesh.shape) if ids else Traffic(0, 0)
+    dense = dataclasses.replace(state, insight=None, tables={})
+    sync = traffic(exchange, dense, {DATA_AXIS: state.layout.devices})
     period, progress = state.strategy.period, state.strategy.progress
     if progress and isinstance(state.step, jax.Array):
         period = int(progress(state.strategy_state).period)

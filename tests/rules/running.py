@@ -51,3 +51,10 @@ class Exchanger:
 def normal(seed, *shape):
     rng = np.random.default_rng(seed)
     return (rng.normal(size=shape) + 0.5 * rng.normal(size=shape[1:])).astype(np.float32)
+
+
+def assert_mostly_close(a, b, tolerance=1e-3, share=0.98):
+    """Rounding may turn a value's code, and with it what follows in that column."""
+    for x, y in zip(*(map(np.asarray, jax.tree.leaves(tree)) for tree in (a, b)), strict=True):
+        assert x.shape == y.shape
+        assert np.isclose(x, y, rtol=0, atol=tolerance * np.abs(y).max()).mean() > share

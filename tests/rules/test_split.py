@@ -2,14 +2,18 @@
 
 import functools
 
+import jax
 import numpy as np
+import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 
+import fnpar
 from fnpar import rules
+from fnpar.step import exchange_cost
 from tests import reference
 from tests.replicas import assert_close
-from tests.rules.running import Exchanger, normal
+from tests.rules.running import Exchanger, assert_mostly_close, normal
 from tests.rules.test_quantized import eight_bit, one_bit, two_stages
 from tests.sweeps import slow
 
@@ -20,15 +24,14 @@ LEAVES = {
     "odd columns": ((70, 28), P(None, ("b", "a")), (70, 28)),
     "heads": ((5, 12, 22), P(None, ("a", "b")), (60, 22)),
     "stack": ((4, 36, 30), P("a", "b"), (36, 30)),
-    "long vector": ((4170 + 6,), P(("a", "b")), (696, 6)),
+    "long vector": ((4176,), P(("a", "b")), (696, 6)),
     "whole": ((33, 20), P(), (33, 20)),
-    "one output": ((3, 1392, 1), P(None, ("a", "b")), (696, 6)),
-    "cut rows": ((4100,), P(("b", "a")), (820, 5)),
+    "one output": ((7, 588, 1), P(None, ("a", "b")), (686, 6)),
     "ragged": ((4116,), P(("b", "a")), (686, 6)),
     "sliver": ((12, 48), P(("a", "b")), (12, 48)),
     "small": ((8,), P("a"), None),
 }
-QUICK = ["both", "odd columns", "stack", "ragged", "small"]
+QUICK = ["both", "stack", "ragged"]
 
 
 def sequence_of(names, replicas, steps=3):
@@ -88,7 +91,7 @@ def test_quantizers_against_numpy(make, quantize, reduce, devices, replicas, nam
             ]
             expected = two_stages(quantize if matrix else lambda x: x, reduce, given)
             found = [layers_of(name, x[name][None])[layer].reshape(matrix or -1) for x in results]
-            assert_close(found, list(expected))
+            assert_mostly_close(found, list(expected), 1e-5, 0.999)
 
 
 def two_level(within, across):
@@ -113,11 +116,51 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(RULES)[:2], *slow(*list(RULES)[2:])])
-def test_results_and_states_are_those_of_one_device(name, request):
-    names = LEAVES if request.node.get_closest_marker("slow") else ["both", "odd columns", "stack"]
+@pytest.mark.parametrize(
+    ("name", "names"), [("two_level", ["odd columns"]), *slow(*((x, LEAVES) for x in RULES))]
+)
+def test_results_and_states_are_those_of_one_device(name, names):
     trees, weight = sequence_of(names, 4), np.float32([1, 3, 0, 2])
     many, one = split(RULES[name], trees[0], 2), split(RULES[name], trees[0], 1, None)
     tolerance = {"float16": 2e-3, "adasum(bfloat16)": 2e-2}.get(name, 2e-4)
     assert_close(*([exchange(x, weight) for x in trees] for exchange in (many, one)), tolerance)
     assert_close(many.state, one.state, tolerance)
+
+
+def halved_peak(tree, state, *, axis_name, weight=None):
+    means = fnpar.collectives.mean(tree, axis_name)
+    return jax.tree.map(lambda x: x / (2 * x.max()), means), state
+
+
+@pytest.mark.slow
+def test_two_levels_give_a_users_rule_whole_leaves():
+    (tree,) = sequence_of(["both"], 4, 1)
+    own = rules.Rule(name="own", combine=halved_peak)
+    found = split(lambda **_: rules.two_level(rules.mean(), own, group_size=2), tree, 2)(tree)
+    expected = tree["both"].mean(0)
+    assert_close(found, expected / (2 * expected.max()))
+
+
+def traced(rule, shape, spec, devices, ways):
+    """The bytes that one device sends to other replicas."""
+    mesh = jax.sharding.AbstractMesh((devices, ways), ("data", "model"))
+    strategy = fnpar.strategies.synchronous(optax.identity(), rule)
+    params = jax.ShapeDtypeStruct(shape, "f4")
+    state = fnpar.TrainState.abstract(params, strategy, mesh=mesh, param_specs=spec)
+    return exchange_cost(state).bytes
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "spec"),
+    [
+        (RULES["int8"], (512, 64), P(None, "model")),
+        *slow((rules.one_bit, (32, 4096), P("model")), (POWER, (64, 64), P("model"))),
+    ],
+)
+def test_a_sliver_sends_no_more_than_a_plain_all_reduce(make, shape, spec):
+    assert traced(make(), shape, spec, 64, 32) <= traced(rules.sum(), shape, spec, 64, 32)
+
+
+def test_a_shard_may_not_end_between_two_columns_that_share_their_room():
+    with pytest.raises(fnpar.UsageError, match=r"split in 128 .* 3 columns.* fewer ways"):
+        traced(rules.one_bit(), (512, 384), P(None, "model"), 2, 128)

@@ -118,6 +118,28 @@ def test_the_split_changes_neither_the_parameters_nor_the_state(name, checked):
     assert_close(*(run(ALIKE[name], grads, ways, checked=checked) for ways in (2, 1)))
 
 
+LARGER = {"whole": (20, 6), "split": (24, 14), "rows": (40, 12), "stack": (2, 16, 10)}
+SMALL = {"min_size": 0, "stacked": {name: name == "stack" for name in LARGER}}
+COMPRESSED = {
+    "power_sgd": rules.power_sgd(2, **SMALL),
+    "one_bit": rules.one_bit(combine="adasum", warmup_steps=1, **SMALL),
+    "int8": rules.mean(wire="int8", **SMALL),
+    "two_level": rules.two_level(rules.mean(), rules.one_bit(**SMALL), group_size=2),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "checked"),
+    [("power_sgd", True), *slow(("one_bit", True), ("int8", True), ("two_level", False))],
+)
+def test_the_split_changes_nothing_for_a_compressor(name, checked):
+    strategy, specs = strategies.synchronous(SGD, COMPRESSED[name]), SPECS | {"rows": P("model")}
+    grads = gradients(4, LARGER | {"split": (24, 12)} if name == "two_level" else LARGER)
+    grads["rows"][0, 0, -1, -1] = np.inf
+    runs = (run(strategy, grads, ways, checked=checked, specs=specs) for ways in (2, 1))
+    assert_close(*runs, 2e-4)
+
+
 @pytest.mark.parametrize(
     ("strategy", "stated", "message"),
     [
