@@ -19,8 +19,8 @@ from fnpar._errors import UsageError
 from fnpar.collectives import Axes, Names, Part
 from fnpar.rules._compressed import matrix_shape
 
-# Neighbouring columns have different owners, so a pair can share its room for their residuals. But
-# no shard may end within a pair, which it does not, with a multiple of so many, on up to 64 shards.
+# Neighbouring columns have different owners, so a pair of them can share the room for an owner's
+# residual. No shard may end within a pair. With a multiple of this many, none of up to 127 does.
 _PAIRED = 128
 
 
@@ -124,7 +124,7 @@ class Columns:
 
     def held(self, room: jax.Array, axes: Axes) -> jax.Array:
         """This replica's stripe, from the room that it has for it."""
-        x = self.of(room.reshape(self.room))
+        x = self.of(room.reshape(self.room))  # Which refuses a shard that ends within a pair.
         if self._is_paired and axes.size % 2:
             return self.stripe(jnp.repeat(x, 2, -1), axes)
         return self.stripe(x, axes, 1 + self._is_paired)

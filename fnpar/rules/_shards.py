@@ -24,9 +24,12 @@ def in_shards(combine: Combine, *, gathers: bool = False) -> Combine:
         tree: PyTree, state: PyTree, *, axis_name: AxisName, weight: jax.Array | None = None
     ) -> tuple[PyTree, PyTree]:
         known, (leaves, structure) = Axes.of(axis_name).leaves, flatten(tree)
-        if not leaves or list(map(jnp.shape, leaves)) != [shape for shape, _ in known]:
+        if not (leaves and known):
             return combine(tree, state, axis_name=axis_name, weight=weight)
         mesh, whole = jax.sharding.get_abstract_mesh(), PartitionSpec()
+        shapes = list(map(jnp.shape, leaves))
+        if shapes != [shape for shape, _ in known]:  # A user's rule may pass on only some leaves.
+            known = tuple((shape, dict(known).get(shape, whole)) for shape in shapes)
         specs = [whole if gathers else spec for _, spec in known]
         stated = compressor_specs(state, dict(zip(names_in(tree), specs, strict=True)).get)
         held = jax.tree.map_with_path(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from fnpar._trees import PerReplica, PyTree
 from fnpar.rules._columns import Columns
-from fnpar.rules._quantized import Residuals
+from fnpar.rules._stages import Residuals
 from fnpar.rules._two_level import Levels
 
 

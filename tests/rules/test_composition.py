@@ -26,7 +26,10 @@ COMPRESSORS = {
     "adasum in bfloat16": (rules.adasum, {"wire": "bfloat16"}, 1.98),
     "adasum in int8": (rules.adasum, {"wire": "int8"}, 3.8),
 }
-EACH = pytest.mark.parametrize(("make", "options", "saving"), COMPRESSORS.values(), ids=COMPRESSORS)
+CASES = list(COMPRESSORS.values())
+EACH = pytest.mark.parametrize(
+    ("make", "options", "saving"), [*CASES[:5], *slow(*CASES[5:])], ids=COMPRESSORS
+)
 
 
 @EACH

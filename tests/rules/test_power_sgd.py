@@ -14,6 +14,7 @@ def test_against_numpy(combine):
     exchange(normal(0, 4, 2, 3, 9, 20))
     (state,) = exchange.state.leaves.values()
     residuals, factor = (np.asarray(x, np.float64) for x in (state.residual.value, state.factor))
+    residuals = residuals.reshape(4, 54, 20)
     for step in range(1, 4):
         grads = normal(step, 4, 2, 3, 9, 20)
         matrices = grads.reshape(4, 54, 20) + residuals

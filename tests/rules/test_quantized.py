@@ -52,7 +52,8 @@ def test_cntks_worked_example(devices, kernel):
         assert_close(2 * exchange(grads.mT).T, np.array(outputs[step]))
         (state,) = exchange.state.leaves.values()
         assert_close(np.asarray(state.sender.value).mT, np.array(senders[step]))
-        assert_close(2 * np.asarray(state.owner.value)[..., 0], np.array(owners[step]))
+        own_columns = np.array(owners[step])[..., None] * np.eye(2)[:, None]
+        assert_close(2 * np.asarray(state.owner.value), own_columns)
 
 
 @pytest.mark.parametrize(

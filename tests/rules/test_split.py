@@ -164,3 +164,17 @@ def test_a_sliver_sends_no_more_than_a_plain_all_reduce(make, shape, spec):
 def test_a_shard_may_not_end_between_two_columns_that_share_their_room():
     with pytest.raises(fnpar.UsageError, match=r"split in 128 .* 3 columns.* fewer ways"):
         traced(rules.one_bit(), (512, 384), P(None, "model"), 2, 128)
+
+
+@pytest.mark.slow
+def test_a_users_rule_may_compress_only_some_leaves():
+    inner, (tree,) = rules.one_bit(), sequence_of(["both", "whole"], 2, 1)
+
+    def combine(tree, state, *, axis_name, weight=None):
+        some, state = inner.combine({"both": tree["both"]}, state, axis_name=axis_name)
+        return some | {"whole": fnpar.collectives.mean(tree["whole"], axis_name)}, state
+
+    rule = rules.Rule(name="some", init=lambda x: inner.init({"both": x["both"]}), combine=combine)
+    exchange = split(lambda **_: rule, tree, 2)
+    assert_close(exchange(tree), [*two_stages(one_bit, mean, [tree["both"]]), mean(tree["whole"])])
+    assert exchange.state.leaves["both"].sender.value.sharding.spec == P("data", "b", "a")
