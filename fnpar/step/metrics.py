@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -97,14 +99,21 @@ def exact(metrics: PyTree) -> PyTree:
 
 
 def reduce_steps(steps: Sequence[PerReplica[Unreduced]], layout: Layout) -> list[PyTree]:
-    """The metrics of several steps that kept them apart. XLA joins the all-reduces into one."""
+    """The metrics of several steps that kept them apart."""
     return exact(_reduce_steps(steps, layout))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _reduce_steps(steps: Sequence[PerReplica[Unreduced]], layout: Layout) -> list[PyTree]:
+    """Steps that are alike travel as one array, since between CPUs each array has its packets."""
+
+    def together(steps: list[Unreduced]) -> list[PyTree]:
+        reduced = jax.vmap(reduce_metrics)(jax.tree.map(lambda *x: jnp.stack(x), *steps))
+        return [jax.tree.map(operator.itemgetter(i), reduced) for i in range(len(steps))]
+
     def reduce(steps: Sequence[PerReplica[Unreduced]], *_: Any) -> list[PyTree]:
-        return [reduce_metrics(step.value) for step in steps]
+        runs = itertools.groupby((x.value for x in steps), lambda x: jax.tree.map(jax.typeof, x))
+        return [metrics for _, alike in runs for metrics in together(list(alike))]
 
     return unmarked(map_replicas(reduce, layout, steps))
 

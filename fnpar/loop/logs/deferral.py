@@ -12,7 +12,7 @@ from fnpar.loop.logs.records import Record, readable
 from fnpar.step import Layout, TrainState, Unreduced, reduce_steps
 
 # The reduction compiles for a fixed number of steps, and the time for that grows with it.
-_LONGEST_CHUNK = 16
+_LONGEST_CHUNK = 128
 
 
 class DeferredMetrics:

@@ -69,9 +69,9 @@ def test_the_log_is_that_of_a_run_that_reduces_at_every_step(tmp_path, reduction
 
 @pytest.mark.slow
 def test_reductions_follow_syncs_that_a_warm_up_has_moved(reductions):
-    """The syncs are at steps 1, 2, 22 and 42, and a period takes two chunks."""
-    toy.fit(toy.new_state(fnpar.strategies.local_sgd(SGD, 20, warmup_steps=2)), steps=42)
-    assert reductions == [(1, 16), (22, 16), (22, 16), (42, 16), (42, 16)]
+    """The syncs are at steps 1, 2, 132 and 262, and a period takes two chunks."""
+    toy.fit(toy.new_state(fnpar.strategies.local_sgd(SGD, 130, warmup_steps=2)), steps=262)
+    assert reductions == [(1, 128), (132, 128), (132, 128), (262, 128), (262, 128)]
 
 
 def test_saving_evaluating_and_stopping_within_a_period_never_change_the_run(tmp_path):
