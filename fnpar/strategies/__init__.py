@@ -29,6 +29,7 @@ from fnpar.strategies._named import (
     mean,
     one_bit_sgd,
     power_sgd,
+    sparse_loco,
 )
 from fnpar.strategies._optax import distributed_optimizer, state_specs
 from fnpar.strategies._probes import copy_leaves, shifted
@@ -48,5 +49,6 @@ __all__ = [
     "mean",
     "one_bit_sgd",
     "power_sgd",
+    "sparse_loco",
     "synchronous",
 ]

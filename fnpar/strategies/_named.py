@@ -14,8 +14,8 @@ import optax
 from fnpar import rules
 from fnpar._checks import fraction, is_number, step_count
 from fnpar._errors import UsageError
-from fnpar._trees import PyTree
-from fnpar.collectives import Axes, AxisName, Mask
+from fnpar._trees import PyTree, flatten
+from fnpar.collectives import WHOLE_LEAVES, Axes, AxisName, Mask, stacked_leaves, sum_over_layers
 from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule
 from fnpar.strategies._base import Strategy, Update, as_optimizer
@@ -87,9 +87,12 @@ def one_bit_sgd(
     min_size: int = 1024,
     warmup_steps: int = 0,
     kernel: KernelChoice = "auto",
+    stacked: Mask = None,
 ) -> Strategy:
     """CNTK's 1-bit SGD: gradients travel as `rules.one_bit`, which describes the options."""
-    rule = rules.one_bit(min_size=min_size, warmup_steps=warmup_steps, kernel=kernel)
+    rule = rules.one_bit(
+        min_size=min_size, warmup_steps=warmup_steps, kernel=kernel, stacked=stacked
+    )
     return synchronous(optimizer, rule)
 
 
@@ -99,9 +102,10 @@ def power_sgd(
     *,
     min_size: int = 1024,
     warmup_steps: int = 0,
+    stacked: Mask = None,
 ) -> Strategy:
     """PowerSGD: gradients travel as `rules.power_sgd`, which describes the options."""
-    rule = rules.power_sgd(rank, min_size=min_size, warmup_steps=warmup_steps)
+    rule = rules.power_sgd(rank, min_size=min_size, warmup_steps=warmup_steps, stacked=stacked)
     return synchronous(optimizer, rule)
 
 
@@ -116,6 +120,7 @@ def dgc(
     ramp_steps: int | None = None,
     min_size: int = 1024,
     warmup_steps: int = 0,
+    stacked: Mask = None,
 ) -> Strategy:
     """Paddle's Deep Gradient Compression (Lin et al., arXiv:1712.01887).
 
@@ -124,7 +129,7 @@ def dgc(
     takes a learning rate and not an optimizer, because momentum must not be applied again.
 
     Args:
-        clip_norm: Each leaf of a replica's gradient is clipped to this times the square root of
+        clip_norm: Each layer of a replica's gradient is clipped to this times the square root of
             the number of replicas, so that a mean of independent gradients has about this norm.
         weight_decay: The factor of the L2 term that is added after clipping.
     """
@@ -144,6 +149,7 @@ def dgc(
         nesterov=nesterov,
         min_size=min_size,
         warmup_steps=warmup_steps,
+        stacked=stacked,
     )
     plain = synchronous(optax.sgd(learning_rate), rule)
 
@@ -152,7 +158,7 @@ def dgc(
     ) -> Update:
         if clip_norm is not None:
             limit = clip_norm * math.sqrt(Axes.of(axis_name).size)
-            grads = jax.tree.map(lambda x: _clipped(x, limit), grads)
+            grads = _clipped(grads, limit, stacked)
         if weight_decay:
             grads, _ = optax.add_decayed_weights(weight_decay).update(
                 grads, optax.EmptyState(), params
@@ -254,7 +260,9 @@ def diloco(
     """DiLoCo (Douillard et al., arXiv:2311.08105): local steps, then an outer optimizer's.
 
     Args:
-        outer: By default SGD at rate 0.7, with Nesterov momentum of 0.9.
+        outer: By default SGD at rate 0.7, with Nesterov momentum of 0.9. For models from 335M
+            parameters, Charles et al. (arXiv:2503.09799) find 0.4, 0.6, 0.6 and 0.8 best on 1, 2,
+            4 and 8 replicas.
         rule: What combines the displacements, in place of the mean.
         shard_optimizer: Splits the state of `outer` over the devices, as for `local`.
     """
@@ -270,10 +278,51 @@ def diloco(
     )
 
 
-def _clipped(x: jax.Array, limit: float) -> jax.Array:
+def sparse_loco(
+    optimizer: optax.GradientTransformation,
+    period: int,
+    outer: optax.GradientTransformation | None = None,
+    *,
+    sparsity: float = 63 / 64,
+    chunk: int = 4096,
+    bits: int | None = 2,
+    decay: float = 0.95,
+    min_size: int = 1024,
+    stacked: Mask = None,
+) -> Strategy:
+    """SparseLoCo (Sarfi et al., arXiv:2508.15706): local steps, of which little is sent.
+
+    At a sync each replica adds its displacement to a residual that has decayed, and sends the
+    largest values of each chunk of it, in a few bits. The residual takes the place of DiLoCo's
+    outer momentum. `rules.top_k` describes the options. With their defaults, a replica's message is
+    195 times smaller than the float32 parameters.
+
+    Args:
+        outer: By default the mean of the messages is added as it is. That mean is over all
+            replicas, of which few send the same position, so try `optax.sgd` at rates above 1.
+    """
+    rule = rules.top_k(
+        sparsity, chunk=chunk, bits=bits, decay=decay, min_size=min_size, stacked=stacked
+    )
+    fixed = None if outer is None else as_optimizer(outer, "outer")
+    schedule = Period(step_count("period", period, least=1))
+    return build(optimizer, rule, schedule, lambda _: fixed, name="sparse_loco")
+
+
+def _clipped(grads: PyTree, limit: float, stacked: Mask) -> PyTree:
     """An infinite value becomes NaN, so the update is still skipped."""
-    norm = jnp.linalg.norm(x.reshape(-1).astype(jnp.promote_types(x.dtype, jnp.float32)))
-    return (x * (limit / jnp.maximum(norm, limit))).astype(x.dtype)
+
+    def squares(x: jax.Array, is_stack: bool) -> jax.Array:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        return jnp.square(wide).sum(tuple(range(is_stack, x.ndim)), keepdims=True)
+
+    (leaves, structure), marks = flatten(grads), stacked_leaves(stacked, grads)
+    with jax.named_scope(WHOLE_LEAVES):
+        sums = sum_over_layers(list(map(squares, leaves, marks)), marks)
+    pairs = zip(leaves, map(jnp.sqrt, sums), strict=True)
+    return structure.unflatten(
+        (x * (limit / jnp.maximum(norm, limit))).astype(x.dtype) for x, norm in pairs
+    )
 
 
 def _require_positive(name: str, value: Any) -> None:

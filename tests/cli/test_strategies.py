@@ -24,6 +24,7 @@ STRATEGIES = {
     "mean": '{ name = "mean" }',
     "one_bit_sgd": '{ name = "one_bit_sgd", min_size = 8 }',
     "power_sgd": '{ name = "power_sgd", rank = 1, min_size = 8 }',
+    "sparse_loco": '{ name = "sparse_loco", period = 3, sparsity = 0.5, min_size = 8 }',
     "synchronous": '{ name = "synchronous", rule = { name = "mean", wire = "int8" } }',
 }
 CONFIG = """

@@ -28,6 +28,7 @@ STRATEGIES = {
     "mean": [],
     "one_bit_sgd": [],
     "power_sgd": [],
+    "sparse_loco": ["strategy.period=4"],
 }
 SPLIT = ["mesh.fsdp=2", "mesh.model=2", "run.replicas=4", 'precision.compute="bfloat16"']
 

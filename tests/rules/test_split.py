@@ -111,6 +111,9 @@ RULES = {
     "int8": functools.partial(rules.mean, wire="int8"),
     "adasum(power_sgd)": functools.partial(POWER, combine="adasum"),
     "adasum(bfloat16)": functools.partial(rules.adasum, wire="bfloat16"),
+    "top_k": functools.partial(
+        rules.top_k, (0.5, 0.95), ramp_steps=2, momentum=0.5, warmup_steps=1
+    ),
     "two compressors": two_level(POWER, POWER),
     "adasum across": two_level(plain, functools.partial(POWER, combine="adasum")),
 }

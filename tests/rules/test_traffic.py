@@ -14,7 +14,7 @@ from tests import hlo, reference
 from tests.replicas import assert_close, assert_same_bits
 from tests.rules.running import Exchanger, normal
 from tests.rules.test_quantized import eight_bit, two_stages
-from tests.rules.test_top_k import largest
+from tests.rules.top_k.reference import largest
 from tests.sweeps import slow
 
 COMPRESSORS = {

@@ -26,6 +26,7 @@ NAMED = {
     "local_sgd": strategies.local_sgd(SGD, 3, warmup_steps=2),
     "bmuf": strategies.bmuf(SGD, 2),
     "diloco": strategies.diloco(ADAM, 2, rule=rules.one_bit(warmup_steps=2)),
+    "sparse_loco": strategies.sparse_loco(ADAM, 2, sparsity=0.9, chunk=256),
     "synchronous": strategies.synchronous(SGD, rules.mean(wire="int8")),
     "local": strategies.local(SGD, rules.top_k(0.9), 2),
 }

@@ -98,6 +98,10 @@ ALIKE = {
     "whole leaves clipped": strategies.adasum(
         optax.partition({0: CLIPPED, 1: SGD}, {"whole": 0, "split": 1, "stack": 1})
     ),
+    "dgc": strategies.dgc(0.1, 0.9, 0.75, clip_norm=1.0, min_size=0, stacked=STACKED),
+    "top_k": strategies.local(
+        SGD, rules.top_k(0.5, chunk=9, bits=2, combine="adasum", min_size=0, stacked=STACKED)
+    ),
     "own rule": strategies.synchronous(SGD, rules.Rule(name="median", combine=median)),
     "own psum": strategies.mean(optax.GradientTransformation(lambda _: (), by_hand)),
 }
