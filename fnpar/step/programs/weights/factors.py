@@ -37,7 +37,10 @@ _weigh_p.multiple_results = True
 _weigh_p.def_abstract_eval(lambda *_, **params: [])
 mlir.register_lowering(_weigh_p, lambda *_, **params: [])
 ad.primitive_jvps[_weigh_p] = lambda primals, _, **params: (_weigh_p.bind(*primals, **params), [])
-batching.fancy_primitive_batchers[_weigh_p] = lambda *_, **params: ([], [])
+batching.fancy_primitive_batchers[_weigh_p] = lambda _, x, dims, **params: (
+    _weigh_p.bind(*x, **params),
+    [],
+)
 
 
 def weigh(grads: PyTree, weight: Any, of_rows: PyTree = None) -> PyTree:
@@ -142,7 +145,9 @@ class Factors:
     def _weight(self, equation: Equation, before: Product | None) -> Product | None:
         if not gives_weight(equation):
             return None if equation.primitive is _weigh_p else before
-        return tuple((x, 1) for x in jaxprs.variables([self._root(equation.invars[0])]))
+        weights = jaxprs.variables([self._root(equation.invars[0])])
+        # A `vmap` of the user's own may have made several of it.
+        return UNCLEAR if any(_size(x) > 1 for x in weights) else tuple((x, 1) for x in weights)
 
     def _reach(self, atoms: Sequence[Any], product: Product | None) -> None:
         for var in jaxprs.variables(atoms):

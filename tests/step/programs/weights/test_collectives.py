@@ -188,6 +188,26 @@ def test_gradients_may_be_applied_in_a_branch():
     np.testing.assert_allclose(found, expected / MASK.sum(), rtol=1e-4, atol=1e-5)
 
 
+def test_updates_under_a_vmap_of_ones_own_are_weighed_or_refused():
+    def step_with(weights):
+        def step(state, batch):
+            loss = functools.partial(total_loss, sums, "data")
+
+            def tried(scale):
+                grads, count = plainly(lambda w, x: loss(w * scale, x), state, batch)
+                return state.apply_gradients(grads, weight=weights(count, scale)).params
+
+            return state, jax.vmap(tried)(jnp.float32([1, 2]))
+
+        return fnpar.parallelize(step)
+
+    found = step_with(lambda count, _: count)(new_state(1), BATCH)[1]
+    expected = 2 * jax.jit(jax.grad(functools.partial(total_loss, sums, None)))(2 * W, BATCH)
+    np.testing.assert_allclose(W - found[1], expected / MASK.sum(), rtol=1e-4, atol=1e-4)
+    with pytest.raises(fnpar.UsageError, match="scaled in different ways"):
+        step_with(jnp.multiply).trace(new_state(create=fnpar.TrainState.abstract), BATCH)
+
+
 def test_each_of_two_states_has_its_own_weight():
     masks = MASK, MASK[::-1]
 

@@ -161,10 +161,24 @@ def tasks(h, mask, axis):
     return h * pmean(losses.sum() + jnp.where(count > 0, losses, 0) @ W[0], axis)
 
 
+def counted_elsewhere(h, mask, axis):
+    """By a product of matrices, and before the loop that adds up the columns' means."""
+    chosen, real = jax.nn.one_hot(h.argmax(1), 4), jnp.float32(mask)
+    count = jnp.maximum(chosen.T @ real, 1)
+
+    def layer(h, _):
+        total = (jnp.sin(h) * chosen).T @ real
+        return h + pmean((total / count).sum(), axis), None
+
+    h = h * pmean(real @ h / (real @ real), axis)
+    return lax.scan(layer, h, length=2)[0]
+
+
 @pytest.mark.parametrize(
     ("layer", "method", "devices"),
     [
         (sum_of_means, with_gradients, 4),
+        (counted_elsewhere, plainly, 1),
         *((x, plainly, 1) for x in (weighed_by_hand, spelled_otherwise, balance, tasks)),
         *(
             (x, plainly, 1)

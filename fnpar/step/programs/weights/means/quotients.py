@@ -48,6 +48,8 @@ class Quotients:
         self._backward = set[Any]()
         self._outside: dict[Any, list[Any]] = collections.defaultdict(list)
         """What an inner program's results are called outside it."""
+        self._given: dict[Any, Any] = {}
+        """And what it is given for its inputs."""
         self._read(program, Scope())
 
     def differs(self, atom: Any) -> bool:
@@ -143,6 +145,7 @@ class Quotients:
         for atom, var in zip(atoms[::-1], variables[::-1], strict=False):
             if self.differs(atom):
                 self._differing.add(var)
+                self._given[var] = atom
                 if atom in self._by_example and var.aval.ndim <= atom.aval.ndim:
                     self._by_example.add(var)
             self._terms[var] = self._of(var) | {x._replace(is_lost=True) for x in self._of(atom)}
@@ -200,6 +203,11 @@ class Quotients:
         maker = self._maker(count)
         if maker and maker.primitive.name == "reduce_sum":
             yield from maker.invars if 0 in maker.params["axes"] else ()
+        elif maker and maker.primitive.name == "dot_general":
+            pairs = zip(maker.invars, maker.params["dimension_numbers"][0], strict=True)
+            yield from (x for x, summed in pairs if 0 in summed and self.differs(x))
+        elif maker is None and count in self._given:
+            yield from self._summed_down(self._given[count])
         elif maker and maker.primitive.name in _COUNTING:
             for operand in filter(self.differs, maker.invars):
                 yield from self._summed_down(operand)
@@ -247,15 +255,23 @@ class Quotients:
         sources = set(jaxprs.variables(maker.invars))
         is_square = maker.primitive.name == "mul" and maker.invars[0] is maker.invars[1]
         counts = maker.primitive.name in _COUNTING and not is_square
+        if maker.primitive.name == "dot_general":
+            counts = any(map(self._is_whole, sources))
         return counts and all(map(self._is_count, sources))
+
+    def _is_whole(self, atom: Any) -> bool:
+        maker = self._maker(atom)
+        if maker and maker.primitive.name in MOVES and self._is_whole(maker.invars[0]):
+            return True
+        return not jnp.issubdtype(atom.aval.dtype, jnp.inexact)
 
     def _is_total(self, count: Any) -> bool:
         """Whether it is one sum for the replica, and not one for each example, however few."""
         maker = self._maker(count)
         if maker is None:
             return self.differs(count) and not count.aval.shape
-        if maker.primitive.name == "reduce_sum":
-            return count.aval.size == 1 and 0 in maker.params["axes"]
+        if maker.primitive.name in ("reduce_sum", "dot_general"):
+            return count.aval.size == 1 and bool(list(self._summed_down(count)))
         return maker.primitive.name in _COUNTING and any(map(self._is_total, maker.invars))
 
 
