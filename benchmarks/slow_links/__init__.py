@@ -2,6 +2,13 @@
 
 # What turns a shipped config into the run whose bytes and time are measured.
 LARGE = ("model.hidden=[1024, 256]", "run.replicas=2")
+# What gives a Llama's config the text of benchmarks/safeguard.py.
+DICTIONARY = ("data.name=benchmarks.slow_links.methods:dictionary",)
+
+
+def on_link(name: str) -> tuple[str, ...]:
+    """The settings with which a config runs between the two hosts."""
+    return DICTIONARY if name.startswith("llama") else LARGE
 
 
 def print_row(*cells: object) -> None:

@@ -2,7 +2,8 @@
 
 python -m benchmarks.slow_links accuracy [NAME]...   test accuracy on 8 replicas, by seed
 python -m benchmarks.slow_links steps [NAME]...      steps that the large MLP needs for 84%
-python -m benchmarks.slow_links link [NAME]...       its bytes and time per step (needs root)
+python -m benchmarks.slow_links llama [NAME]...      the Llama's loss by seed; takes --set
+python -m benchmarks.slow_links link [NAME]...       bytes and time per step (needs root)
 python -m benchmarks.slow_links train NAME STEPS     `fnpar train` at 100 Mbit/s (needs root)
 """
 
@@ -15,11 +16,13 @@ import tempfile
 from pathlib import Path
 
 import fnpar
-from benchmarks.slow_links import LARGE, network, print_header, print_row
+from benchmarks.slow_links import DICTIONARY, LARGE, network, on_link, print_header, print_row
 from fnpar.experiments.config import shipped_configs
 
 PREFIX = "slow_links_"
 NAMES = [name.removeprefix(PREFIX) for name in shipped_configs() if name.startswith(PREFIX)]
+LLAMAS = [name for name in NAMES if name.startswith("llama")]
+MLPS = [name for name in NAMES if name not in LLAMAS]
 SEEDS = (0, 1, 2)
 TARGET = 84.0
 # A whole number of periods, so that stopping to evaluate does not add a sync.
@@ -54,6 +57,17 @@ def steps(names: list[str]) -> None:
         print_row(name, step if score >= TARGET else "never", f"{score:.2f}")
 
 
+def llama(names: list[str], settings: list[str]) -> None:
+    fnpar.init(cpu_devices=1)
+    from benchmarks.slow_links.methods import Method
+
+    print_header("Config", *(f"Seed {seed}" for seed in SEEDS), "Mean")
+    for name in names:
+        method = Method(name, [*DICTIONARY, *settings])
+        losses = [method.loss(method.train(method.create(seed), method.steps)) for seed in SEEDS]
+        print_row(name, *(f"{loss:.3f}" for loss in (*losses, statistics.mean(losses))))
+
+
 def link(names: list[str]) -> None:
     with network.two_hosts() as hosts:
         worker = [sys.executable, "-m", "benchmarks.slow_links.link_worker"]
@@ -61,15 +75,15 @@ def link(names: list[str]) -> None:
 
 
 def train(name: str, steps: int) -> None:
-    """The first `steps` of the large MLP's run, under the schedule of the whole."""
+    """The first `steps` of the run that `link` measures, under the schedule of the whole."""
     from benchmarks.slow_links.methods import Method
 
-    length = [f"schedule.steps={Method(name, LARGE).steps}", f"run.steps={steps}"]
+    length = [f"schedule.steps={Method(name, on_link(name)).steps}", f"run.steps={steps}"]
     with network.two_hosts() as hosts, tempfile.TemporaryDirectory() as folder:
         for host in hosts:
             network.limit(100, host)
         command = [sys.executable, "-m", "fnpar", "train", PREFIX + name, "--out", folder]
-        settings = [*LARGE, *length, f"run.checkpoint_every={steps}"]
+        settings = [*on_link(name), *length, f"run.checkpoint_every={steps}"]
         network.run_on_both(hosts, [*command, *(f"--set={setting}" for setting in settings)])
         summary = json.loads(Path(folder, "summary.json").read_text())
         last = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
@@ -84,9 +98,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(required=True)
-    for command in (accuracy, steps, link):
+    for command, names in {accuracy: MLPS, steps: MLPS, llama: LLAMAS, link: NAMES}.items():
         options = commands.add_parser(command.__name__)
-        options.add_argument("names", nargs="*", default=NAMES, help=", ".join(NAMES))
+        options.add_argument("names", nargs="*", default=names, help=", ".join(names))
+        if command is llama:
+            options.add_argument("--set", dest="settings", action="append", default=[])
         options.set_defaults(command=command)
     options = commands.add_parser("train")
     options.add_argument("name", choices=NAMES)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import fnpar
-from benchmarks.slow_links import LARGE, network, print_header, print_row
+from benchmarks.slow_links import network, on_link, print_header, print_row
 from benchmarks.slow_links.methods import Method
 from fnpar.cluster import agreement
 from fnpar.step.cost import exchange_cost
@@ -21,7 +21,7 @@ HEADER_BYTES = 14 + 20 + 32
 class Meter:
     def __init__(self, name: str) -> None:
         past_the_ramp = ["strategy.sparsity=0.999"] if name == "dgc" else []
-        self.method = Method(name, [*LARGE, *past_the_ramp])
+        self.method = Method(name, [*on_link(name), *past_the_ramp])
         self.period = self.method.strategy.period
         self.state, self.step = self.method.create(), 0
         self._fit(2 * self.period)  # Compiles everything.

@@ -5,11 +5,21 @@ from collections.abc import Sequence
 import jax
 
 import fnpar
-from fnpar.data import describe
+from benchmarks import safeguard
+from fnpar.data import Dataset, describe
 from fnpar.experiments.building import Task, build_strategy, load_dataset, resolve
 from fnpar.experiments.config import Config, find_config, parse_config, read_tables
 
 _tasks: dict[str, tuple] = {}
+
+
+def dictionary(context: int, path: str = "/usr/share/dictd/gcide.dict.dz") -> Dataset:
+    """Rows of Debian's dict-gcide, of up to 32 letters."""
+    train, validation = (
+        {"inputs": x[:, :context].astype("i4"), "labels": y[:, :context].astype("i4")}
+        for x, y in safeguard.prose(path)
+    )
+    return Dataset(train=train, validation=validation, classes=safeguard.LETTERS)
 
 
 def read_config(name: str, settings: Sequence[str] = ()) -> Config:
@@ -45,6 +55,7 @@ class Method:
 
     def accuracy(self, state: fnpar.TrainState) -> float:
         """On the test set, in percent."""
-        test = dict(self.dataset.validation)
-        scores = fnpar.evaluate(self.task.measure, state, test, batch_size_per_replica=1250)
-        return 100 * scores["accuracy"]
+        return 100 * self.task.evaluate(state, self.dataset.validation, 1250)["accuracy"]
+
+    def loss(self, state: fnpar.TrainState) -> float:
+        return self.task.evaluate(state, self.dataset.validation, 128)["loss"]
