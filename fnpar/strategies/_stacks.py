@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fnpar.collectives import count_layers, unstack
+from fnpar.collectives import count_layers, on_cpu, unstack
 
 # Up to this many values, a copy into a stack takes less time than a kernel of its own.
 _SMALL = 4096
@@ -91,9 +91,10 @@ def layer_sums(
 def _stacked(leaves: list[jax.Array]) -> jax.Array:
     if len(leaves) == 1:
         return leaves[0]
-    if not jnp.ndim(leaves[0]):
-        return jnp.stack(leaves)
-    return lax.concatenate(leaves, 0).reshape(len(leaves), *leaves[0].shape)
+    joined = lax.concatenate(leaves, 0) if jnp.ndim(leaves[0]) else jnp.stack(leaves)
+    if not on_cpu():  # Or XLA fuses what makes each leaf into a sum, which compiles very slowly.
+        joined = lax.optimization_barrier(joined)
+    return joined.reshape(len(leaves), *jnp.shape(leaves[0]))
 
 
 def _reordered(columns: jax.Array, order: Any) -> jax.Array:
