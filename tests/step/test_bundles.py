@@ -50,3 +50,20 @@ def test_the_operands_do_not_grow_with_the_leaves():
         return re.search(r"manual_computation\((.*?)\)", text)[1].count("%")
 
     assert operands(3) == operands(9)
+
+
+@pytest.mark.every_jax
+def test_the_compiled_step_holds_no_bundle_and_works_in_place():
+    @fnpar.parallelize
+    def own(state, _):
+        params = [x if i % 3 else x / 2 for i, x in enumerate(state.params)]  # Most are frozen.
+        return state.replace(params=params), {}
+
+    params = [jax.ShapeDtypeStruct((101,), "float32")] * 150
+    strategy = fnpar.strategies.mean(optax.sgd(1.0))
+    state = fnpar.TrainState.abstract(params, strategy, mesh=mesh_of(2))
+    lowered = own.lower(state, np.zeros(2))
+    assert "tensor<15150xf32>" in lowered.as_text()
+    compiled = lowered.compile()
+    assert set(re.findall(r"f32\[(\d+)\]", compiled.as_text())) == {"101"}
+    assert compiled.memory_analysis().alias_size_in_bytes >= 4 * 15150

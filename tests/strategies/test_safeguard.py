@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import fnpar
 from fnpar import strategies
+from fnpar.strategies import _stacks
 from fnpar.strategies._local import safeguard
 from tests import reference
 from tests.sweeps import slow
@@ -88,17 +89,31 @@ def test_a_parallel_step(devices, ways, period, kernel, trust):
     assert_moved_as_expected(state.params, params, grads, weights, period, trust)
 
 
-@pytest.mark.parametrize(("devices", "period"), [(2, 1), *slow((4, 2))])
-def test_accelerators_divide_the_reading_of_large_layers(devices, period, monkeypatch):
-    """A replica of weight 0 still reports its device's share."""
+@pytest.fixture
+def like_an_accelerator(monkeypatch):
     monkeypatch.setattr(safeguard, "on_cpu", lambda: False)
     monkeypatch.setattr(safeguard, "_DIVIDED_FROM", 16)
-    weights = np.float32([3, 1, 0, 2])
-    params, grads = problem(4, SYNCS * period)
+
+
+@pytest.mark.usefixtures("like_an_accelerator")
+@pytest.mark.parametrize(
+    ("devices", "period", "own_slice"), [(2, 1, "3x4"), *slow((3, 2, "1x8"), (6, 1, "3x8"))]
+)
+def test_accelerators_divide_the_reading_of_large_layers(devices, period, own_slice):
+    """A replica of weight 0 still reports its device's share. Not every layer can be divided."""
+    weights = np.float32([0, 1, 0, 3, 2, 3])
+    params, grads = problem(6, SYNCS * period)
+    grads["wide"][:, 0] = np.nan
     strategy = strategies.adasum(SGD, period, stacked=STACKED)
-    state = fnpar.TrainState.create(params, strategy, mesh=mesh_of(devices), replicas=4)
+    state = fnpar.TrainState.create(params, strategy, mesh=mesh_of(devices), replicas=6)
     batches = [({k: x[i] for k, x in grads.items()}, weights) for i in range(SYNCS * period)]
-    assert f"tensor<3x{8 // devices}xf32>" in step.lower(state, batches[0]).as_text()
+    assert f"tensor<{own_slice}xf32>" in step.lower(state, batches[0]).as_text()
+    # The square of this result overflows in the last device's slice alone.
+    spoiled = batches[0][0] | {"wide": np.zeros((6, 3, 8), "f")}
+    spoiled["wide"][3:5, 2, 6:] = 1.5e19 * np.eye(2)
+    spoiled["wide"][5, 2, 5] = 1.5e19
+    if period == 1:
+        batches.insert(2, (spoiled, weights))
     for batch in batches:
         state, _ = step(state, batch)
     assert_moved_as_expected(state.params, params, grads, weights, period)
@@ -126,17 +141,19 @@ def test_a_skipped_step_leaves_no_trace():
     assert state.skipped == 1
 
 
-@pytest.mark.parametrize("checked", [True, *slow(False)])
-def test_a_distributed_optimizer_on_split_leaves(checked):
+@pytest.mark.usefixtures("like_an_accelerator")
+@pytest.mark.parametrize(("ways", "checked"), [(2, True), *slow((2, False), (1, True))])
+def test_a_distributed_optimizer(ways, checked):
     params, grads = problem(4, SYNCS)
+    specs = SPECS if ways > 1 else dict.fromkeys(SPECS, P())
     strategy = strategies.adasum(SGD, stacked=STACKED)
-    tx = fnpar.distributed_optimizer(strategy, "data", param_specs=SPECS)
+    tx = fnpar.distributed_optimizer(strategy, "data", param_specs=specs)
 
     @jax.jit
     @jax.shard_map(
-        mesh=mesh_of(4, 2),
-        in_specs=(SPECS, {name: P(None, "data", *spec) for name, spec in SPECS.items()}),
-        out_specs=SPECS,
+        mesh=mesh_of(4, ways),
+        in_specs=(specs, {name: P(None, "data", *spec) for name, spec in specs.items()}),
+        out_specs=specs,
         check_vma=checked,
     )
     def run(params, grads):
@@ -253,7 +270,9 @@ def test_a_sharp_fall_of_the_gradients_never_turns_the_step_round():
     np.testing.assert_allclose(steps.sum(0), expected, rtol=1e-4)
 
 
-def test_leaves_of_one_shape_keep_their_own_factors():
+@pytest.mark.parametrize("is_cpu", [True, *slow(False)])
+def test_leaves_of_one_shape_keep_their_own_factors(is_cpu, monkeypatch):
+    monkeypatch.setattr(_stacks, "on_cpu", lambda: is_cpu)
     rng = np.random.default_rng(0)
     shapes, sizes = [(3,), (2, 2), (3,), (), (2, 2), (), (3,)], [0, 1e3, 40, 0, 30, 1e3, 1e3]
     shapes, sizes = [*shapes, (3,), (3,)], [*sizes, 20, 60]  # More than are cut out one by one.
