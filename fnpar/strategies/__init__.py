@@ -12,13 +12,11 @@ from fnpar.strategies._base import (
     Update,
     all_finite,
     check_inputs,
-    consensus,
-    distance,
     is_schedule,
-    offset,
     require_strategy,
     select,
 )
+from fnpar.strategies._consensus import consensus, distance, offset
 from fnpar.strategies._local import forgetting, local, unguarded
 from fnpar.strategies._named import (
     adasum,

@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fnpar import collectives, rules
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, flatten, named_leaves
-from fnpar.collectives import Axes, AxisName, any_shard, sum_over_shards, typed_like
+from fnpar.collectives import Axes, AxisName, sum_over_shards, typed_like
 from fnpar.kernels import KernelChoice
-from fnpar.rules import Rule, all_weights, inherit
+from fnpar.rules import Rule, inherit
 from fnpar.strategies._average import Average
 
 WRAPPER = "fnpar_wrapper"
@@ -198,7 +197,7 @@ def all_finite(tree: PyTree) -> jax.Array:
 
     So a leaf also fails if its values add up to more than float32 holds.
     """
-    floats = [x for x in jax.tree.leaves(tree) if _is_inexact(x)]
+    floats = [x for x in jax.tree.leaves(tree) if is_inexact(x)]
     sums = [jnp.sum(x, dtype=jnp.promote_types(x.dtype, jnp.float32)) for x in floats]
     return jnp.isfinite(jnp.stack(sums)).all() if sums else jnp.bool_(True)
 
@@ -207,59 +206,6 @@ def squared_norm(tree: PyTree) -> jax.Array:
     wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in jax.tree.leaves(tree)]
     squares = sum_over_shards([jnp.sum(jnp.square(jnp.abs(x))) for x in wide])
     return jnp.asarray(sum(squares), jnp.float32)
-
-
-def is_faulty(is_finite: jax.Array, weight: jax.Array | None) -> jax.Array:
-    """Whether this replica has a say and something unusable to say."""
-    if weight is None:
-        return ~is_finite
-    return (weight != 0) & ~(is_finite & jnp.isfinite(weight) & (weight > 0))
-
-
-class Poll(NamedTuple):
-    culprit: jax.Array
-    """The first faulty replica, or -1."""
-    active: jax.Array
-    """Whether any replica has examples."""
-    reports: jax.Array
-    """What each replica reported, in a row each."""
-
-
-def poll(
-    faulty: jax.Array,
-    weight: jax.Array | None,
-    axes: Axes,
-    report: jax.Array | None = None,
-    *,
-    after: jax.Array | None = None,
-) -> Poll:
-    """One small round, which also carries any vector that each replica has to `report`.
-
-    It waits for the scalar `after`, which should come of the exchange. A poll needs the whole
-    backward pass, so an exchange that XLA queued behind it would overlap with none of that.
-    """
-    active = jnp.bool_(True) if weight is None else weight > 0
-    own = jnp.stack([any_shard(faulty), active]).astype(jnp.float32)
-    with jax.named_scope(collectives.WHOLE_LEAVES):  # A report may differ by shard; no vote does.
-        unread = None if after is None else after.astype(jnp.float32)[None]
-        rows = axes.all_rows(jnp.concatenate([x for x in (own, report, unread) if x is not None]))
-        votes = typed_like(rows[:, :2], own) > 0
-        culprit = jnp.where(votes[:, 0].any(), votes[:, 0].argmax(), -1)
-    return Poll(
-        culprit.astype(jnp.int32), votes[:, 1].any(), rows[:, 2 : None if after is None else -1]
-    )
-
-
-def judge(
-    culprit: jax.Array, active: jax.Array, is_finite: jax.Array, weight: jax.Array | None
-) -> Outcome:
-    """Skips an update if a replica was faulty or what came of the combination is not finite."""
-    skip = (culprit >= 0) | any_shard(~is_finite)
-    # Or XLA would work the verdict out again for every leaf that depends on it.
-    skip, applied = jax.lax.optimization_barrier((skip, active & ~skip))
-    count = skip.astype(jnp.int32)
-    kept = applied if weight is None else applied & (weight > 0)
-    return Outcome(applied, count, count, culprit, kept, weight)
 
 
 def select(keep: Any, new: PyTree, old: PyTree) -> PyTree:
@@ -291,50 +237,7 @@ def _or_zero(keep: Any, x: jax.Array) -> jax.Array:
     return jnp.where(keep, x, jnp.zeros_like(x))
 
 
-def consensus(tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:
-    """One value for all: floats' weighted mean, and the first active one's other arrays.
-
-    What is averaged is the distance from one replica's floats, so equal values keep their bits.
-    """
-    leaves, structure = flatten(tree)
-    first: Any = 0
-    heaviest: Any = 0
-    if weight is not None:
-        weights = all_weights(weight, axes)
-        first, heaviest = (weights > 0).argmax(), weights.argmax()
-    floats = [x for x in leaves if _is_inexact(x)]
-    origins = collectives.broadcast(floats, axes.name, root=heaviest)
-    means = iter(mean_around(origins, floats, weight, axes))
-
-    def agree(x: Any) -> Any:
-        if _is_inexact(x):
-            return next(means)
-        return collectives.broadcast(x, axes.name, root=first) if isinstance(x, jax.Array) else x
-
-    return structure.unflatten(map(agree, leaves))
-
-
-def mean_around(origin: PyTree, tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:
-    """The weighted mean of `tree`. It is the shared `origin` exactly where no replica differs."""
-    distances = weighted_mean(jax.tree.map(distance, tree, origin), weight, axes)
-    return jax.tree.map(offset, origin, distances)
-
-
-def weighted_mean(tree: PyTree, weight: jax.Array | None, axes: Axes) -> PyTree:
-    return rules.mean().combine(axes.varying(tree), (), axis_name=axes.name, weight=weight)[0]
-
-
-def distance(x: jax.Array, origin: jax.Array) -> jax.Array:
-    """In at least float32; and 0 between equal infinities."""
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    return jnp.where(x == origin, 0, x.astype(wide) - origin.astype(wide))
-
-
-def offset(origin: jax.Array, distance: jax.Array) -> jax.Array:
-    return jnp.where(distance == 0, origin, (origin + distance).astype(origin.dtype))
-
-
-def _is_inexact(x: Any) -> bool:
+def is_inexact(x: Any) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 

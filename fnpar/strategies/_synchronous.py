@@ -14,10 +14,12 @@ from fnpar._trees import PyTree
 from fnpar.collectives import Axes, AxisName, on_cpu
 from fnpar.rules import Rule, require_rule
 from fnpar.strategies import _base as base
+from fnpar.strategies import _polling as polling
 from fnpar.strategies import _refusals as refusals
 from fnpar.strategies import _sharded as sharded
 from fnpar.strategies._average import Average
 from fnpar.strategies._base import Exchange, Strategy, Update
+from fnpar.strategies._consensus import consensus, weighted_mean
 from fnpar.strategies._finite import guarded_step, magnitude
 
 
@@ -91,20 +93,20 @@ def build(
             grads = base.zero_unless(weight > 0, grads)
         size = magnitude(grads, is_sharded=is_sharded)
         size = size if weight is None else base.zero_unless(weight > 0, size)
-        faulty = base.is_faulty(jnp.isfinite(size) & base.all_finite(extra_args), weight)
+        faulty = polling.is_faulty(jnp.isfinite(size) & base.all_finite(extra_args), weight)
         with jax.named_scope("fnpar/combine"):
             mixed, rule_state = rule.combine(grads, state.rule, axis_name=axis_name, weight=weight)
         # What bounds the replicas' gradients bounds their mean.
         is_mean = sharded.is_plain_mean(rule)
         found = None if is_mean and on_cpu() else magnitude(mixed, is_sharded=is_sharded)
-        poll = base.poll(faulty, weight, axes, size[None], after=found)
+        poll = polling.poll(faulty, weight, axes, size[None], after=found)
         extra_args = _shared_arguments(extra_args, weight, axes)
         with jax.named_scope("fnpar/optimizer"):
             updates, new, outcome = guarded_step(
                 functools.partial(shared.update, **extra_args),
                 (mixed, state.optimizer, params),
                 poll.reports.sum() if is_mean else found,
-                lambda is_finite: base.judge(poll.culprit, poll.active, is_finite, weight),
+                lambda is_finite: polling.judge(poll.culprit, poll.active, is_finite, weight),
                 adjust and functools.partial(adjust, by=rule_state),
                 is_sharded=is_sharded,
             )
@@ -129,12 +131,12 @@ def build(
 
 
 def _shared_arguments(own: dict[str, Any], weight: jax.Array | None, axes: Axes) -> dict[str, Any]:
-    shared = base.consensus(own, weight, axes)
+    shared = consensus(own, weight, axes)
     for name in ("value_fn", "obj_fn"):
         if callable(own.get(name)):
             shared[name] = _mean_loss(own[name], own, weight, axes)
     if callable(gradient := own.get("grad_fn")):
-        shared["grad_fn"] = lambda params, *args: base.weighted_mean(
+        shared["grad_fn"] = lambda params, *args: weighted_mean(
             gradient(axes.varying(params), *args), weight, axes
         )
     return shared
@@ -151,12 +153,12 @@ def _mean_loss(
 
         @jax.custom_jvp
         def mean(params: PyTree) -> jax.Array:
-            return base.weighted_mean(own(params), weight, axes)
+            return weighted_mean(own(params), weight, axes)
 
         @mean.defjvp
         def derivative(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[Any, Any]:
             found = jax.value_and_grad(own)(*axes.varying(primals))
-            value, grads = base.weighted_mean(found, weight, axes)
+            value, grads = weighted_mean(found, weight, axes)
             change = optax.tree.vdot(optax.tree.conj(grads), *tangents)
             return value, change.real.astype(value.dtype)
 

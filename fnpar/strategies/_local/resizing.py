@@ -12,7 +12,7 @@ from optax import contrib
 from fnpar import collectives
 from fnpar._trees import PerReplica, PyTree
 from fnpar.rules import Rule, inherit, ratio
-from fnpar.strategies._base import distance, offset
+from fnpar.strategies._consensus import distance, offset
 from fnpar.strategies._local.safeguard import Guarded
 from fnpar.strategies._local.state import LocalState, Pending, forgetting
 from fnpar.strategies._local.syncing import Sync

@@ -59,6 +59,7 @@ class Dots(NamedTuple):
     shares: jax.Array | None
     """To be polled: this device's part of the first three rows, where a layer is divided."""
     is_divided: Any
+    """For each layer, known while tracing."""
 
     def completed(self, reports: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
         """All the columns, and the replicas' `reports` without the `shares` that ended them."""

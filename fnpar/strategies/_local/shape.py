@@ -21,11 +21,12 @@ from fnpar.strategies import _base as base
 from fnpar.strategies import _refusals as refusals
 from fnpar.strategies._average import Average
 from fnpar.strategies._base import Exchange, Outcome, Progress, Strategy, Update
+from fnpar.strategies._consensus import consensus
 from fnpar.strategies._local.period import Period
 from fnpar.strategies._local.resizing import resized
 from fnpar.strategies._local.safeguard import Safeguard
 from fnpar.strategies._local.state import LocalState, Pending, nothing_pending
-from fnpar.strategies._local.stepping import own_step
+from fnpar.strategies._local.stepping import OwnStep, own_step
 from fnpar.strategies._local.syncing import Combined, Sync
 from fnpar.strategies._local.upkeep import Upkeep
 from fnpar.strategies._probes import TracedStep, find_bounds, without_arguments
@@ -90,18 +91,17 @@ def build(
     strategy = Strategy(
         name=name,
         init=shape.init,
-        update=shape.every_step,
+        update=shape.update,
         resize=functools.partial(resized, sync),
         rule=rule,
         average=Average(shape.init),
         check=shape.check,
         sharded=("outer", *["rule.recent"] * bool(safeguard)) * is_sharded,
     )
-    if period.longest == 1:
+    if not sync.has_period:
         return strategy
     return dataclasses.replace(
         strategy,
-        update=shape.every_period,
         period=period.longest,
         local_params=shape.local_params,
         synchronize=shape.synchronize,
@@ -138,7 +138,7 @@ class _Local:
         if self.reset_optimizer:
             refusals.require_resettable(state.optimizer)
 
-    def every_step(
+    def update(
         self,
         grads: PyTree,
         state: LocalState,
@@ -148,11 +148,30 @@ class _Local:
         weight: jax.Array | None = None,
         **extra_args: Any,
     ) -> Update:
-        axes = Axes.of(axis_name)
-        weight = self._check_inputs(grads, state, params, weight, axes)
-        old = state.optimizer.value
-        step = own_step(self.optimizer, grads, old, params, weight, extra_args, axes)
+        if self.period.adaptive and "value" not in extra_args:
+            raise UsageError(
+                "An adaptive period follows the loss: apply_gradients(..., value=loss)."
+            )
+        axes, has_period = Axes.of(axis_name), self.sync.has_period
+        self.check(state, grads, axes.size)
+        weight = base.check_inputs(grads, params, weight, axes)
+        old, own = state.optimizer.value, self.local_params(state, params) if has_period else params
+        step = own_step(self.optimizer, grads, old, own, weight, extra_args, axes)
         upkeep = self._checked_upkeep(step.traced, state.outer, axes.size)
+        if not has_period:
+            return self._sync_now(step, upkeep, state, params, weight, axes)
+        weight = jnp.float32(1) if weight is None else weight
+        return self._sync_if_due(step, upkeep, state, params, weight, extra_args.get("value"), axes)
+
+    def _sync_now(
+        self,
+        step: OwnStep,
+        upkeep: Upkeep,
+        state: LocalState,
+        params: PyTree,
+        weight: jax.Array | None,
+        axes: Axes,
+    ) -> Update:
         combined = self.sync.combine(step.moved, state, params, weight, axes)
         synced = self.sync.conclude(combined, state, params, step.faulty, weight, axes)
         outcome = synced.outcome._replace(exchange=Exchange(step.moved, combined.result))
@@ -162,28 +181,18 @@ class _Local:
         )
         return updates, LocalState(PerReplica(optimizer), synced.rule, synced.outer), outcome
 
-    def every_period(
+    def _sync_if_due(
         self,
-        grads: PyTree,
+        step: OwnStep,
+        upkeep: Upkeep,
         state: LocalState,
         params: PyTree,
-        *,
-        axis_name: AxisName,
-        weight: jax.Array | None = None,
-        **extra_args: Any,
+        weight: jax.Array,
+        own_loss: Any,
+        axes: Axes,
     ) -> Update:
         assert state.pending is not None
         assert state.clock is not None
-        if self.period.adaptive and "value" not in extra_args:
-            raise UsageError(
-                "An adaptive period follows the loss: apply_gradients(..., value=loss)."
-            )
-        axes = Axes.of(axis_name)
-        weight = self._check_inputs(grads, state, params, weight, axes)
-        old, own = state.optimizer.value, self.local_params(state, params)
-        step = own_step(self.optimizer, grads, old, own, weight, extra_args, axes)
-        upkeep = self._checked_upkeep(step.traced, state.outer, axes.size)
-        weight = jnp.float32(1) if weight is None else weight
         before, clock = state.pending.value, state.clock.tick()
         pending = before._replace(
             displacement=jax.tree.map(jnp.add, before.displacement, step.moved),
@@ -225,7 +234,7 @@ class _Local:
         def at_sync() -> Update:
             loss = None
             if self.period.adaptive:
-                loss = base.consensus(jnp.asarray(extra_args["value"], jnp.float32), weight, axes)
+                loss = consensus(jnp.asarray(own_loss, jnp.float32), weight, axes)
             updates, new, outcome = self._end_period(
                 combined, rest, pending, params, step.faulty, upkeep, axes
             )
@@ -271,12 +280,6 @@ class _Local:
         assert state.clock is not None
         return Progress(state.clock.phase, self.period.now(state.clock), state.pending.value.weight)
 
-    def _check_inputs(
-        self, grads: PyTree, state: LocalState, params: PyTree, weight: Any, axes: Axes
-    ) -> jax.Array | None:
-        self.check(state, grads, axes.size)
-        return base.check_inputs(grads, params, weight, axes)
-
     def _checked_upkeep(self, step: TracedStep, outer_state: PyTree, replicas: int) -> Upkeep:
         """Refuses what only the optimizer's traced step shows. A sync alone refuses nothing."""
         upkeep = self._upkeep(step, replicas)
@@ -293,7 +296,7 @@ class _Local:
 
     def _upkeep(self, step: TracedStep | None, replicas: int) -> Upkeep:
         is_plain = replicas == 1 and not self.sync.outer(replicas)
-        options = {"resets": self.reset_optimizer, "every_step": self.period.longest == 1}
+        options = {"resets": self.reset_optimizer, "every_step": not self.sync.has_period}
         return Upkeep.of(self.optimizer.init, None if is_plain else step, **options)
 
     def _end_period(

@@ -12,6 +12,7 @@ import optax
 from fnpar._trees import PyTree
 from fnpar.collectives import Axes, on_cpu
 from fnpar.strategies import _base as base
+from fnpar.strategies import _polling as polling
 from fnpar.strategies._finite import magnitude, proved_limit, stays_finite
 from fnpar.strategies._local.noise import with_own_noise
 from fnpar.strategies._local.schedules import but_for_schedules
@@ -41,7 +42,7 @@ def own_step(
         moved, new = traced.run(grads, old, params)
     limit = proved_limit(traced)
     is_finite = magnitude(grads) <= limit if limit else stays_finite(grads, moved, old, new)
-    faulty = base.is_faulty(is_finite & base.all_finite(extra_args), weight)
+    faulty = polling.is_faulty(is_finite & base.all_finite(extra_args), weight)
     if weight is not None:
         moved = base.zero_unless(weight > 0, moved)
     if on_cpu():  # Or XLA would store the move once for each reader. Elsewhere it fuses them.

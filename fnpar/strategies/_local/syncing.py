@@ -15,6 +15,7 @@ from fnpar._trees import PyTree
 from fnpar.collectives import Axes
 from fnpar.rules import Rule
 from fnpar.strategies import _base as base
+from fnpar.strategies import _polling as polling
 from fnpar.strategies._finite import guarded_step, magnitude
 from fnpar.strategies._local.safeguard import Guarded, Safeguard
 from fnpar.strategies._local.state import LocalState, unguarded
@@ -92,15 +93,15 @@ class Sync:
             with jax.named_scope("fnpar/safeguard"):
                 own = guard.dots(result, rule, params, axes, is_sharded=self.is_sharded)
                 report = jnp.concatenate([x for x in (report, own.shares) if x is not None])
-                poll = base.poll(faulty, weight, axes, report, after=magnitude(own.whole[0]))
+                poll = polling.poll(faulty, weight, axes, report, after=magnitude(own.whole[0]))
                 dots, reports = own.completed(poll.reports, axes)
                 size, factors = magnitude(dots[0]), guard.factors(dots, rule, reports)
         else:
             size = magnitude(result, is_sharded=self.is_sharded)
-            poll = base.poll(faulty, weight, axes, after=size)
+            poll = polling.poll(faulty, weight, axes, after=size)
 
         def judge(is_finite: Any) -> base.Outcome:
-            return base.judge(poll.culprit, poll.active, is_finite & jnp.isfinite(size), weight)
+            return polling.judge(poll.culprit, poll.active, is_finite & jnp.isfinite(size), weight)
 
         def step(keep: Any) -> tuple[PyTree, PyTree]:
             if not guard:

@@ -12,7 +12,7 @@ from optax import contrib
 from fnpar._trees import PyTree
 from fnpar.collectives import Axes
 from fnpar.strategies._average import has_iterates, map_iterates
-from fnpar.strategies._base import mean_around
+from fnpar.strategies._consensus import mean_around
 from fnpar.strategies._local.schedules import cleared
 from fnpar.strategies._probes import (
     Bounds,
