@@ -18,6 +18,7 @@ TREES = ("1mib", "16mib", "100mib", "resnet50", "bert")
 GROWTH = ("resnet50/10", "resnet50", "10*resnet50/10")
 STACKED = ("fnpar", "jax.numpy", "jax.numpy by level", "sum", "sum unrolled")
 EXCHANGE = ("fnpar", "pmean", "butterfly")
+STEPS = ("by hand", "mean", "adasum", "plain")
 
 
 class Case(NamedTuple):
@@ -34,9 +35,8 @@ CASES = {
     "2-devices": Case("exchange", 2, EXCHANGE, TREES),
     "2-processes": Case("exchange", 1, EXCHANGE, TREES, processes=2),
     "8-devices": Case("exchange", 8, EXCHANGE, TREES),
-    "step": Case(
-        "step", 2, ("by hand", "mean", "adasum", "plain"), ("transformer",), dtypes=("float32",)
-    ),
+    "step": Case("step", 2, STEPS, ("transformer",), dtypes=("float32",)),
+    "update": Case("update", 2, STEPS, ("transformer",), dtypes=("float32",)),
     "growth-stacked": Case("stacked", 1, ("fnpar",), GROWTH),
     "growth-2-devices": Case("exchange", 2, ("fnpar",), GROWTH),
     "growth-8-devices": Case("exchange", 8, ("fnpar",), GROWTH),
@@ -64,7 +64,7 @@ def horovod_job(python, input_name):
 
 
 def measure(case, input_name, dtype, args):
-    contenders = [*case.contenders, *["portable"] * (args.portable and case.kind != "step")]
+    contenders = [*case.contenders, *["portable"] * (args.portable and case.contenders != STEPS)]
     contenders = [name for name in contenders if name not in args.without]
     with contextlib.ExitStack() as stack:
         jobs = [stack.enter_context(jax_job(case, input_name, dtype, contenders))]
@@ -149,7 +149,8 @@ def main():
                 if not fits_in_memory(case, size):
                     print(f"\n{title}: left out, for want of memory")
                     continue
-                tolerance = 5e-2 if dtype == "bfloat16" else 1e-2 if case.kind == "step" else 1e-3
+                is_step = case.contenders == STEPS
+                tolerance = 5e-2 if dtype == "bfloat16" else 1e-2 if is_step else 1e-3
                 right &= report(title, measure(case, input_name, dtype, args), tolerance)
     return 0 if right else 1
 

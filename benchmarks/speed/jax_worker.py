@@ -1,5 +1,6 @@
 """A process that holds one case's JAX contenders, which share its inputs and its allocator."""
 
+import functools
 import json
 import os
 import sys
@@ -85,24 +86,33 @@ def exchange(shapes, dtype, names):
     return reductions({name: functions[name] for name in names}, tree, shapes, mesh.size, dtype)
 
 
-def whole_step(_shapes, _dtype, names):
+def whole_step(_shapes, _dtype, names, *, only_update=False):
+    """With `only_update`, the batch holds each replica's loss and gradients at the start."""
     mesh = Mesh(np.array(jax.devices()), ("data",))
     shape = mesh.size * transformer.SEQUENCES, transformer.LENGTH + 1
     tokens = np.random.default_rng(0).integers(transformer.VOCABULARY, size=shape, dtype=np.int32)
-    batch = jax.device_put(tokens, NamedSharding(mesh, P("data")))
     start = jax.device_get(transformer.init(jax.random.key(0)))
+    batch, differentiate = tokens, jax.value_and_grad(transformer.loss)
+    if only_update:
+        parts = tokens.reshape(mesh.size, transformer.SEQUENCES, -1)
+        batch = jax.jit(jax.vmap(differentiate, (None, 0)))(start, parts)
+
+        def differentiate(_, batch):
+            return jax.tree.map(lambda x: x[0], batch)
+
+    batch = jax.device_put(batch, NamedSharding(mesh, P("data")))
     # An epsilon above rounding noise, so that steps can be compared where the gradient is zero.
     optimizer = optax.adam(1e-3, eps=1e-5)
 
     def by_hand(state, batch):
         params, optimizer_state = state
-        loss, grads = lax.pmean(jax.value_and_grad(transformer.loss)(params, batch), "data")
+        loss, grads = lax.pmean(differentiate(params, batch), "data")
         updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
         return (optax.apply_updates(params, updates), optimizer_state), {"loss": loss}
 
     @fnpar.parallelize
     def train_step(state, batch):
-        loss, grads = jax.value_and_grad(transformer.loss)(state.params, batch)
+        loss, grads = differentiate(state.params, batch)
         return state.apply_gradients(grads), {"loss": loss}
 
     specs = {"in_specs": (P(), P("data")), "out_specs": P(), "check_vma": False}
@@ -154,7 +164,8 @@ def first_updates(params, tokens, optimizer, replicas):
 def main(kind, devices, input_name, dtype, names):
     jax.config.update("jax_enable_compilation_cache", False)  # Compiling is timed.
     fnpar.init(cpu_devices=devices, stall_timeout=float("inf"))
-    build = {"stacked": stacked, "exchange": exchange, "step": whole_step}[kind]
+    update = functools.partial(whole_step, only_update=True)
+    build = {"stacked": stacked, "exchange": exchange, "step": whole_step, "update": update}[kind]
     runs, facts = build(inputs.SHAPES.get(input_name), jnp.dtype(dtype), names)
     meet = None
     if jax.process_count() > 1:
