@@ -1,6 +1,6 @@
 """Sets a batch that grows by trial against fixed ones, on equally many examples.
 
-    python -m benchmarks.growth [llama] [mlp_sgd] [mlp_adam] [--neighbours]
+    python -m benchmarks.growth [llama] [mlp_sgd] [--neighbours]
 
 The tasks are those of `benchmarks.safeguard`, trained by `fit` with the mean. Exchanges are counted
 at every call of the step, in trials too. `--neighbours` trains the first fixed batch on the first
@@ -31,11 +31,20 @@ class Setting(NamedTuple):
     up_to: int = 1
 
 
-EPOCHS = {"llama": 1, "mlp_sgd": 4, "mlp_adam": 4}
+EPOCHS = {"llama": 1, "mlp_sgd": 4}
 SETTINGS = {
-    "llama": [Setting(8, 0.0042, 0.3), Setting(8, 0.0042, 0.3, 16), Setting(16, 0.006, 0.45)],
-    "mlp_sgd": [Setting(128, 0.06, 0.1), Setting(128, 0.06, 0.1, 16), Setting(256, 0.1, 0.1)],
-    "mlp_adam": [Setting(128, 0.003, 0.1), Setting(128, 0.003, 0.1, 16), Setting(256, 0.004, 0.1)],
+    "llama": [
+        Setting(8, 0.006, 0.3),
+        Setting(8, 0.006, 0.3, up_to=16),
+        Setting(16, 0.006, 0.45),
+        Setting(16, 0.006, 0.3, up_to=16),  # The batch cannot grow during the warm-up.
+    ],
+    "mlp_sgd": [
+        Setting(128, 0.06, 0.1),
+        Setting(128, 0.06, 0.1, up_to=16),
+        Setting(256, 0.1, 0.1),
+        Setting(256, 0.1, 0.1, up_to=16),
+    ],
 }
 
 

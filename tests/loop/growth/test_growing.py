@@ -91,6 +91,7 @@ def test_a_resume_within_or_between_batches_has_the_same_bits(calm, tmp_path):
     assert toy.logged(tmp_path) == toy.logged(calm[0])
 
 
+@pytest.mark.slow
 def test_other_replicas_finish_the_batch(calm, tmp_path):
     fit(tmp_path, steps=7)
     with pytest.raises(UsageError, match=r"batch of 24, .* steps of 16 examples; use 16 or 32"):
