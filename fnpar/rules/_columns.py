@@ -20,8 +20,8 @@ from fnpar.collectives import Axes, Names, Part
 from fnpar.rules._compressed import matrix_shape
 
 # Neighbouring columns have different owners, so a pair of them can share the room for an owner's
-# residual. No shard may end within a pair. With a multiple of this many, none of up to 127 does.
-_PAIRED = 128
+# residual. No shard may end within a pair. With a multiple of this many, none of up to 1,023 does.
+_PAIRED = 1024
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -63,6 +63,11 @@ class Columns:
         return (
             math.prod(self.part.local) // self.part.layers // self._run * self._span // self.width
         )
+
+    @property
+    def growth(self) -> float:
+        """How many values `of` makes of each one at hand."""
+        return self._span / self._run
 
     @property
     def room(self) -> tuple[int, ...]:

@@ -175,8 +175,8 @@ class Compressor(abc.ABC):
         axes = Axes.of(axis_name)
         require_floats(tree, "A compressed rule")
         axes.require_varying(tree)
-        (given, structure), names, parts = flatten(tree), names_in(tree), self._parts(tree)
-        axes = dataclasses.replace(axes, parts=parts, stacked=tuple(x.stacked for x in parts))
+        (given, structure), names = flatten(tree), names_in(tree)
+        axes = _with_parts(axes, self._parts(tree))
         before = given, [state.leaves[name] for name in names]
         with jax.named_scope(WHOLE_LEAVES):
             # What travels together must have one type.
@@ -251,12 +251,15 @@ def by_choice(
     results, states = list(leaves), list(states)
     for choice in dict.fromkeys(choices):
         chosen = [i for i, own in enumerate(choices) if own == choice]
-        parts = tuple(axes.parts[i] for i in chosen)
-        own = dataclasses.replace(axes, parts=parts, stacked=tuple(x.stacked for x in parts))
+        own = _with_parts(axes, tuple(axes.parts[i] for i in chosen))
         exchanged = exchange(choice, [leaves[i] for i in chosen], [states[i] for i in chosen], own)
         for i, result, state in zip(chosen, *exchanged, strict=True):
             results[i], states[i] = result, state
     return results, states
+
+
+def _with_parts(axes: Axes, parts: tuple[Part, ...]) -> Axes:
+    return dataclasses.replace(axes, parts=parts, stacked=tuple(x.stacked for x in parts))
 
 
 def own_share(counts: jax.Array, axes: Axes) -> jax.Array:

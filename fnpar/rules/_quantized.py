@@ -14,9 +14,7 @@ from fnpar.kernels import KernelChoice
 from fnpar.kernels import one_bit as one_bit_kernel
 from fnpar.rules._base import Rule
 from fnpar.rules._columns import Columns
-from fnpar.rules._compressed import (
-    Reduction,
-)
+from fnpar.rules._compressed import Reduction
 from fnpar.rules._stages import Quantizer
 
 
@@ -37,7 +35,8 @@ def one_bit(
     A device with very many replicas combines their values first, and a leaf with far fewer columns
     than there are replicas is sent as it is. So it never sends more than float32 would.
     Devices that split a column agree on its two floats, and each sends them with its own signs.
-    Shards of very few rows or columns travel in float32, which with "adasum" takes two exchanges.
+    Shards of very few rows or columns travel in float32. With "adasum" that takes two exchanges,
+    and a split is refused if the other leaves do not make up for them.
 
     Args:
         combine: How the decoded contributions are combined: by their "mean" or by "adasum".

@@ -12,17 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnpar import collectives
+from fnpar._errors import UsageError
 from fnpar._trees import PerReplica
 from fnpar.collectives import Axes, Counts, Devices, Names, Part, Reducer, plan, split_columns
 from fnpar.kernels import sum_rows
 from fnpar.rules._columns import Columns, as_matrix
-from fnpar.rules._compressed import (
-    Compressor,
-    Exchanged,
-    Leaves,
-    by_choice,
-    own_zeros,
-)
+from fnpar.rules._compressed import Compressor, Exchanged, Leaves, by_choice, own_zeros
 
 # What agreeing on a column's scale adds to the words that a device deals out.
 _SCALE_WORDS = 2
@@ -39,6 +34,11 @@ class Residuals:
     @classmethod
     def of(cls, sender: jax.Array, owner: jax.Array, columns: Columns) -> Residuals:
         return cls(PerReplica(sender), PerReplica(owner), columns.part.stacked)
+
+    @property
+    def columns(self) -> Columns:
+        """Outside a step, where the arrays are whole and have their replica axis."""
+        return Columns.whole(self.sender.value.shape[1:], self.stacked)
 
 
 class Quantizer(Compressor):
@@ -73,14 +73,16 @@ class Quantizer(Compressor):
     def exchange(
         self, leaves: Leaves, states: list[Any], step: jax.Array, axes: Axes, counts: Counts
     ) -> Exchanged:
-        def choose(part: Part) -> Callable[..., Exchanged]:
-            if not self._always_pays(part.layer, axes.size):
-                return self._whole
-            columns, rounds = Columns(part), 1 if self.combine == "mean" else 2
-            cost = self._cost(columns.height, columns.width, axes.size, axes.rows)
-            return self._at_once if axes.devices.size > 1 and cost > rounds else self._in_stages
-
-        ways = list(map(choose, axes.parts))
+        ways, costs = zip(*(self._cheapest(part, axes) for part in axes.parts), strict=True)
+        excess = [(cost - 1) * x.size for cost, x in zip(costs, leaves, strict=True)]
+        if sum(excess) > 0:
+            worst = axes.parts[excess.index(max(excess))]
+            raise UsageError(
+                f"Among {axes.size} replicas this quantized rule would send more than plain "
+                f"Adasum, since its leaves are split so finely: one of shape {worst.shape} into "
+                f"shards of {worst.local}. Split them in fewer ways or along other axes, or use "
+                'rules.adasum(wire="bfloat16").'
+            )
         return by_choice(ways, lambda way, *chosen: way(*chosen, counts), leaves, states, axes)
 
     def map_unsent(
@@ -91,20 +93,28 @@ class Quantizer(Compressor):
         return dataclasses.replace(state, sender=jax.tree.map(function, *senders))
 
     def residual(self, state: Residuals) -> jax.Array:
-        columns = Columns.whole(state.sender.value.shape[1:], state.stacked)
-        return state.sender.value.mean(0) + columns.pooled(state.owner.value)
+        return state.sender.value.mean(0) + state.columns.pooled(state.owner.value)
 
     def resize(self, state: Residuals | None, replicas: int) -> Residuals | None:
         if state is None:
             return None
-        columns, rooms = (
-            Columns.whole(state.sender.value.shape[1:], state.stacked),
-            state.owner.value,
-        )
+        columns, rooms = state.columns, state.owner.value
         if replicas == 1:
             return Residuals.of(self.residual(state)[None], jnp.zeros_like(rooms[:1]), columns)
         sender = super().resize(state.sender, replicas).value
         return Residuals.of(sender, columns.dealt(columns.pooled(rooms), replicas), columns)
+
+    def _cheapest(self, part: Part, axes: Axes) -> tuple[Callable[..., Exchanged], float]:
+        """How to exchange a shard, and the bytes of that over those of the plain rule."""
+        if not self._always_pays(part.layer, axes.size):
+            return self._whole, 1
+        if axes.devices.size == 1:
+            return self._in_stages, 0
+        view = Columns(part)
+        cost = view.growth * self._cost(view.height, view.width, axes.size, axes.rows)
+        # The owners' residuals can join a mean's inputs, but must be added after an Adasum.
+        exchanges = 1 if self.combine == "mean" else 2
+        return (self._at_once, exchanges) if cost > exchanges else (self._in_stages, cost)
 
     def _always_pays(self, shape: tuple[int, ...], replicas: int) -> bool:
         """On any number of devices, since the result must not depend on that."""
@@ -196,11 +206,10 @@ class Quantizer(Compressor):
             values = [decode(*x, is_early) for x in zip(held, views, strict=True)]
             if self.combine == "mean":
                 return _mean(values, list(map(self.largest, held)), is_early, axes), unused
-            layers, shards = (
-                tuple(x.layers for x in axes.parts),
-                Devices.along(axes.parts[0].within),
+            shards = Devices.along(axes.parts[0].within)
+            reducer = Reducer(
+                self.kernel, shards=shards, layers=tuple(x.layers for x in axes.parts)
             )
-            reducer = Reducer(self.kernel, shards=shards, layers=layers)
             return _adasum(values, counts, reducer, is_early, axes), unused
 
         def kind(part: Part) -> tuple[bool, Names]:

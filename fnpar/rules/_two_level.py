@@ -37,6 +37,7 @@ def two_level(within: Rule, across: Rule, *, group_size: int) -> Rule:
     and Adasum across, `rules.adasum(group_size=)` sends less.
 
     Slices are those of the whole leaf, so the devices that split its last axis trade columns first.
+    If a slice's columns do not divide among them, each of them holds and sends the whole slice.
     A rule of your own is given whole leaves here, which each device of a replica gathers.
 
     >>> from fnpar import rules

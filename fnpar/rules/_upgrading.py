@@ -5,14 +5,12 @@ That has residuals flat or as matrices, and each owner's columns in one run.
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fnpar._trees import PerReplica, PyTree
-from fnpar.rules._columns import Columns
+from fnpar._trees import PyTree
 from fnpar.rules._stages import Residuals
 from fnpar.rules._two_level import Levels
 
@@ -29,8 +27,7 @@ def upgraded(stored: PyTree, like: PyTree, grid: tuple[int, int, int] = (1, -1, 
             return Levels(within, upgraded(node.across, like.across, (1, -1, node.size)), node.size)
         if not isinstance(node, Residuals):
             return node.reshape(like.shape)
-        sender, owner = node.sender.value, node.owner.value
-        columns = Columns.whole(like.sender.value.shape[1:], like.stacked)
+        sender, owner, columns = node.sender.value, node.owner.value, like.columns
 
         def dealt_anew(rooms: jax.Array) -> jax.Array:
             stripes = rooms[:, :, : -(-sender.shape[2] // len(rooms))].swapaxes(0, 1)
@@ -40,10 +37,8 @@ def upgraded(stored: PyTree, like: PyTree, grid: tuple[int, int, int] = (1, -1, 
             return columns.dealt(whole.reshape(columns.part.shape), len(rooms))
 
         owner = jax.vmap(jax.vmap(dealt_anew, 1, 1))(owner.reshape(*grid, *owner.shape[1:]))
-        return dataclasses.replace(
-            node,
-            sender=PerReplica(sender.reshape(like.sender.value.shape)),
-            owner=PerReplica(owner.reshape(like.owner.value.shape)),
+        return Residuals.of(
+            sender.reshape(like.sender.value.shape), owner.reshape(like.owner.value.shape), columns
         )
 
     return jax.tree.map(one, stored, like, is_leaf=lambda x: isinstance(x, Levels | Residuals))

@@ -1,5 +1,6 @@
 """On leaves that are split or stacked, a compressor gives what it gives on whole, single ones."""
 
+import collections
 import functools
 
 import jax
@@ -13,14 +14,14 @@ from fnpar import rules
 from fnpar.step import exchange_cost
 from tests import reference
 from tests.replicas import assert_close
-from tests.rules.running import Exchanger, assert_mostly_close, normal
+from tests.rules.running import Exchanger, normal
 from tests.rules.test_quantized import eight_bit, one_bit, two_stages
 from tests.sweeps import slow
 
 MODEL = {"a": 2, "b": 2}
 # By name: the shape, the spec, and the matrix that a quantizer makes of one layer.
 LEAVES = {
-    "both": ((40, 128), P("b", "a"), (40, 128)),
+    "both": ((16, 1024), P("b", "a"), (16, 1024)),
     "odd columns": ((70, 28), P(None, ("b", "a")), (70, 28)),
     "heads": ((5, 12, 22), P(None, ("a", "b")), (60, 22)),
     "stack": ((4, 36, 30), P("a", "b"), (36, 30)),
@@ -45,12 +46,20 @@ def split(make, tree, devices, model=MODEL):
 
 
 def layers_of(name, x):
-    """`[layers, replicas, ...]`"""
-    return x.swapaxes(0, 1) if name == "stack" else x[None]
+    """`[layers, replicas, rows, columns]`"""
+    return x.reshape(len(x), -1, *LEAVES[name][2]).swapaxes(0, 1)
 
 
 def mean(x):
     return x.mean(0)
+
+
+def nearest(quantize, x, found):
+    """At a tie, which float32 may break the other way, it takes the side that was `found`.
+
+    The nudge decides within a thousandth of a value's error, and changes no column's scale.
+    """
+    return quantize(x + 1e-3 * (found - x))
 
 
 @pytest.mark.parametrize(
@@ -82,16 +91,24 @@ def mean(x):
 def test_quantizers_against_numpy(make, quantize, reduce, devices, replicas, names):
     trees = sequence_of(names, replicas)
     exchange = split(make, trees[0], devices)
-    results = [exchange(tree) for tree in trees]
-    for name in names:
-        matrix = LEAVES[name][2]
-        for layer in range(len(layers_of(name, trees[0][name]))):
-            given = [
-                layers_of(name, x[name])[layer].reshape(replicas, *matrix or [-1]) for x in trees
-            ]
-            expected = two_stages(quantize if matrix else lambda x: x, reduce, given)
-            found = [layers_of(name, x[name][None])[layer].reshape(matrix or -1) for x in results]
-            assert_mostly_close(found, list(expected), 1e-5, 0.999)
+    held, owed = collections.defaultdict(int), collections.defaultdict(int)
+    for tree in trees:
+        results = exchange(tree)
+        for name, state in jax.device_get(exchange.state.leaves).items():
+            if state is None:
+                assert_close(results[name], reduce(tree[name]))
+                continue
+            arrays = tree[name], state.sender.value, results[name][None]
+            layers = zip(*(layers_of(name, x) for x in arrays), strict=True)
+            for layer, (given, kept, (result,)) in enumerate(layers):
+                x = given.astype(np.float64) + held[name, layer]
+                sent = np.array(
+                    [nearest(quantize, *pair) for pair in zip(x, x - kept, strict=True)]
+                )
+                total = reduce(sent) + owed[name, layer]
+                expected = nearest(quantize, total, result)
+                assert_close((x - kept, result), (sent, expected))
+                held[name, layer], owed[name, layer] = x - sent, total - expected
 
 
 def two_level(within, across):
@@ -144,11 +161,11 @@ def test_two_levels_give_a_users_rule_whole_leaves():
     assert_close(found, expected / (2 * expected.max()))
 
 
-def traced(rule, shape, spec, devices, ways):
+def traced(rule, shapes, spec, devices, ways):
     """The bytes that one device sends to other replicas."""
     mesh = jax.sharding.AbstractMesh((devices, ways), ("data", "model"))
     strategy = fnpar.strategies.synchronous(optax.identity(), rule)
-    params = jax.ShapeDtypeStruct(shape, "f4")
+    params = [jax.ShapeDtypeStruct(shape, "f4") for shape in shapes]
     state = fnpar.TrainState.abstract(params, strategy, mesh=mesh, param_specs=spec)
     return exchange_cost(state).bytes
 
@@ -156,17 +173,33 @@ def traced(rule, shape, spec, devices, ways):
 @pytest.mark.parametrize(
     ("make", "shape", "spec"),
     [
-        (RULES["int8"], (512, 64), P(None, "model")),
-        *slow((rules.one_bit, (32, 4096), P("model")), (POWER, (64, 64), P("model"))),
+        (rules.one_bit, (11008,), P("model")),
+        *slow(
+            (RULES["int8"], (512, 256), P(None, "model")),
+            (rules.one_bit, (256, 4096), P("model")),
+            (POWER, (256, 256), P("model")),
+        ),
     ],
 )
 def test_a_sliver_sends_no_more_than_a_plain_all_reduce(make, shape, spec):
-    assert traced(make(), shape, spec, 64, 32) <= traced(rules.sum(), shape, spec, 64, 32)
+    assert traced(make(), [shape], spec, 16, 256) <= traced(rules.sum(), [shape], spec, 16, 256)
+
+
+def test_adasum_takes_slivers_only_if_the_other_leaves_make_up_for_them():
+    rule, shapes, spec = rules.adasum(wire="int8"), [(32, 512), (512, 512)], P("model")
+    with pytest.raises(fnpar.UsageError, match=r"more than plain .* shards of \(1, 512\)"):
+        traced(rule, shapes[:1], spec, 2, 32)
+    assert 2 * traced(rule, shapes, spec, 2, 32) < traced(rules.adasum(), shapes, spec, 2, 32)
+
+
+def test_a_llamas_columns_may_be_split_in_256():
+    sent = traced(rules.one_bit(), [(4096, 11008)], P(None, "model"), 2, 256)
+    assert 30 * sent < 4 * 4096 * 43
 
 
 def test_a_shard_may_not_end_between_two_columns_that_share_their_room():
-    with pytest.raises(fnpar.UsageError, match=r"split in 128 .* 3 columns.* fewer ways"):
-        traced(rules.one_bit(), (512, 384), P(None, "model"), 2, 128)
+    with pytest.raises(fnpar.UsageError, match=r"split in 1024 .* 3 columns.* fewer ways"):
+        traced(rules.one_bit(), [(512, 3072)], P(None, "model"), 2, 1024)
 
 
 @pytest.mark.slow

@@ -9,10 +9,15 @@ from fnpar import rules
 from fnpar._trees import map_per_replica
 from tests.replicas import assert_close
 from tests.rules.running import normal
+from tests.sweeps import slow
+
+PAIRED, VECTOR = ((2, 3, 1024), (6, 1024)), ((5120,), (1024, 5))
 
 
-@pytest.mark.parametrize(("shape", "matrix"), [((2, 3, 128), (6, 128)), ((5120,), (1024, 5))])
-@pytest.mark.parametrize("level", ["within", "across"])
+@pytest.mark.parametrize(
+    ("shape", "matrix", "level"),
+    [(*PAIRED, "across"), (*VECTOR, "within"), *slow((*PAIRED, "within"), (*VECTOR, "across"))],
+)
 def test_each_owner_gets_the_residuals_of_its_new_columns(shape, matrix, level):
     """Three owners in each of two runs, which lie side by side or take turns."""
     if level == "within":
