@@ -1,7 +1,6 @@
 """Runs a rule by itself, over logical replicas on devices."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -20,7 +19,7 @@ class Exchanger:
         `specs` split each replica over further mesh axes, whose sizes `model` gives by name.
         """
         replicas, own = len(jax.tree.leaves(example)[0]), jax.tree.map(lambda x: x[0], example)
-        state = map_per_replica(lambda x: jnp.broadcast_to(x, (replicas, *x.shape)), rule.init(own))
+        state = map_per_replica(lambda x: np.broadcast_to(x, (replicas, *x.shape)), rule.init(own))
         sizes = {"data": devices, **(model or {})}
         grid = np.reshape(jax.devices()[: np.prod([*sizes.values()])], [*sizes.values()])
         mesh = Mesh(grid, tuple(sizes))
@@ -44,8 +43,8 @@ class Exchanger:
         assert_copies_agree((result, self.state))
         return jax.tree.map(np.asarray, result)
 
-    def compiled_text(self, tree):
-        return self.program.lower(self.state, (tree, None)).compile().as_text()
+    def compiled_text(self, tree, weight=None):
+        return self.program.lower(self.state, (tree, weight)).compile().as_text()
 
 
 def normal(seed, *shape):

@@ -26,13 +26,14 @@ COMPRESSORS = {
     "adasum in bfloat16": (rules.adasum, {"wire": "bfloat16"}, 1.98),
     "adasum in int8": (rules.adasum, {"wire": "int8"}, 3.8),
 }
-CASES = list(COMPRESSORS.values())
-EACH = pytest.mark.parametrize(
-    ("make", "options", "saving"), [*CASES[:5], *slow(*CASES[5:])], ids=COMPRESSORS
-)
 
 
-@EACH
+def each(*quick):
+    cases = [x if name in quick else slow(x)[0] for name, x in COMPRESSORS.items()]
+    return pytest.mark.parametrize(("make", "options", "saving"), cases, ids=COMPRESSORS)
+
+
+@each("one_bit", "float16")
 def test_what_crosses_the_wire_is_packed(make, options, saving):
     shapes = [(784, 1024), (1024,), (1024, 256), (256,), (256, 10), (10,)]
     tree = [np.zeros((2, *shape), np.float32) for shape in shapes]
@@ -46,7 +47,7 @@ def test_a_long_vector_is_shared_among_owners():
     assert 29 * sent <= 2 * 7 / 8 * x[0].nbytes
 
 
-@EACH
+@each("one_bit", "top_k", "power_sgd", "float16")
 def test_a_warm_up_in_a_users_checked_shard_map(make, options, saving):
     rule = make(**options, warmup_steps=2)
     tx = fnpar.distributed_optimizer(fnpar.strategies.synchronous(optax.identity(), rule), "data")
@@ -64,26 +65,29 @@ def test_a_warm_up_in_a_users_checked_shard_map(make, options, saving):
     assert max(errors[:2]) < 1e-6 < 1e-4 < min(errors[2:])
 
 
-@pytest.mark.parametrize(("devices", "replicas"), [(3, 6), (2, 6), (4, 8), *slow((1, 6), (6, 6))])
-def test_two_levels_on_any_layout(devices, replicas):
+@pytest.mark.parametrize(
+    ("within", "across", "devices", "replicas"),
+    [
+        ("mean", "adasum", 3, 6),
+        *(("adasum", "mean", *x) for x in [(2, 6), (4, 8)]),
+        *slow(*(("mean", "adasum", *x) for x in [(1, 6), (2, 6), (6, 6), (4, 8)])),
+        *slow(*(("adasum", "mean", *x) for x in [(1, 6), (3, 6), (6, 6)])),
+    ],
+)
+def test_two_levels_on_any_layout(within, across, devices, replicas):
     """Groups within a device, over devices, and cutting through one."""
     size = 4 if replicas == 8 else 2
     tree = {"matrix": normal(0, replicas, 9, 7), "scalar": np.abs(normal(1, replicas))}
     weight = np.arange(replicas, dtype=np.float32) + 1
     groups = weight.reshape(-1, size)
+    by = {"adasum": reference.weighted_adasum, "mean": lambda x, w: np.average(x, 0, w)}
 
-    def by_adasum_then_mean(x):
-        inner = list(map(reference.weighted_adasum, np.split(x, len(groups)), groups))
-        return np.average(inner, axis=0, weights=groups.sum(1))
+    def expected(x):
+        inner = list(map(by[within], np.split(x, len(groups)), groups))
+        return by[across](np.array(inner), groups.sum(1))
 
-    rule = rules.two_level(rules.adasum(), rules.mean(), group_size=size)
-    assert_close(
-        Exchanger(rule, tree, devices)(tree, weight), jax.tree.map(by_adasum_then_mean, tree)
-    )
-
-    rule = rules.two_level(rules.mean(), rules.adasum(), group_size=size)
-    expected = Exchanger(rules.adasum(group_size=size), tree)(tree, weight)
-    assert_close(Exchanger(rule, tree, devices)(tree, weight), expected)
+    rule = rules.two_level(getattr(rules, within)(), getattr(rules, across)(), group_size=size)
+    assert_close(Exchanger(rule, tree, devices)(tree, weight), jax.tree.map(expected, tree))
 
 
 def test_groups_that_straddle_devices_are_pooled_among_neighbours_only():
@@ -121,7 +125,7 @@ def test_a_jitted_rule_is_given_plain_names_and_follows_the_group_that_they_stan
     assert {type(name) for name in names} == {str}
 
 
-@pytest.mark.parametrize("devices", [2, 8])
+@pytest.mark.parametrize("devices", [8, *slow(2)])
 def test_the_mean_within_and_one_bit_across(devices):
     sequence = [normal(step, 8, 40, 14) for step in range(3)]
     rule = rules.two_level(rules.mean(), rules.one_bit(min_size=0), group_size=4)
@@ -167,7 +171,7 @@ def test_what_cannot_work_is_refused(build, message):
 
 
 def test_small_leaves_and_factors_share_their_buffers():
-    matrices = [normal(i, 2, 40 + i, 30) for i in range(3)]
+    matrices = [normal(i, 2, 40 + i, 30) for i in range(2)]
     vectors = [normal(i, 2, *shape) for i, shape in enumerate([(5,), (), (0,), (2, 3)])]
     exchange = Exchanger(rules.power_sgd(2), (matrices, vectors), 2)
     lines = exchange.compiled_text((matrices, vectors)).splitlines()

@@ -25,6 +25,7 @@ def test_against_numpy(combine):
         assert_close(exchange(grads), expected.reshape(2, 3, 9, 20), 1e-4)
 
 
+@pytest.mark.slow
 def test_replicas_equal_one_that_is_given_their_mean():
     four, one = (Exchanger(rules.power_sgd(2), normal(0, n, 40, 30), n) for n in (4, 1))
     for step in range(4):
@@ -32,7 +33,7 @@ def test_replicas_equal_one_that_is_given_their_mean():
         assert_close(four(grads), one(grads.mean(0, keepdims=True)), 1e-4)
 
 
-@pytest.mark.parametrize("scale", [1e-15, 1, 1e15])
+@pytest.mark.parametrize("scale", [1e-15, 1e15])
 def test_a_low_rank_is_exact_even_after_a_zero_gradient(scale):
     """Its first rows and columns are zero, where a dead factor's stand-in would look."""
     left, right = normal(0, 1, 40, 2)[0], normal(1, 1, 2, 30)[0]

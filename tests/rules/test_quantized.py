@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -6,15 +7,12 @@ from fnpar import rules
 from tests import reference
 from tests.replicas import assert_close
 from tests.rules.running import Exchanger, normal
+from tests.sweeps import slow
 
 
 def one_bit(x):
-    """Column by column."""
-    result = np.zeros_like(x)
-    for column, out in zip(x.T, result.T, strict=True):
-        for side in (column >= 0, column < 0):
-            out[side] = column[side].mean() if side.any() else 0
-    return result
+    """In each column, the mean of the values on the same side of zero."""
+    return sum(side * (x * side).sum(0) / np.maximum(side.sum(0), 1) for side in (x >= 0, x < 0))
 
 
 def eight_bit(x):
@@ -33,8 +31,9 @@ def two_stages(quantize, reduce, sequence):
         yield quantize(total)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("kernel", ["native", "xla"])
+@pytest.mark.parametrize(
+    ("devices", "kernel"), [(1, "native"), (2, "xla"), *slow((2, "native"), (1, "xla"))]
+)
 def test_cntks_worked_example(devices, kernel):
     """CNTK adds where fnpar averages, and its groups are written here as rows."""
     grads = np.float32([[[1, 3, -2, -4], [0, 2, 4, -6]], [[2, -1, -3, 4], [1, 1, 3, 3]]])
@@ -60,11 +59,13 @@ def test_cntks_worked_example(devices, kernel):
     ("rule", "quantize", "reduce", "devices", "replicas"),
     [
         (rules.one_bit(min_size=64), one_bit, lambda x: x.mean(0), 3, 6),
-        (rules.one_bit(min_size=64, kernel="xla"), one_bit, lambda x: x.mean(0), 4, 4),
-        (rules.one_bit(min_size=64, combine="adasum"), one_bit, reference.adasum, 2, 6),
-        (rules.one_bit(min_size=64, combine="adasum"), one_bit, reference.adasum, 2, 20),
-        (rules.mean(wire="int8", min_size=64), eight_bit, lambda x: x.mean(0), 2, 4),
         (rules.adasum(wire="int8", min_size=64), eight_bit, reference.adasum, 3, 3),
+        *slow(
+            (rules.one_bit(min_size=64, kernel="xla"), one_bit, lambda x: x.mean(0), 4, 4),
+            (rules.one_bit(min_size=64, combine="adasum"), one_bit, reference.adasum, 2, 6),
+            (rules.one_bit(min_size=64, combine="adasum"), one_bit, reference.adasum, 2, 20),
+            (rules.mean(wire="int8", min_size=64), eight_bit, lambda x: x.mean(0), 2, 4),
+        ),
     ],
     ids=lambda x: getattr(x, "name", x if isinstance(x, int) else ""),
 )
@@ -86,18 +87,25 @@ def test_against_numpy(rule, quantize, reduce, devices, replicas):
 
 
 def test_a_lone_replica_quantizes_nothing_and_sends_what_was_held_back():
-    rule, rows = rules.one_bit(), normal(0, 4, 64, 20)
+    rule, rows = rules.one_bit(), normal(0, 4, 64, 1024)
     four = Exchanger(rule, rows)
-    first = four(rows)
+    first = four(rows) + four(rows)
     one = Exchanger(rule, rows[:1])
-    one.state = rule.resize(four.state, 1)
-    assert_close(first + one(rows[:1]), rows.mean(0) + rows[0])
+    one.state = jax.jit(rule.resize, static_argnums=1)(four.state, 1)
+    assert_close(first + one(rows[:1]), 2 * rows.mean(0) + rows[0])
     assert_close(one(rows[:1]), rows[0], 0)
 
 
-@pytest.mark.parametrize("rule", [rules.mean, rules.adasum])
-@pytest.mark.parametrize(("wire", "error"), [("bfloat16", 2e-2), ("float16", 2e-3)])
-def test_sixteen_bits_at_any_scale(rule, wire, error):
+@pytest.mark.parametrize(
+    ("rule", "wire"),
+    [
+        (rules.mean, "bfloat16"),
+        (rules.adasum, "float16"),
+        *slow((rules.adasum, "bfloat16"), (rules.mean, "float16")),
+    ],
+)
+def test_sixteen_bits_at_any_scale(rule, wire):
+    error = {"bfloat16": 2e-2, "float16": 2e-3}[wire]
     tree = {power: normal(0, 4, 2000) * np.float32(10.0**power) for power in (-12, 0, 12)}
     tree[99] = np.zeros((4, 2000), jnp.bfloat16)
     result = Exchanger(rule(wire=wire), tree, 2)(tree)

@@ -6,11 +6,13 @@ import pytest
 import fnpar
 from fnpar import rules, strategies
 from fnpar.rules._top_k.bundles import count_sent
-from tests import hlo, reference
+from tests import reference
 from tests.problem import create
 from tests.replicas import assert_close
 from tests.rules.running import Exchanger, normal
+from tests.rules.test_traffic import traced_bytes
 from tests.rules.top_k.reference import largest, sent
+from tests.sweeps import slow
 
 
 def test_paddles_worked_example():
@@ -30,7 +32,7 @@ def test_how_many_are_sent():
     assert [count_sent(100_000, 0.999), count_sent(10, 0.999), count_sent(10, 0.0)] == [99, 1, 10]
 
 
-@pytest.mark.parametrize(("nesterov", "devices"), [(False, 4), (True, 2)])
+@pytest.mark.parametrize(("nesterov", "devices"), [(True, 2), *slow((False, 4))])
 def test_dgc_against_numpy(nesterov, devices):
     """A warm-up of two steps, then a ramp of three levels over five."""
     rate, momentum, clip, decay = 0.1, 0.8, 2.0, 0.05
@@ -61,7 +63,7 @@ def test_dgc_against_numpy(nesterov, devices):
         assert_close(state.params, params)
 
 
-@pytest.mark.parametrize("sparsity", [0.5, 0.96875])
+@pytest.mark.parametrize("sparsity", [0.96875, *slow(0.5)])
 def test_adasum_of_what_was_sent(sparsity):
     rule = rules.top_k(sparsity, combine="adasum", min_size=0)
     exchange, held = Exchanger(rule, normal(0, 6, 128), 3), 0
@@ -110,9 +112,7 @@ def test_sparse_loco_against_numpy():
 
 
 def test_sparse_loco_sends_84_bytes_for_4096_values():
-    tree = [np.zeros((2, *shape), np.float32) for shape in [(128, 192), (8192,)]]
-    exchange = Exchanger(strategies.sparse_loco(optax.sgd(1), 30).rule, tree, 2)
-    assert hlo.collectives(exchange.compiled_text(tree)) == [("all-gather", 2 * 8 * 84, 2)]
+    assert traced_bytes(strategies.sparse_loco(optax.sgd(1), 30).rule, (128, 256), 2, 1) == 8 * 84
 
 
 @pytest.mark.parametrize(
