@@ -49,6 +49,9 @@ OPTIMIZERS = {
     "lion": lambda rate, root: optax.lion(rate(root), weight_decay=root),
     "lamb": lambda rate, root: optax.lamb(rate(root), weight_decay=0.5),
     "muon": lambda rate, root: contrib.muon(rate(root), weight_decay=root, adam_weight_decay=root),
+    "averaged": lambda rate, root: optax.chain(optax.ema(0.9), optax.sgd(rate(root**2))),
+    "adopt": lambda rate, root: contrib.adopt(rate(root)),
+    "radam": lambda rate, root: optax.radam(rate(root)),
     "guarded": lambda rate, root: optax.apply_if_finite(optax.sgd(rate(root**2)), 3),
 }
 

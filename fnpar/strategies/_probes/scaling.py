@@ -53,10 +53,11 @@ def find_scaling(
         found = follow(jaxpr, [*inputs, *marked(arguments, "arguments")], _through)
         return list(map(_sources, found))
 
-    # The second step sees what the first has left in the state.
-    results = step(step([NONE] * len(jax.tree.leaves(state)))[count:])
+    # The first step only finds what varies. It takes ADOPT's old second moment for a constant.
+    first = step([NONE] * len(jax.tree.leaves(state)))
+    results = step(list(map(_bent, first[count:])))
     updates, held = results[:count], union(results[count:])
-    is_linear = all(_From("grads") in x for x in updates if _From("grads", False) in x)
+    is_linear = all(map(_is_linear, updates))
     return Scaling(
         [_From("grads") in marks for marks in updates],
         [is_linear and _From("grads") in marks for marks in results[count:]],
@@ -67,11 +68,18 @@ def find_scaling(
 
 def _through(equation: core.JaxprEqn, given: list[Marks]) -> Marks:
     name, varying = equation.primitive.name, [bool(_sources(marks)) for marks in given]
+    keeps = name in _KEEPS or (name == "integer_pow" and equation.params["y"] == 1)
     if name in ("cond", "select_n"):  # A count that skips bad gradients is still a count.
         given = [_bent(_sources(given[0])) & {_From("arguments", False)}, *given[1:]]
+        # Clipping is a choice by the values. By a count, RAdam is like SGD only at first.
+        keeps = keeps and (varying[0] or all(map(_is_linear, given[1:])))
     is_scaled = (name == "mul" and not all(varying)) or (name == "div" and not varying[1])
     marks = _sources(union(given))
-    return marks if name in _KEEPS or is_scaled else _bent(marks)
+    return marks if keeps or is_scaled else _bent(marks)
+
+
+def _is_linear(marks: Marks) -> bool:
+    return _From("grads") in marks or _From("grads", False) not in marks
 
 
 def _sources(marks: Marks) -> Marks:
