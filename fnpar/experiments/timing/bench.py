@@ -150,8 +150,9 @@ class Bench:
         step, cycle = parallelize(variant.task.train_step), variant.shapes.strategy.period
         step = unreduced(step) if cycle > 1 else without_waiting(step)  # As `fit` has it.
         program = self._compiled(variant, step, cycle)
-        expected = like and self._once(like)
-        found = self._once(program)
+        batch = self._in_blocks(variant) if like else self._first
+        expected = like and self._once(like, batch)
+        found = self._once(program, batch)
         if expected:
             found = reduce_steps([found], variant.shapes.layout)[0] if cycle > 1 else found
             wanted = float(expected["total"]) / max(float(expected["weight"]), 1e-30)
@@ -174,7 +175,7 @@ class Bench:
             return state, {"total": total, "weight": weight, "size": size}
 
         program = self._compiled(self.original, parallelize(gradients), 1)
-        self._once(program)
+        self._once(program, self._first)
         program.pace()
         return program
 
@@ -213,8 +214,19 @@ class Bench:
         with watchdog.waiting():
             return jax.block_until_ready((self._state, metrics))[1]
 
-    def _once(self, program: Program) -> PyTree:
-        return self.using_state(lambda: self.run(program, 1, [self._first]))
+    def _once(self, program: Program, batch: PyTree) -> PyTree:
+        return self.using_state(lambda: self.run(program, 1, [batch]))
+
+    def _in_blocks(self, variant: Variant) -> PyTree:
+        """Copies of two examples, which only the finer of the two splits keeps apart.
+
+        Parts of a random batch are so alike that a model that mixes its examples might pass.
+        """
+        both = self.config, variant.config
+        rows = min(x.microbatch_size // meshes.schedule(x).microbatches for x in both)
+        order = np.arange(self.config.batch_size) // rows % 2 * (self._workload.epoch_size - 1)
+        (batch,) = read_batches(dict(self._workload.dataset.train), [order], self.mesh)
+        return batch
 
     def _compiled(self, variant: Variant, step: ParallelStep, cycle: int) -> Program:
         traced = step.trace(self.using_state(lambda: self.state(variant)), self._first)
@@ -236,7 +248,7 @@ class Bench:
             size = int(_HEADROOM * size)
             memory.require_room("The step", size, self.mesh, _REMEDY)
             mebibytes = max(size - memory.bytes_per_device(variant.shapes), 0) >> 20
-            places = map(jax.sharding.SingleDeviceSharding, self.mesh.local_devices)
+            places = self.mesh.local_devices
             jax.block_until_ready([jnp.zeros((mebibytes, 2**20), "u1", device=x) for x in places])
 
     def _read(self) -> Generator[PyTree, None, None]:

@@ -143,6 +143,8 @@ def test_microbatches_that_change_the_result_are_left_alone(tune, monkeypatch, m
         data__name="tests.experiments.own:line",
         model__name=f"{staged.__name__}:{model}",
         run__cpu_devices=1,
+        data__batch_size_per_replica=1024,  # Its random halves have nearly the same mean.
+        precision__compute="bfloat16",
     )
     assert (tables, reason in printed) == ({}, True), printed
 

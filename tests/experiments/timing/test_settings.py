@@ -21,7 +21,7 @@ def config_of(**changes):
 
 
 def options(config, parameters=2**30, **others):
-    place = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    place = jax.device_put(0).sharding
     state = types.SimpleNamespace(
         params=jax.ShapeDtypeStruct((parameters,), "f4", sharding=place),
         layout=types.SimpleNamespace(devices=2),
