@@ -11,7 +11,6 @@ from jax.sharding import AbstractMesh
 from fnpar import models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, is_per_replica
-from fnpar.collectives import Traffic
 from fnpar.data import describe
 from fnpar.experiments import compiling
 from fnpar.experiments.building import (
@@ -22,9 +21,10 @@ from fnpar.experiments.building import (
     load_dataset,
     meshes,
     resolve,
+    traffic_of,
 )
 from fnpar.experiments.config import Config
-from fnpar.step import TrainState, exchange_cost, make_mesh, memory, parallelize, with_room
+from fnpar.step import TrainState, make_mesh, memory, parallelize, with_room
 
 _MOST_DEVICES, _MOST_PARAMETERS = 2**20, 10**14
 # Of a GPU's memory: what JAX takes unless told otherwise, and what leaves the driver its own.
@@ -88,16 +88,6 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
     if warning := meshes.warning(config):
         remarks.append(warning)
     return rows, remarks
-
-
-def traffic_of(config: Config, task: Task, state: TrainState) -> Traffic:
-    """What a device sends to other replicas in a step."""
-    traffic = exchange_cost(state, task.embeddings.counts(config.data.batch_size_per_replica))
-    if not config.run.shard_gradients:
-        return traffic
-    # Each microbatch sends the first half of an exchange.
-    again = exchange_cost(state).bytes // 2 * (config.run.microbatches - 1)
-    return traffic._replace(bytes=traffic.bytes + again)
 
 
 def _compiled_memory(

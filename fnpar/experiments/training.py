@@ -23,6 +23,7 @@ from fnpar.experiments.building import (
     last_step,
     meshes,
     resolve,
+    traffic_of,
 )
 from fnpar.experiments.config import Config, Table, better
 from fnpar.loop import (
@@ -32,7 +33,7 @@ from fnpar.loop import (
     jsonable,
     tree_sha256,
 )
-from fnpar.step import exchange_cost, memory
+from fnpar.step import memory
 
 
 def train(
@@ -82,7 +83,7 @@ class Experiment:
         replicas, schedule = self.config.run.replicas, self.config.schedule
         self.shapes = workload.task.abstract_state(strategy, mesh, replicas, schedule)
         memory.require_room_to_train(self.shapes)
-        self.growth = build_growth(config)
+        self.growth = build_growth(self.config)
         self.step = fnpar.parallelize(workload.task.train_step)
         self.kernel = kernels.resolve(strategy.kernel) if strategy.kernel else "xla"
 
@@ -112,7 +113,7 @@ class Experiment:
         on_first_process(lambda: self._check(folder, new_data=new_data))
         folder.on_start = lambda first, last: self._begin(folder, first, last)
         folder.fingerprint = self.workload.description["fingerprint"]["train"]
-        folder.ids = self.workload.task.embeddings.counts(self.config.data.batch_size_per_replica)
+        folder.traffic = functools.partial(traffic_of, self.config, self.workload.task)
         self._last_step: int | None = None
         self._evaluation: Mapping[str, float] | None = None
         with fnpar.Checkpointer(
@@ -215,7 +216,7 @@ class Experiment:
             "processes": jax.process_count(),
             "kernel": self.kernel,
             "params_sha256": params_sha256,
-            "bytes_per_step": exchange_cost(state, folder.ids).bytes,
+            "bytes_per_step": traffic_of(self.config, self.workload.task, state).bytes,
             "eval": evaluation,
         }
         if state.accumulator:

@@ -16,7 +16,7 @@ from fnpar.loop.feeds import (
     read_batches,
 )
 from fnpar.loop.fitting import fit
-from fnpar.loop.growth import BatchGrowth
+from fnpar.loop.growth import BatchGrowth, scheduled_lengths
 from fnpar.loop.logs import (
     RunFolder,
     format_metrics,
@@ -47,6 +47,7 @@ __all__ = [
     "not_ours",
     "read_batches",
     "require_own_logs",
+    "scheduled_lengths",
     "tree_sha256",
     "write_atomically",
 ]

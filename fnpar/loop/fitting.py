@@ -27,7 +27,7 @@ from fnpar.loop.feeds import (
     count_examples,
     is_stream,
 )
-from fnpar.loop.growth import BatchGrowth, Growth
+from fnpar.loop.growth import BatchGrowth, Growth, Step
 from fnpar.loop.identity import Identity
 from fnpar.loop.logs import (
     DeferredMetrics,
@@ -40,7 +40,7 @@ from fnpar.loop.logs import (
 )
 from fnpar.loop.profiling import ProfileWindow, check_profile
 from fnpar.loop.room import require_room_for_state
-from fnpar.loop.running import Evaluation, Loop, Step, StepReport
+from fnpar.loop.running import Evaluation, Loop, StepReport
 from fnpar.loop.timer import SharedTimer
 from fnpar.step import ParallelStep, donates, states_in, unreduced, without_waiting
 
@@ -216,7 +216,7 @@ def fit(
         agreement.require_same({name: str(value) for name, value in settings.items()})
 
     with contextlib.ExitStack() as stack:
-        path, on_start, known, ids = None, None, None, None
+        path, on_start, known, traffic = None, None, None, None
         if directory is not None:
             folder = directory if isinstance(directory, RunFolder) else RunFolder(directory)
             if tensorboard:
@@ -225,7 +225,7 @@ def fit(
             if profile:
                 on_first_process(lambda: check_profile(folder.path / "profile"))
             path = stack.enter_context(folder).path
-            on_start, known, ids = folder.on_start, folder.fingerprint, folder.ids
+            on_start, known, traffic = folder.on_start, folder.fingerprint, folder.traffic
             checkpointer = checkpointer or stack.enter_context(Checkpointer(path / "checkpoints"))
         position, saved, own, is_new = None, {}, None, False
         if checkpointer is not None:
@@ -309,7 +309,7 @@ def fit(
             show=progress,
             tensorboard=tensorboard,
             deferred=deferred,
-            ids=ids,
+            traffic=traffic,
         )
         stack.callback(journal.close)
         if position.step:

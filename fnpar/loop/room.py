@@ -22,10 +22,11 @@ def require_room_for_state(state: Any, growth: BatchGrowth | None) -> None:
     states = [with_room(one) if growth else one for one in states_in(state)]
     size = sum(memory.bytes_per_device(one, one.layout.shardings(one)) for one in states)
     memory.require_room("The state", size, states[0].mesh)
-    if growth and growth.up_to and jax.default_backend() == "cpu":
-        copied = size // len(states[0].mesh.local_devices)  # At the least.
-        remedy = "Grow the batch by a schedule."
-        memory.require_room("The state with a trial's copy", size + copied, states[0].mesh, remedy)
+    if growth and growth.up_to:
+        shardings = jax.tree.leaves([one.layout.shardings(one) for one in states])
+        held = size * sum(x.platform == "cpu" for x in states[0].mesh.local_devices)
+        held += sum(map(_distinct_bytes, jax.tree.leaves(states), shardings))
+        memory.require_room_on_host("A trial of a larger batch", held, "Grow it by a schedule.")
 
 
 def require_room_for_step(step: Any, state: Any, batch: PyTree) -> None:
@@ -45,3 +46,9 @@ def require_room_for_step(step: Any, state: Any, batch: PyTree) -> None:
 
 def taking_first_step() -> contextlib.AbstractContextManager[None]:
     return memory.running_out("The step", _SMALLER_STEP)
+
+
+def _distinct_bytes(array: Any, sharding: jax.sharding.Sharding) -> int:
+    """Those of this process's shards, without their repeats."""
+    shards = set(map(str, sharding.addressable_devices_indices_map(array.shape).values()))
+    return len(shards) * memory.bytes_per_device(array, sharding)

@@ -19,14 +19,13 @@ from fnpar.loop import room
 from fnpar.loop.consistency import check_drift, first_non_finite
 from fnpar.loop.early_stopping import Referee
 from fnpar.loop.feeds import Feed, Position
-from fnpar.loop.growth import Growth
+from fnpar.loop.growth import Growth, Step
 from fnpar.loop.identity import Identity
 from fnpar.loop.logs import Event, Journal, LearningRate, Speed, scalars
 from fnpar.loop.profiling import ProfileWindow
 from fnpar.loop.timer import SharedTimer
 from fnpar.step import TrainState, map_states, require_in_range, states_in
 
-Step = Callable[[Any, PyTree], tuple[Any, PyTree]]
 Evaluation = Callable[[Any], Mapping[str, float]]
 
 # Reading `state.health` waits for the devices, so it is done no more often than this.

@@ -39,16 +39,13 @@ def require_room(what: str, size: int, mesh: Mesh, remedy: str = SMALLER_STATE) 
     if not devices:
         return
     if devices[0].platform == "cpu":
-        size, where = size * len(devices), "in this process"
-        limit, source = memory.host_limit()
-    else:
-        where, source = "on each device", f"a {devices[0].device_kind}"
-        limit = (devices[0].memory_stats() or {}).get("bytes_limit") or size
-    if size > limit:
-        raise UsageError(
-            f"{what} needs {_amount(size)} of memory {where}, but {source} allows "
-            f"{_amount(limit)}. {remedy}"
-        )
+        require_room_on_host(what, size * len(devices), remedy)
+    elif limit := (devices[0].memory_stats() or {}).get("bytes_limit"):
+        _require(what, size, "on each device", limit, f"a {devices[0].device_kind}", remedy)
+
+
+def require_room_on_host(what: str, size: int, remedy: str) -> None:
+    _require(what, size, "in this process", *memory.host_limit(), remedy)
 
 
 def require_room_to_train(state: Any) -> None:
@@ -83,6 +80,14 @@ def running_out(what: str, remedy: str = SMALLER_STATE) -> Iterator[None]:
         raise UsageError(
             f"{what} does not fit in memory ({cause.rstrip('.')}). {remedy}"
         ) from error
+
+
+def _require(what: str, size: int, where: str, limit: int, source: str, remedy: str) -> None:
+    if size > limit:
+        raise UsageError(
+            f"{what} needs {_amount(size)} of memory {where}, but {source} allows "
+            f"{_amount(limit)}. {remedy}"
+        )
 
 
 def _amount(size: int) -> str:

@@ -204,6 +204,8 @@ def test_a_configs_batch_grows_and_its_run_is_exported(cli):
     code, _, errors = cli("train", "digits", **SMALL, batch_growth__tolerance=0.1)
     assert code != 0
     assert "[batch_growth] Say how the batch grows" in errors
+    errors = cli("plan", "digits", "--devices", 2, batch_growth__schedule="[[128, 191]]")[2]
+    assert "[batch_growth] The schedule has a batch of 191" in errors
     settings = SMALL | {"batch_growth__schedule": "[[128, 192]]"}
     assert cli("train", "digits", **settings)[0] == 0
     sizes = [record["batch_size"] for record in toy.records(Path("runs/digits"))]

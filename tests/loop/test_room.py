@@ -7,6 +7,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import fnpar
@@ -44,6 +45,15 @@ def test_activations_count(data):
 
     with pytest.raises(UsageError, match="A step on a batch of 8 examples needs"):
         toy.fit(step=step, data=data, steps=1)
+
+
+@pytest.mark.usefixtures("_small_host")
+def test_a_trial_needs_room_for_one_copy_of_each_shard():
+    """Two devices each hold the parameters and a gradient; the copy has the parameters once."""
+    strategy, size = fnpar.strategies.mean(optax.sgd(0.1)), 7 * 2**13
+    state = fnpar.TrainState.abstract(np.ones(size, "f4"), strategy, mesh=toy.mesh_of(2))
+    with pytest.raises(UsageError, match=r"A trial of a larger batch needs 1\.5 MiB"):
+        toy.fit(state, steps=1, batch_growth=fnpar.BatchGrowth(up_to=2))
 
 
 def test_the_check_shares_the_steps_compilation():

@@ -15,7 +15,7 @@ from fnpar._trees import PyTree, flatten
 from fnpar.collectives import stacked_leaves
 from fnpar.experiments.config import Component, Config, Optimizer, Schedule, factories, validate
 from fnpar.experiments.wording import show
-from fnpar.loop import BatchGrowth
+from fnpar.loop import BatchGrowth, scheduled_lengths
 
 
 def build_schedule(peak: float, section: Schedule) -> optax.ScalarOrSchedule:
@@ -39,12 +39,15 @@ def build_schedule(peak: float, section: Schedule) -> optax.ScalarOrSchedule:
 
 
 def build_growth(config: Config) -> BatchGrowth | None:
+    """That of a config whose number of replicas is known."""
     if config.batch_growth is None:
         return None
     try:
-        return BatchGrowth(**config.batch_growth.model_dump())
+        growth = BatchGrowth(**config.batch_growth.model_dump())
+        scheduled_lengths(growth, config.batch_size)
     except UsageError as error:
         raise UsageError(f"[batch_growth] {error}") from None
+    return growth
 
 
 def build_strategy(config: Config) -> Any:

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, Mesh
 from fnpar import data, models
 from fnpar._errors import UsageError
 from fnpar._trees import PyTree, named_leaves
+from fnpar.collectives import Traffic
 from fnpar.experiments.building import lookups, meshes, tuning
 from fnpar.experiments.building.embeddings import Embeddings
 from fnpar.experiments.building.scores import Scoring
@@ -21,7 +22,7 @@ from fnpar.experiments.config import Config, Data, Schedule, factories
 from fnpar.experiments.wording import show
 from fnpar.loop import evaluate
 from fnpar.models import FromLinen
-from fnpar.step import Precision, TrainState, gradients
+from fnpar.step import Precision, TrainState, exchange_cost, gradients
 from fnpar.strategies import Strategy
 
 
@@ -259,6 +260,16 @@ class Task:
         return nnx.merge(
             self._graph, params, jax.tree.unflatten(structure, streams), model_state, copy=True
         )
+
+
+def traffic_of(config: Config, task: Task, state: TrainState) -> Traffic:
+    """What a device sends to other replicas in a step."""
+    traffic = exchange_cost(state, task.embeddings.counts(config.data.batch_size_per_replica))
+    if not config.run.shard_gradients:
+        return traffic
+    # Each microbatch sends the first half of an exchange.
+    again = exchange_cost(state).bytes // 2 * (config.run.microbatches - 1)
+    return traffic._replace(bytes=traffic.bytes + again)
 
 
 def _require_fit(factory: factories.Factory, name: str, shape: Any) -> None:

@@ -11,8 +11,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from fnpar._errors import UsageError
+from fnpar.experiments.building import traffic_of
 from fnpar.experiments.config import Config, Table
-from fnpar.experiments.planning import traffic_of
 from fnpar.experiments.timing import settings
 from fnpar.experiments.timing.bench import Bench, Pace, Variant, paces
 from fnpar.experiments.timing.contest import Budget

@@ -8,9 +8,8 @@ import jax
 
 from fnpar.cluster import agreement
 from fnpar.collectives import DATA_AXIS, count_traffic
-from fnpar.experiments.building import Workload, resolve
+from fnpar.experiments.building import Workload, resolve, traffic_of
 from fnpar.experiments.config import Config, Table
-from fnpar.experiments.planning import traffic_of
 from fnpar.experiments.timing import link, settings
 from fnpar.experiments.timing.advice import Adviser
 from fnpar.experiments.timing.bench import Bench, Program, paces

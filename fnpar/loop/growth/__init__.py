@@ -4,7 +4,7 @@ A step always takes one batch of the feed, and the state gathers several steps f
 the data, the logs and all intervals know nothing of growth.
 """
 
-from fnpar.loop.growth.growing import Growth
-from fnpar.loop.growth.options import BatchGrowth
+from fnpar.loop.growth.growing import Growth, Step
+from fnpar.loop.growth.options import BatchGrowth, scheduled_lengths
 
-__all__ = ["BatchGrowth", "Growth"]
+__all__ = ["BatchGrowth", "Growth", "Step", "scheduled_lengths"]

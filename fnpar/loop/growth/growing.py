@@ -32,7 +32,8 @@ class Growth:
 
     Attributes:
         length: The steps that make an update.
-        calls: Those since the last update. Both are as in the state, which is not asked again.
+        calls: Those since the last update. The states count for themselves, since a step may
+            train one of them twice, or not at all.
     """
 
     def __init__(
@@ -56,12 +57,14 @@ class Growth:
             rate, earlier = _rate_at(learning_rate, state), saved["trials"] if saved else None
             self._trials = Trials(options, position, rate, period, earlier)
         self._rows_before = saved["rows"] if saved and same_batches else None
+        self._calls_before = saved["calls"] if saved else None
 
     def attach(self, state: Any, step: Step, deferred: DeferredMetrics | None) -> Any:
         """The state to train. `deferred` reduces the metrics of `step`, unless that does."""
         self._step, self._deferred = step, deferred
         if known := next((x.accumulator for x in states_in(state) if x.accumulator), None):
-            self.length, self.calls = int(known.length), int(known.calls)
+            self.length = int(known.length)
+            self.calls = int(known.calls) if self._calls_before is None else self._calls_before
         return _with_length(state, self.length)
 
     def begin(self) -> None:
@@ -77,12 +80,13 @@ class Growth:
 
     def to_json(self) -> dict[str, Any]:
         self._read()
-        return {"rows": self.rows, "trials": self._trials and self._trials.to_json()}
+        trials = self._trials and self._trials.to_json()
+        return {"rows": self.rows, "calls": self.calls, "trials": trials}
 
     def after_step(self, metrics: PyTree) -> None:
         self.calls = 0 if self.calls + 1 >= self.length else self.calls + 1
         pending = self._trials and self._trials.pending
-        if pending and self._position.step > pending.end - len(pending.tried):
+        if pending and pending.compares(self._position.step):
             self._unread.append(metrics)
             if len(self._unread) == _MOST_UNREAD:
                 self._read()
@@ -106,7 +110,6 @@ class Growth:
             return state, False
         length, steps = proposal
         if (batches := self._feed.ahead(steps)) is None:
-            self._trials.postpone(steps)
             return state, False
         with watchdog.waiting():
             jax.block_until_ready(state)

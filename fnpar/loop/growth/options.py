@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from fnpar._checks import is_number, step_count, whole_number
+from fnpar._checks import is_number, positive_int, step_count, whole_number
 from fnpar._errors import UsageError
 from fnpar.step import nearest_multiples
 
@@ -22,9 +22,10 @@ class BatchGrowth:
     in the state, for a longer run to use.
 
     The update is multiplied by k where it is proportional to the gradient, as SGD's is, and by the
-    square root of k elsewhere, as for Adam. Weight decay is multiplied by k. Adasum and AdaScale
-    add their gain to that. A momentum, a period and a rule's warm-up count updates. Sparse tables
-    are still updated at every step.
+    square root of k elsewhere, as for Adam. Adasum and AdaScale add their gain to that. Weight
+    decay is multiplied by k, but only follows the update where that depends on the weights in other
+    ways too, as in LAMB and Adafactor. A momentum, a period, an outer optimizer and a rule's
+    warm-up count updates. Sparse tables are still updated at every step.
 
     A trial, as in CNTK, takes the coming steps at twice the batch, and is then undone. The run
     takes them again, and doubles its batch unless the trial did worse in their second half. Trials
@@ -33,7 +34,8 @@ class BatchGrowth:
     rate are four times as many. A trial cannot see harm that takes longer than itself to show.
 
     Each replica holds one more gradient, in checkpoints too, and the exchange no longer overlaps
-    the backward pass. During a trial, a copy of the state waits in the host's memory.
+    the backward pass. During a trial, a copy of the state waits in the host's memory, and so do
+    all the trial's batches if they come from an iterable.
 
     Attributes:
         up_to: Grow by trial, to at most this many times the examples of a step.
@@ -64,6 +66,7 @@ class BatchGrowth:
 def scheduled_lengths(options: BatchGrowth, rows: int) -> list[tuple[int, int]]:
     """The schedule in steps to an update, if a step has `rows` examples."""
     for _, size in options.schedule or ():
+        step_count("The steps in a batch of the schedule", size // rows)
         if size % rows:
             raise UsageError(
                 f"The schedule has a batch of {size}, which is not made of whole steps of {rows} "
@@ -83,7 +86,7 @@ def _checked(schedule: object) -> tuple[tuple[int, int], ...]:
             "[[50000, 512], [200000, 1024]]."
         )
     pairs = tuple(
-        (whole_number("The schedule's examples", seen), step_count("Its batch size", size, least=1))
+        (whole_number("The schedule's examples", seen), positive_int("The schedule's size", size))
         for seen, size in items
     )
     for (before, _), (seen, _) in itertools.pairwise(pairs):

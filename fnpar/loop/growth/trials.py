@@ -32,6 +32,9 @@ class Pending:
     """The metric at the last steps before `end`; None where it was not finite."""
     own: list[float | None] = dataclasses.field(default_factory=list)
 
+    def compares(self, step: int) -> bool:
+        return self.end - len(self.tried) < step <= self.end
+
     def is_as_good(self, tolerance: float) -> bool:
         """A step in which no example counts has no metric in either."""
         pairs = [pair for pair in zip(self.tried, self.own, strict=True) if pair[1] is not None]
@@ -84,9 +87,6 @@ class Trials:
         self._spent += len(metrics) * rows
         end = self._position.step + len(metrics)
         self.pending = Pending(length, end, metrics[len(metrics) // 2 :])
-
-    def postpone(self, steps: int) -> None:
-        self._due = self._position.step + steps
 
     def verdict(self) -> int | None:
         """At the end of the pending trial: its length, if the run is to take that on."""

@@ -13,6 +13,7 @@ from fnpar.step import Layout, TrainState, Unreduced, reduce_steps
 
 # The reduction compiles for a fixed number of steps, and the time for that grows with it.
 _LONGEST_CHUNK = 128
+_CHUNK_OF_GROWTH = 16  # A batch that grows has no one length, so the log may lag by about this.
 
 
 class DeferredMetrics:
@@ -20,11 +21,11 @@ class DeferredMetrics:
 
     def __init__(self, states: Sequence[TrainState], *, grows: bool = False) -> None:
         periods = [state.strategy.period for state in states]
-        self._pacer, self._grows = periods.index(min(periods)), grows
-        self._period = max(min(periods), _LONGEST_CHUNK) if grows else min(periods)
+        self._pacer, self._period = periods.index(min(periods)), min(periods)
+        self._chunk = min(max(self._period, _CHUNK_OF_GROWTH if grows else 1), _LONGEST_CHUNK)
         self._layout: Layout = states[self._pacer].layout
         self._held: list[tuple[Record, PerReplica[Unreduced]]] = []
-        self._steps_to_sync = 1
+        self._updates, self._updates_to_sync = 0, 1
 
     def hold(self, record: Record, metrics: PerReplica[Unreduced]) -> None:
         self._held.append((record, metrics))
@@ -34,12 +35,12 @@ class DeferredMetrics:
 
         Warm-ups, skipped syncs and adaptive periods all move the syncs, so only the devices know.
         Asking them means waiting, and is done only at a step that should have been one.
-        If the batch grows, a step that has `updated` will do, once enough are held.
         """
-        if self._grows:
-            return updated and len(self._held) >= self._period
-        self._steps_to_sync -= 1
-        if self._steps_to_sync > 0:
+        if not updated or self._period == 1:
+            return updated and len(self._held) >= self._chunk
+        self._updates += 1
+        self._updates_to_sync -= 1
+        if self._updates_to_sync > 0:
             return False
         state = states[self._pacer]
         phase, period = step % self._period, self._period
@@ -47,17 +48,17 @@ class DeferredMetrics:
             progress = state.strategy.progress(state.strategy_state)
             with watchdog.waiting():
                 phase, period = int(progress.phase), int(progress.period)
-        self._steps_to_sync = period - phase
+        self._updates_to_sync = period - phase
         # A sync that keeps being skipped is retried at every step, and the log must not wait.
-        return phase == 0 or len(self._held) >= 2 * self._period
+        return phase == 0 or self._updates >= 2 * self._period
 
     def release(self) -> Iterator[Record]:
         """The records that were held, with their metrics reduced."""
-        held, self._held = self._held, []
+        held, self._held, self._updates = self._held, [], 0
         return map(merged, [x for x, _ in held], self.reduced([x for _, x in held]))
 
     def reduced(self, steps: Sequence[PerReplica[Unreduced]]) -> Iterator[PyTree]:
-        length = min(self._period, _LONGEST_CHUNK)
+        length = self._chunk
         for start in range(0, len(steps), length):
             chunk = list(steps[start : start + length])
             with self._layout.context(), watchdog.waiting():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Self
 
 from etils import epath
@@ -12,6 +12,7 @@ from fnpar._errors import UsageError
 from fnpar.checkpoints import FolderLock
 from fnpar.cluster import on_first_process
 from fnpar.loop.feeds import Fingerprint
+from fnpar.loop.logs.events import CountTraffic
 
 
 class RunFolder:
@@ -26,8 +27,8 @@ class RunFolder:
     fingerprint: Fingerprint | None = None
     """That of the data, if the caller has it, which spares `fit` reading the data again."""
 
-    ids: Mapping[str, int] | None = None
-    """As for `exchange_cost`, if the caller knows them, so that a step's bytes can be logged."""
+    traffic: CountTraffic | None = None
+    """For the log, if the caller knows more of what a step sends than its state can tell."""
 
     def __init__(self, path: epath.PathLike) -> None:
         self._lock = FolderLock(path)

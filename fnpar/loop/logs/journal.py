@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from etils import epath
 from fnpar._trees import PyTree
 from fnpar.loop.logs import fields
 from fnpar.loop.logs.deferral import DeferredMetrics, merged
-from fnpar.loop.logs.events import Event, log_event
+from fnpar.loop.logs.events import CountTraffic, Event, log_event
 from fnpar.loop.logs.files import LogFile
 from fnpar.loop.logs.ownership import METRICS, keep_ended_log
 from fnpar.loop.logs.progress import open_display
@@ -37,11 +37,11 @@ class Journal:
         show: bool,
         tensorboard: bool = False,
         deferred: DeferredMetrics | None = None,
-        ids: Mapping[str, int] | None = None,
+        traffic: CountTraffic | None = None,
     ) -> None:
         first = jax.process_index() == 0
         self._directory, self._deferred, self._announcer = directory, deferred, fields.Announcer()
-        self._ids = ids
+        self._traffic = traffic
         self._waiting: collections.deque[Record] = collections.deque()  # For the devices.
         self._files: list[LogFile | ScalarsFile] = []
         self._finite: set[bool] = set()
@@ -69,7 +69,7 @@ class Journal:
 
     def event(self, event: Event, step: int, states: Sequence[TrainState]) -> None:
         if self._directory is not None:
-            log_event(self._directory, event, step, states, self._ids)
+            log_event(self._directory, event, step, states, self._traffic)
 
     def check(self, metrics: PyTree) -> None:
         """Refuses a step's metrics if they could not be logged."""

@@ -181,10 +181,12 @@ def _updated(
     if not state.in_step.synced:
         return dataclasses.replace(state, params=params, model_state=agree(), **changes)
     synced = lax.cond(agreeing.applied, agree, lambda: synced_model_state)
+    # A period goes on after a skipped sync, but a skipped batch is given up whole.
+    ends = agreeing.applied if state.strategy.local_params else True
     return dataclasses.replace(
         state,
         params=own_params(state, strategy_state, params),
-        model_state=select(agreeing.applied, synced, model_state),
+        model_state=select(ends, synced, model_state),
         in_step=state.in_step._replace(synced=(params, synced)),
         **changes,
     )

@@ -33,6 +33,10 @@ def test_two_processes_train_it_and_one_resumes_and_exports_it_whole(tmp_path):
 
     launch = ["launch", "-n", "2", "--max-restarts", "0", "--", sys.executable, "-m", "fnpar"]
     command(*launch, *train("sharded", 3, *SHARDED, "run.cpu_devices=1"))
+    planned = plan(load_config("digits", [*SETTINGS, *SHARDED]), 2)[0]["Sent per step and device"]
+    start = (tmp_path / "sharded/events.jsonl").read_text().partition("\n")[0]
+    for record in start, (tmp_path / "sharded/summary.json").read_text():
+        assert f"({json.loads(record)['bytes_per_step']:,} bytes)" in planned
     command("export", str(tmp_path / "sharded"))
     assert "Resuming at step 3" in command(*train("sharded", 6, "run.cpu_devices=1"))
     command(*train("whole", 6, "run.cpu_devices=1"))

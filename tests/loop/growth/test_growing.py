@@ -100,6 +100,29 @@ def test_other_replicas_finish_the_batch(calm, tmp_path):
     assert_close(state.params, calm[1].params)
 
 
+def test_a_skipped_batch_leaves_no_statistics_behind():
+    batches = [batch | {"id": np.ones(8, np.int32)} for batch in toy.Batches()]
+    batches[3]["y"][0] = np.nan
+    state = fit(None, data=iter(batches), steps=6)
+    assert (state.health.skipped, state.model_state["seen"]) == (1, 4)
+
+
+@pytest.mark.slow
+def test_a_state_that_trains_twice_in_a_step_resumes_to_the_same_bits(tmp_path):
+    @fnpar.parallelize
+    def step(states, batch):
+        critic = toy.replica_step(toy.replica_step(states["critic"], batch)[0], batch)[0]
+        maker, metrics = toy.replica_step(states["maker"], batch)
+        return {"critic": critic, "maker": maker}, metrics
+
+    def trained(steps, folder=None):
+        states = {"critic": toy.new_state(), "maker": toy.new_state(toy.LOCAL)}
+        return toy.fit(states, step=step, steps=steps, directory=folder, batch_growth=SCHEDULE)
+
+    trained(3, tmp_path)
+    assert_same_bits(trained(13, tmp_path), trained(13))
+
+
 def test_an_evaluation_without_an_update_since_the_last_tries_no_patience(tmp_path):
     options = {"evaluation": lambda state: {"loss": 1.0}, "eval_every": 1}
     state = fit(tmp_path, early_stopping=fnpar.EarlyStopping(patience=4), **options)

@@ -111,6 +111,10 @@ def test_a_stop_gives_the_trial_up_and_the_resumed_run_takes_it_again(tmp_path):
     assert_same_bits(fit(tmp_path / "stopped", GROWS, counting([])), fit(None, GROWS, counting([])))
 
 
+def test_only_the_trials_own_steps_are_compared_even_if_the_verdict_is_late():
+    assert list(filter(Pending(2, 10, [1.0] * 3).compares, range(20))) == [8, 9, 10]
+
+
 def test_what_trials_cannot_do_without_is_asked_for_at_the_start():
     with pytest.raises(UsageError, match=r"compare 'nll', but .* are \['length', 'loss'\]"):
         fit(None, BatchGrowth(up_to=2, metric="nll"), steps=1)

@@ -14,6 +14,7 @@ from tests import hlo
 from tests.loop import toy
 from tests.loop.toy import logged
 from tests.replicas import assert_same_bits
+from tests.sweeps import slow
 
 SGD = optax.sgd(toy.RATE, momentum=toy.MOMENTUM)
 DILOCO = fnpar.strategies.diloco(SGD, 4, rule=fnpar.rules.top_k(0.5, min_size=0))
@@ -65,6 +66,17 @@ def test_the_log_is_that_of_a_run_that_reduces_at_every_step(tmp_path, reduction
     assert len(reductions) == 3
     assert logged(tmp_path / "held") == logged(tmp_path / "each")
     assert [record["loss"] for record in logged(tmp_path / "held")] == losses
+
+
+@pytest.mark.parametrize(
+    ("strategy", "steps"), [(toy.MEAN, [18, 36, 37]), *slow((toy.LOCAL, [12, 24, 36, 37]))]
+)
+def test_the_log_of_a_batch_that_grows_lags_little_and_is_sent_at_syncs(
+    reductions, strategy, steps
+):
+    growth = fnpar.BatchGrowth(schedule=[(0, 24)])
+    toy.fit(toy.new_state(strategy), steps=37, batch_growth=growth)
+    assert sorted(set(reductions)) == [(step, 16) for step in steps]
 
 
 @pytest.mark.slow
