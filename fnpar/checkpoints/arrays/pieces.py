@@ -91,7 +91,7 @@ class Pieces:
             return jax.device_put(self._rows(rows, template), device).block_until_ready()
         # A step could not overwrite a buffer that NumPy owns, and would copy it.
         with jax.set_mesh(None):
-            sharding = jax.sharding.SingleDeviceSharding(device)
+            sharding = jax.device_put(0, device).sharding  # Its class is deprecated in newer JAX.
             blank = functools.partial(jnp.zeros, (len(rows), *template.shape[1:]), template.dtype)
             shard = jax.jit(blank, out_shardings=sharding)()
             for start in range(0, len(rows), count):
