@@ -81,7 +81,8 @@ def stripe(
 def waves(parts: jax.Array, devices: int) -> list[range]:
     """The runs of columns in which the CPU devices of one process deal out what `stripe` packed."""
     columns, wave_bytes = parts.shape[2], _CACHED_BYTES // devices
-    if jax.process_count() > 1 or wave_bytes < _LEAST_WAVE_BYTES:
+    is_planned = not jax.sharding.get_abstract_mesh().abstract_device  # For unknown devices.
+    if jax.process_count() > 1 or is_planned or wave_bytes < _LEAST_WAVE_BYTES:
         return [range(columns)]
     width = math.ceil(columns / min(math.ceil(parts.nbytes / wave_bytes), _MOST_WAVES))
     return [range(columns)[start : start + width] for start in range(0, columns, width)]

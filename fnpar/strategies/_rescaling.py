@@ -23,6 +23,7 @@ _REFUSED: dict[type, str] = {
     contrib.DAdaptAdamWState: "finds the length of its own step",
     optax.MultiStepsState: "gathers gradients itself",
     optax.ApplyEvery: "gathers updates itself",
+    optax.ConditionallyTransformState: "switches between steps that may scale differently",
 }
 
 

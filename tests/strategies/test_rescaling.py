@@ -78,6 +78,7 @@ def deaf(grads, state, params, *, axis_name, **_):
         (optax.MultiSteps(optax.sgd(0.1), 2), "gathers gradients itself"),
         (contrib.schedule_free_sgd(0.1), "its own copy"),
         (contrib.dadapt_adamw(), "length of its own step"),
+        (optax.conditionally_transform(optax.adam(0.1), lambda step: step > 9), "switches"),
         (optax.polyak_sgd(), r"reads one of \['value'\]"),
         (optax.chain(optax.sgd(0.1), contrib.reduce_on_plateau()), "reads one of"),
         (optax.chain(optax.sgd(0.1), optax.keep_params_nonnegative()), "leave the bounds"),

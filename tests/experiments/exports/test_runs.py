@@ -258,5 +258,7 @@ def test_the_other_models_lower_for_every_platform_and_batch_size(model, inputs,
     config = parse_config(read_tables(find_config("digits")) | {"model": model})
     task = Task(config, describe(Dataset(train=split, validation=split, classes=5)))
     weights = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), task.shapes)
-    program = lowering.lower(*lowering.flatten(lambda w, x: task.forward(*w, x), weights), inputs)
+    program = lowering.lower(
+        lambda w, x: task.forward(*w, x), weights, lowering.arrays_of(weights), inputs
+    )
     assert list(map(str, program.out_avals[0].shape)) == ["batch", *map(str, labels), "5"]
