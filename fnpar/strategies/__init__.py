@@ -17,7 +17,7 @@ from fnpar.strategies._base import (
     select,
 )
 from fnpar.strategies._consensus import consensus, distance, offset
-from fnpar.strategies._local import forgetting, local, unguarded
+from fnpar.strategies._local import at_fixed_rate, forgetting, local, unguarded
 from fnpar.strategies._named import (
     adasum,
     bmuf,

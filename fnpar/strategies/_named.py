@@ -19,7 +19,7 @@ from fnpar.collectives import WHOLE_LEAVES, Axes, AxisName, Mask, stacked_leaves
 from fnpar.kernels import KernelChoice
 from fnpar.rules import Rule
 from fnpar.strategies._base import Strategy, Update, as_optimizer
-from fnpar.strategies._local import Period, Safeguard, build
+from fnpar.strategies._local import Period, Safeguard, build, diloco_outer
 from fnpar.strategies._synchronous import synchronous
 
 
@@ -260,19 +260,18 @@ def diloco(
     """DiLoCo (Douillard et al., arXiv:2311.08105): local steps, then an outer optimizer's.
 
     Args:
-        outer: By default SGD at rate 0.7, with Nesterov momentum of 0.9. For models from 335M
-            parameters, Charles et al. (arXiv:2503.09799) find 0.4, 0.6, 0.6 and 0.8 best on 1, 2,
-            4 and 8 replicas.
+        outer: By default SGD with Nesterov momentum of 0.9. Its rate is 0.4, 0.6, 0.6 and 0.8 on 1,
+            2, 4 and 8 or more replicas, and linear between those. Charles et al. (arXiv:2503.09799)
+            find these best on up to 8 replicas, for models from 335M parameters.
         rule: What combines the displacements, in place of the mean.
         shard_optimizer: Splits the state of `outer` over the devices, as for `local`.
     """
-    outer = optax.sgd(0.7, 0.9, nesterov=True) if outer is None else outer
-    fixed, schedule = as_optimizer(outer, "outer"), Period(step_count("period", period, least=1))
+    fixed = None if outer is None else as_optimizer(outer, "outer")
     return build(
         optimizer,
         rule or rules.mean(),
-        schedule,
-        lambda _: fixed,
+        Period(step_count("period", period, least=1)),
+        lambda replicas: fixed or diloco_outer(replicas),
         name="diloco",
         is_sharded=shard_optimizer,
     )

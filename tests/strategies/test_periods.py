@@ -69,8 +69,8 @@ SGD = optax.sgd(rate, 0.9)
     [
         (strategies.local_sgd(SGD, 3), 4, (mean,)),
         (strategies.adasum(SGD, 3, trust=None), 2, (reference.adasum,)),
-        (strategies.diloco(SGD, 3), 1, (mean, 0.7, 0.9)),
-        (strategies.diloco(SGD, 3, rule=fnpar.rules.adasum()), 4, (reference.adasum, 0.7, 0.9)),
+        (strategies.diloco(SGD, 3), 1, (mean, 0.6, 0.9)),
+        (strategies.diloco(SGD, 3, rule=fnpar.rules.adasum()), 4, (reference.adasum, 0.6, 0.9)),
         (strategies.bmuf(SGD, 3), 2, (mean, 1.0, 0.75, True)),
     ],
     ids=lambda x: getattr(x, "name", ""),
@@ -94,6 +94,14 @@ def syncs(state, losses):
 
 def scalar_state(strategy):
     return create(strategy, 2, 2, np.float32([0]))
+
+
+@pytest.mark.parametrize(("replicas", "rate"), [(1, 0.4), (2, 0.6), (6, 0.7), (8, 0.8), (32, 0.8)])
+def test_dilocos_outer_rate_is_that_of_its_scaling_study(replicas, rate):
+    """Every replica moves by 1, and Nesterov's first step is 1.9 times the rate."""
+    state = create(strategies.diloco(optax.sgd(1.0), 1), 1, replicas, np.float32([0]))
+    state, _ = pull(state, np.ones((replicas, 1), np.float32))
+    assert state.params.tolist() == pytest.approx([1.9 * rate])
 
 
 def test_a_warm_up_syncs_at_every_step():

@@ -19,7 +19,7 @@ from fnpar.step.precision import Precision
 from fnpar.step.state import editing, updating, views
 from fnpar.step.state.accumulator import with_room, without_room
 from fnpar.step.state.fields import Fields
-from fnpar.strategies import Strategy, unguarded
+from fnpar.strategies import Strategy, at_fixed_rate, unguarded
 
 # Keeps the steps' keys apart from those that a function of `params` splits off the same root.
 _STEP_STREAM = 0x666E70
@@ -300,10 +300,11 @@ class TrainState(Fields):
         """A template for a checkpoint, which may have an optional field or lack it."""
         state = editing.observed_every(self, 1 if was_stored("insight") else None)
         state = with_room(state) if was_stored("accumulator") else without_room(state)
-        if was_stored("strategy_state.rule"):
-            return state
-        # A run of Adasum that began without the safeguard goes on without it.
-        return dataclasses.replace(state, strategy_state=unguarded(state.strategy_state))
+        # A run goes on with the method that it began with.
+        kept = state.strategy_state
+        kept = kept if was_stored("strategy_state.rule") else unguarded(kept)
+        kept = kept if was_stored("strategy_state.outer[1]") else at_fixed_rate(kept)
+        return dataclasses.replace(state, strategy_state=kept)
 
     def as_wanted(self, like: TrainState) -> TrainState:
         """After a restore: has the optional fields that `like` has, new if need be."""
