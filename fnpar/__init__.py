@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     )
     from fnpar.strategies import distributed_optimizer, state_specs
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AUC",

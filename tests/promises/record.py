@@ -1,6 +1,6 @@
 """Stores what this version writes, for every later one to open.
 
-    python -m tests.promises.record 0.1
+    python -m tests.promises.record 0.2
 
 Run it on the oldest supported JAX when a format gets a new version. An archive of a release is
 never changed or removed.
@@ -16,7 +16,7 @@ import numpy as np
 
 import fnpar
 from fnpar.cli.main import main
-from tests.promises import layouts
+from tests.promises import layouts, runs
 
 STORED = Path(__file__).with_name("stored").resolve()
 SAVED_AT, CHECKED_AT = 3, 7
@@ -65,6 +65,19 @@ def record_runs():
     command("predict", "export", "pets.csv", "--out", "predictions.npy")
 
 
+def record_further_runs():
+    runs.write_files()
+    for name, (_, examples) in runs.RUNS.items():
+        train = "train", f"{name}.toml", "--out"
+        command(*train, name)
+        command("export", name)
+        command("predict", f"{name}/export", examples, "--out", f"{name}.npy")
+        with tempfile.TemporaryDirectory() as longer:
+            command(*train, longer, "--set", f"run.steps={runs.ENDS_AT}")
+            command("export", longer)
+            command("predict", f"{longer}/export", examples, "--out", f"{name}-later.npy")
+
+
 def anonymous(member):
     member.uid = member.gid = member.mtime = 0
     member.uname = member.gname = ""
@@ -76,5 +89,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         record_checkpoints()
         record_runs()
+        record_further_runs()
         with tarfile.open(STORED / f"{sys.argv[1]}.tar.xz", "x:xz") as archive:
             archive.add(".", filter=anonymous)

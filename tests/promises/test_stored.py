@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import fnpar
-from tests.promises import layouts
+from tests.promises import layouts, runs
 from tests.promises.record import CHECKED_AT, SAVED_AT, STORED, batches
 
 ARCHIVES = [
-    pytest.param(path, id=path.name, marks=[pytest.mark.slow] if path.name == "0.1.tar.xz" else [])
+    pytest.param(path, id=path.name, marks=[] if "0a6ce15" in path.name else [pytest.mark.slow])
     for path in sorted(STORED.glob("*.tar.xz"))
 ]
 
@@ -132,6 +132,26 @@ def test_an_export_predicts_as_it_did_and_can_be_renewed(command):
     assert check("export")
     assert check("run/export")
     assert b".py" not in Path("export/forward.jax").read_bytes()
+
+
+@pytest.mark.parametrize("name", runs.RUNS)
+@pytest.mark.parametrize("release", ["0.2"])
+def test_a_run_with_tables_adapters_or_residuals_goes_on_as_it_did(cli, release, name):
+    with tarfile.open(STORED / f"{release}.tar.xz") as archive:
+        archive.extractall(filter="data")
+
+    def check(expected):
+        assert cli("predict", f"{name}/export", runs.RUNS[name][1], "--out", "now.npy")[0] == 0
+        np.testing.assert_allclose(np.load("now.npy"), np.load(expected), rtol=1e-4, atol=1e-6)
+
+    assert cli("export", f"{name}/export")[0] == 0  # JAX drops a stored program's version.
+    check(f"{name}.npy")
+    settings = {"run__steps": runs.ENDS_AT, "run__cpu_devices": 2}
+    assert cli("train", f"{name}.toml", "--out", name, **settings)[0] == 0
+    events = Path(name, "events.jsonl").read_text().splitlines()
+    assert json.loads(events[-2])["step"] >= runs.STOPPED_AT
+    assert cli("export", name)[0] == 0
+    check(f"{name}-later.npy")
 
 
 @pytest.mark.parametrize("name", ["acprop", pytest.param("prodigy", marks=pytest.mark.slow)])
