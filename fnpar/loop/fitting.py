@@ -314,7 +314,8 @@ def fit(
         stack.callback(journal.close)
         if position.step:
             where = f"{position.step}{f' of {last}' if last else ''}"
-            journal.say(f"Resuming at step {where}{', on new data' if is_new else ''}.")
+            start = "Resuming at" if saved else "Going on from"
+            journal.say(f"{start} step {where}{', on new data' if is_new else ''}.")
         window = None
         if profile and path is not None:
             window = ProfileWindow(*profile, path / "profile")

@@ -30,6 +30,13 @@ def test_fit_is_momentum_sgd_over_whole_epochs(tmp_path):
     np.testing.assert_allclose(state.params["w"], weights, atol=1e-5)
 
 
+def test_only_a_run_with_a_checkpoint_is_said_to_resume(tmp_path, capsys):
+    toy.fit(toy.fit(steps=1), steps=2, directory=tmp_path, progress=True)
+    assert "Going on from step 1 of 2." in "".join(capsys.readouterr())
+    toy.fit(steps=3, directory=tmp_path, progress=True)
+    assert "Resuming at step 2 of 3." in "".join(capsys.readouterr())
+
+
 def test_the_seed_decides_the_order(tmp_path):
     for seed in (0, 1):
         toy.fit(toy.new_state(seed=seed), steps=2, directory=tmp_path / str(seed))
