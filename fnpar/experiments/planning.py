@@ -58,12 +58,13 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
     in_tables = sum(x.table.size * x.table.width for x in state.tables.values())
     marked = list(filter(is_per_replica, jax.tree.leaves(state, is_leaf=is_per_replica)))
     frozen = sum(x.size for x in jax.tree.leaves(state.extras))
+    place = f"group of {config.mesh.span:,} devices" if config.mesh.span > 1 else "device"
     rows = {
         "Strategy": state.strategy.name,
         "Devices": f"{devices:,}",
         "Mesh": meshes.describe(mesh),
         **({"Pipeline": stages} if (stages := meshes.describe_pipeline(config)) else {}),
-        "Replicas": f"{state.replicas:,} ({state.layout.per_device:,} on each device)",
+        "Replicas": f"{state.replicas:,} ({state.layout.per_device:,} on each {place})",
         "Steps": f"{last_step(config, epoch_size):,} of {config.batch_size:,} examples",
         "Parameters": f"{parameters + in_tables:,}",
         **({"  in sparse tables": f"{in_tables:,}"} if in_tables else {}),

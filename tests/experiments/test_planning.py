@@ -16,6 +16,7 @@ def test_plan_counts_bytes_without_writing(cli):
     sizes = sizes_in(output)
     model = 4 * (65 * 4096 + 4097 * 10)
     assert sizes["parameters"] == model
+    assert "1,024 (4 on each device)" in output
     # The parameters, the safeguard's average, and one momentum for each replica.
     assert sizes["State per device"] == pytest.approx(6 * model, rel=1e-3)
     assert sizes["Checkpoint"] == pytest.approx(1026 * model, rel=1e-3)
@@ -33,6 +34,7 @@ def test_plan_divides_memory_over_the_mesh(cli):
     sizes = sizes_in(output)
     shard = 4 * (12 * 4096**2 + (256 + 2048) * 4096) / 32
     assert "data 8 x fsdp 8 x model 4" in output
+    assert "8 (1 on each group of 32 devices)" in output
     # The parameters, two moments, and the safeguard's average in bfloat16.
     assert sizes["State per device"] == pytest.approx(3.5 * shard, rel=0.01)
     assert sizes["Gradients per device"] == pytest.approx(shard, rel=0.01)
