@@ -89,10 +89,11 @@ class Experiment:
 
     def announce(self) -> None:
         strategy, mesh = self.shapes.strategy, self.shapes.mesh
+        kernel = f", kernel: {self.kernel}" if strategy.kernel else ""
         say(
             f"Training {self.config.model.name} on {self.config.data.name} with {strategy.name}. "
             f"Replicas: {self.shapes.replicas}, devices: {mesh.size} ({jax.default_backend()}), "
-            f"processes: {jax.process_count()}, kernel: {self.kernel}."
+            f"processes: {jax.process_count()}{kernel}."
         )
         say(self.workload.outline())
         if self.shapes.layout.params:

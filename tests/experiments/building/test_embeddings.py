@@ -72,6 +72,7 @@ def test_an_export_predicts_as_the_run_evaluates(cli, labels, settings):
     code, _, errors = cli("train", "a.toml", run__cpu_devices=2, **settings)
     assert code == 0, errors
     assert 'Different ids: "user" 12, "tags" 9.' in errors
+    assert ("kernel:" in errors) == ("adasum" in errors)
     start = toy.records(Path("runs/a"), "events.jsonl")[0]
     assert start["bytes_per_step"] == summary("runs/a")["bytes_per_step"] > 0
     assert cli("export", "runs/a")[0] == 0
