@@ -7,7 +7,7 @@ from fnpar._errors import UsageError
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "config", metavar="CONFIG", help="a TOML file, or the name of a shipped config: digits, ..."
+        "config", metavar="CONFIG", help="a TOML file, or a shipped config such as digits"
     )
     parser.add_argument(
         "--set",

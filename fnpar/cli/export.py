@@ -7,7 +7,7 @@ from fnpar.cli import arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's folder")
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or an export to renew")
     parser.add_argument(
         "--out",
         metavar="DIR",

@@ -22,7 +22,7 @@ _COMMANDS = {
     "compare": "Train a config under several strategies, and print a table.",
     "report": "Write one self-contained HTML page about runs.",
     "export": "Write a run's model in a form that loads without fnpar.",
-    "predict": "Write an exported model's predictions for a table or an array.",
+    "predict": "Write an exported model's predictions for a table, an array or a text.",
     "generate": "Continue a text, or answer a message, with a language model.",
     "launch": "Run and supervise the processes of a job.",
     "check": "Show versions, devices and the kernel in use, and verify a small Adasum.",

@@ -30,5 +30,5 @@ def run(args: argparse.Namespace) -> int:
     for found in runs:
         for note in found.notes:
             print(f"Warning: {found.name!r}: {note}", file=sys.stderr)
-    print(f"Wrote {out}, about {counted(len(runs), 'run')}.")
+    print(f"Wrote {out}, which shows {counted(len(runs), 'run')}.")
     return 0

@@ -92,7 +92,7 @@ def _explain(error: Any, owner: type[Section], key: str, name: str) -> UsageErro
         return misplaced(key) or unknown(f"There is no {what}", name, owner.model_fields)
     if kind == "missing":
         if _section_of(owner, name):
-            return UsageError(f"The config needs a [{key}] section.")
+            return UsageError(f"The config needs the section [{key}].")
         typo = nearest(name, set(value) - set(owner.model_fields))
         hint = f"; is {key.removesuffix(name)}{typo} meant to be that?" if typo else "."
         return UsageError(f"The config needs {key}{hint}")

@@ -73,7 +73,7 @@ def test_a_mistake_exits_with_2_before_anything_is_written(cli, setting, message
         ("learning_rate", "learningrate", "is optimizer.learningrate meant to be that?"),
         ("epochs = 30", "", "either run.epochs or run.steps"),
         ("epochs = 30", "epochs =\xa030", r"The line is 'epochs =\xa030'"),
-        ('[strategy]\nname = "adasum"', "", "needs a [strategy] section"),
+        ('[strategy]\nname = "adasum"', "", "needs the section [strategy]"),
         ("[data]", "format = 2\n[data]", "upgrade fnpar"),
         ("[128, 64]", "[" * 5000 + "]" * 5000, "more than 16 deep"),
         ("[data]", "#" * 2**20, "over 1 MiB"),
