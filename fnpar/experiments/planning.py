@@ -75,6 +75,7 @@ def plan(config: Config, devices: int, gpu: str | None = None) -> tuple[dict[str
         "  parameters": _amount(_bytes(state.params)),
         **({"  sparse tables": _amount(_bytes(state.tables))} if in_tables else {}),
         "  per-replica state": _amount(_bytes(marked)),
+        "  other state": _amount(_bytes(state) - _bytes((state.params, state.tables, marked))),
         "Sent per step and device": _amount(traffic.bytes),
         "Rounds per step": f"{traffic.rounds:g}",
     }

@@ -20,6 +20,8 @@ def test_plan_counts_bytes_without_writing(cli):
     # The parameters, the safeguard's average, and one momentum for each replica.
     assert sizes["State per device"] == pytest.approx(6 * model, rel=1e-3)
     assert sizes["Checkpoint"] == pytest.approx(1026 * model, rel=1e-3)
+    parts = ("parameters", "per-replica state", "other state")
+    assert [sizes[part] / model for part in parts] == pytest.approx([1, 1024, 1], rel=1e-3)
     lengths = 1024 * 4 * (1 + 4)  # Each replica's weight, and its move's length in each leaf.
     assert 1.99 * model < sizes["Sent per step and device"] - lengths < 2.3 * model
     assert re.search(r"Rounds per step +[1-9]", output)

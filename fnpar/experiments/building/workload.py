@@ -10,7 +10,7 @@ import jax
 from fnpar._errors import UsageError
 from fnpar._extras import require
 from fnpar.cluster import agreement, watchdog
-from fnpar.data import check_limits, describe, is_language, load_tokenizer, stored_tokenizer
+from fnpar.data import IDS, check_limits, describe, is_language, load_tokenizer, stored_tokenizer
 from fnpar.experiments.building import meshes
 from fnpar.experiments.building.task import Task, load_dataset
 from fnpar.experiments.config import Config, Table
@@ -115,7 +115,10 @@ class Workload:
         )
         ids = counts and f" Different ids: {counts}."
         train, held = (len(split["labels"]) for split in (data.train, data.validation))
-        return (
-            f"Data: {train:,} examples to train on and {held:,} held out, inputs of shape "
-            f"{self.description['input_shape']}, {task}.{ids}"
-        )
+        shape = self.description["input_shape"]
+        inputs = f"inputs of shape {shape}"
+        if isinstance(shape, dict) and IDS in shape:
+            inputs = "ids" + (
+                f" and values of shape {shape['values']}" if "values" in shape else ""
+            )
+        return f"Data: {train:,} examples to train on and {held:,} held out, {inputs}, {task}.{ids}"

@@ -71,6 +71,7 @@ def summary(folder):
 def test_an_export_predicts_as_the_run_evaluates(cli, labels, settings):
     code, _, errors = cli("train", "a.toml", run__cpu_devices=2, **settings)
     assert code == 0, errors
+    assert "held out, ids and values of shape [1], 2 classes" in errors
     assert 'Different ids: "user" 12, "tags" 9.' in errors
     assert ("kernel:" in errors) == ("adasum" in errors)
     start = toy.records(Path("runs/a"), "events.jsonl")[0]
