@@ -22,6 +22,8 @@ from fnpar.collectives._buckets import on_cpu
 _SMALL_VALUES, _FEW_LEAVES = 1 << 14, 4
 # A stack may hold one zero for this many values, and a few more.
 _VALUES_A_ZERO, _FREE_ZEROS = 16, 256
+# Its zeros travel, so in a tree of small leaves they are also limited to this share of the whole.
+_SHARE_OF_ZEROS = 0.01
 
 
 class _Member(NamedTuple):
@@ -46,10 +48,10 @@ class Stacks:
         every = [_Member(i, x.shape, layers[i]) for i, x in enumerate(leaves) if x.size]
         small = [x for x in every if math.prod(x.shape) <= _SMALL_VALUES]
         large = [[x] for x in every if math.prod(x.shape) > _SMALL_VALUES]
-        stacks = []
+        stacks, most_zeros = [], _SHARE_OF_ZEROS * sum(x.size for x in leaves)
         for dtype in dict.fromkeys(leaves[x.position].dtype for x in small):
             alike = [x for x in small if leaves[x.position].dtype == dtype]
-            stacks += _by_width(alike, most_bytes // dtype.itemsize)
+            stacks += _by_width(alike, most_bytes // dtype.itemsize, most_zeros)
         return cls(leaves, stacks + large)
 
     @property
@@ -94,13 +96,16 @@ class Stacks:
         ]
 
 
-def _by_width(members: Sequence[_Member], most_values: int) -> list[list[_Member]]:
+def _by_width(
+    members: Sequence[_Member], most_values: int, most_zeros: float
+) -> list[list[_Member]]:
     stacks: list[list[_Member]] = []
     width = room = zeros = 0
     for member in sorted(members, key=lambda x: (-x.width, x.shape)):
         room += member.layers * width
         zeros += member.layers * (width - member.width)
-        if not stacks or room > most_values or zeros > room // _VALUES_A_ZERO + _FREE_ZEROS:
+        allowed = min(room // _VALUES_A_ZERO + _FREE_ZEROS, most_zeros)
+        if not stacks or room > most_values or zeros > allowed:
             stacks.append([])
             width, room, zeros = member.width, member.layers * member.width, 0
         stacks[-1].append(member)

@@ -52,6 +52,12 @@ def test_the_compiled_module_sends_an_all_reduces_bytes(devices, rows, dtype, co
     )
 
 
+def test_a_tree_of_small_leaves_sends_hardly_any_padding():
+    sizes = [(128, 4), (4, 384), (512, 4), (4, 128)]  # Low-rank adapters.
+    traced = replicated(collectives.adasum, 2, 1).trace([jnp.ones((2, *x)) for x in sizes])
+    assert _traffic.count_traffic(traced.jaxpr, {"data": 2}).bytes == all_reduce_bytes(sizes, 2)
+
+
 @pytest.mark.parametrize("devices", [64, 96, 256, 1024])
 def test_pods(devices):
     sizes = [(2048, 2048), (2048,), (1000, 1001), (64,)] * 3
