@@ -21,6 +21,8 @@ from fnpar.rules._compressed import Compressor, Exchanged, Leaves, by_choice, ow
 
 # What agreeing on a column's scale adds to the words that a device deals out.
 _SCALE_WORDS = 2
+# The stages' share of the plain rule's bytes, which leaves room for Adasum's dot products.
+_MOST_COST = 0.99
 
 
 @jax.tree_util.register_dataclass
@@ -120,7 +122,7 @@ class Quantizer(Compressor):
         """On any number of devices, since the result must not depend on that."""
         layouts = (here for here in range(1, replicas) if replicas % here == 0)
         return replicas > 1 and all(
-            self._cost(*as_matrix(shape), replicas, n) <= 1 for n in layouts
+            self._cost(*as_matrix(shape), replicas, n) <= _MOST_COST for n in layouts
         )
 
     def _cost(self, rows: int, columns: int, replicas: int, here: int) -> float:

@@ -15,6 +15,7 @@ from tests.replicas import assert_close, assert_same_bits
 from tests.rules.running import Exchanger, normal
 from tests.rules.test_quantized import eight_bit, two_stages
 from tests.rules.top_k.reference import largest
+from tests.sweeps import slow
 
 COMPRESSORS = {
     **{
@@ -66,10 +67,9 @@ def traced_bytes(rule, shape, devices, rows):
     return count_traffic(traced.jaxpr, {"data": devices}).bytes
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("combine", ["mean", "adasum"])
+@pytest.mark.parametrize("combine", [*slow("mean"), "adasum"])
 @pytest.mark.parametrize(
-    ("devices", "rows"), [(2, 1), (2, 64), (3, 6), (8, 1), (8, 5), (64, 1), (256, 2)]
+    ("devices", "rows"), [(2, 1), *slow((2, 64), (3, 6), (8, 1), (8, 5), (64, 1), (256, 2))]
 )
 def test_on_any_layout_and_for_each_leaf_alone(combine, devices, rows):
     for shape in [(1024,), (256, 10), (3, 1024), (512, 1000)]:
