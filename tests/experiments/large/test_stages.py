@@ -73,7 +73,8 @@ def test_llama_on_three_axes_has_the_gradient_of_one_device():
         places = jax.tree.map(lambda x: x.sharding, run.shapes.params)
 
         def loss(params):
-            return run.task._measure(params, run.task.shapes[1], batch)["loss"][0].mean()
+            logits = run.task.forward(params, run.task.shapes[1], batch["inputs"])
+            return run.task.scoring.measure(logits, batch["labels"])["loss"][0].mean()
 
         with jax.set_mesh(run.shapes.mesh):
             return runs.on_host(jax.jit(jax.grad(loss))(jax.device_put(params, places)))
