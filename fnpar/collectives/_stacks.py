@@ -22,7 +22,7 @@ from fnpar.collectives._buckets import on_cpu
 _SMALL_VALUES, _FEW_LEAVES = 1 << 14, 4
 # A stack may hold one zero for this many values, and a few more.
 _VALUES_A_ZERO, _FREE_ZEROS = 16, 256
-# Its zeros travel, so in a tree of small leaves they are also limited to this share of the whole.
+# Zeros travel, so those beyond the few are also limited to this share of the whole tree.
 _SHARE_OF_ZEROS = 0.01
 
 
@@ -104,7 +104,7 @@ def _by_width(
     for member in sorted(members, key=lambda x: (-x.width, x.shape)):
         room += member.layers * width
         zeros += member.layers * (width - member.width)
-        allowed = min(room // _VALUES_A_ZERO + _FREE_ZEROS, most_zeros)
+        allowed = min(room // _VALUES_A_ZERO, most_zeros) + _FREE_ZEROS
         if not stacks or room > most_values or zeros > allowed:
             stacks.append([])
             width, room, zeros = member.width, member.layers * member.width, 0
