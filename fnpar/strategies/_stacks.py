@@ -51,7 +51,9 @@ class Stacks:
     def part(self, stacks: Leaves) -> list[jax.Array]:
         found: dict[int, jax.Array] = {}
         for members, stack in zip(self.members, stacks, strict=True):
-            found.update(zip(members, unstack(stack) if members[1:] else [stack], strict=True))
+            # Or XLA would repeat what makes the stack in the kernel of each leaf.
+            parts = unstack(lax.optimization_barrier(stack)) if members[1:] else [stack]
+            found.update(zip(members, parts, strict=True))
         return [found[i] for i in range(len(found))]
 
     def by_leaf(self, columns: jax.Array) -> jax.Array:
