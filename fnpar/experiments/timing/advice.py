@@ -22,7 +22,8 @@ from fnpar.experiments.timing.link import Link
 _TOLERATED = 0.25
 _LONGEST_PERIOD, _FEWEST_SYNCS = 64, 16
 _LEAST_SPEEDUP = 1.2
-_TURNS = 7
+# No other program takes turns with these, so their timing must outlast a slow spell of the machine.
+_TURNS, _SECONDS = 7, 15.0
 _ONE_BIT = {"rule": {"name": "one_bit"}}
 
 
@@ -79,14 +80,15 @@ class Adviser:
         """Those that help. Each needs a state of its own, so this comes after all other timing."""
         found: list[Suggestion] = []
         longest = self.own.seconds(self.bench.original.period) / _LEAST_SPEEDUP
-        for suggestion in estimates:
+        for number, suggestion in enumerate(estimates):
             with contextlib.suppress(UsageError):  # It does not fit in memory.
                 before = budget.left()
                 if suggestion.seconds < longest and not suggestion.is_timed and before > preparing:
                     self.bench.release()
                     program = self.bench.step(suggestion.variant)
                     preparing = max(preparing, before - budget.left())
-                    (pace,) = paces([program], budget, _TURNS)
+                    share = budget.left() / (len(estimates) - number) - preparing
+                    (pace,) = paces([program], budget, _TURNS, min(_SECONDS, share))
                     suggestion = Suggestion(suggestion.variant, pace, is_timed=True)
                 if suggestion.seconds < longest:
                     found.append(suggestion)

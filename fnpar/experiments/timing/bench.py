@@ -263,12 +263,20 @@ class Bench:
         return read_batches(data, order, self.mesh)
 
 
-def paces(programs: Sequence[Program], budget: Budget, turns: int) -> list[Pace]:
-    """The medians of so many turns, or of as many as there is time for, but of one at least."""
-    rounds = [[x.pace() for x in programs]]
-    while len(rounds) < turns and budget.left() > sum(x.turn_seconds for x in programs):
+def paces(
+    programs: Sequence[Program], budget: Budget, turns: int, seconds: float = 0
+) -> list[Pace]:
+    """The medians of so many turns or `seconds`, whichever is more, as far as there is time.
+
+    There is one turn at least.
+    """
+    rounds = []
+    while True:
         rounds.append([x.pace() for x in programs])
-    return [Pace(*own) for own in np.median(rounds, axis=0).tolist()]
+        each = sum(x.turn_seconds for x in programs)
+        seconds -= each
+        if (len(rounds) >= turns and seconds < each) or budget.left() <= each:
+            return [Pace(*own) for own in np.median(rounds, axis=0).tolist()]
 
 
 def _on_all(action: Callable[[], T]) -> T:

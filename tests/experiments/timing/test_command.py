@@ -120,6 +120,20 @@ def test_a_suggestion_suits_the_config(tune, monkeypatch, changes, expected):
 
 
 @slow
+def test_a_slow_spell_of_the_machine_does_not_become_the_forecast(tune, monkeypatch):
+    spell = iter([0.5] * 6)
+
+    def times(config):
+        if config.strategy.name == "one_bit_sgd":
+            return next(spell, 0.25), 0
+        return on_a_slow_link(config)
+
+    staged.stage(monkeypatch, times, bandwidth=26)
+    printed, _ = tune(data__batch_size_per_replica=1, model__hidden=[32])
+    assert re.search(r'Forecast: 250 ms.*\n.*\n.*"one_bit_sgd"', printed), printed
+
+
+@slow
 def test_a_strategy_that_does_not_fit_is_not_suggested(tune, monkeypatch):
     def times(config):
         if config.strategy.name == "diloco":
