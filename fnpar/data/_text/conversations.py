@@ -107,7 +107,7 @@ def _joined(prompt: str, completion: str, tokenizer: Tokenizer, length: int) -> 
         if tokenizer.decode(apart) == tokenizer.decode(tokens):
             tokens, start = apart, len(asked)
     if tokens[start:][-1:].tolist() != [tokenizer.end]:
-        tokens = np.append(tokens, tokenizer.end or 0)
+        tokens = np.pad(tokens, (0, 1), constant_values=tokenizer.end or 0)
     return Encoded(
         tokens[:length], (np.arange(len(tokens)) >= start)[:length], len(tokens) > length
     )
