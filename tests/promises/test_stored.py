@@ -1,6 +1,7 @@
 """What a release stored opens whole in every later one. `record.py` wrote the archives."""
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -99,9 +100,8 @@ def test_a_run_resumes_and_a_comparison_is_found_finished(command):
     assert (
         command("train", "pets.toml", "--out", "run", run__steps=12, run__insight="false")[0] == 0
     )
-    scores = read("run/summary.json")["eval"]
-    scores.pop("auc", None)  # Which 0.1 did not give.
-    assert scores == pytest.approx(read("longer/summary.json")["eval"], rel=1e-3)
+    scores, expected = (read(f"{name}/summary.json")["eval"] for name in ("run", "longer"))
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-3)
     (stored,) = read("comparison/compare.json")["runs"]
     code, table, errors = command("compare", "pets.toml", "--out", "comparison")
     assert (code, errors, f"{100 * stored['eval']['accuracy']:.2f}" in table) == (0, "", True)
@@ -111,10 +111,11 @@ def test_a_run_resumes_and_a_comparison_is_found_finished(command):
     assert "layers/0/kernel" in Path("report.html").read_text(encoding="utf-8")
 
 
-def test_a_run_without_a_fingerprint_knows_its_file_by_name(command):
+def test_a_run_knows_its_file_by_its_fingerprint_or_else_by_name(command):
+    expected = (0, False) if "fingerprint" in read("run/data.json") else (2, True)
     shutil.copy("pets.csv", "other.csv")
     code, _, errors = command("train", "pets.toml", "--out", "run", data__path="other.csv")
-    assert (code, "other data: data.path" in errors) == (2, True), errors
+    assert (code, "other data: data.path" in errors) == expected, errors
     assert command("train", "pets.toml", "--out", "run", data__path="./pets.csv")[0] == 0
 
 
@@ -180,7 +181,6 @@ def test_a_run_that_may_no_longer_train_still_exports(cli, name):
 )
 def test_a_newer_format_is_refused(command, file, arguments):
     """That of a checkpoint is tested in tests/checkpoints."""
-    text = Path(file).read_text().replace('"format": 1', '"format": 99')
-    Path(file).write_text(text.replace("format = 1", "format = 99"))
+    Path(file).write_text(re.sub(r'("format": |format = )\d+', r"\g<1>99", Path(file).read_text()))
     code, _, errors = command(*arguments)
     assert (code, "format 99" in errors, "upgrade fnpar" in errors) == (2, True, True), errors
