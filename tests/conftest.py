@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -43,6 +44,7 @@ EVERY_JAX = (
     "tests/collectives/test_adasum.py::test_on_devices",
     "tests/collectives/test_contexts.py",
     "tests/collectives/test_linear.py",
+    "tests/data/text/test_chat.py",
     "tests/kernels/test_lowering.py",
     "tests/loop/test_split_values.py",
     "tests/promises/test_stored.py::test_a_checkpoint_goes_on",
@@ -85,3 +87,12 @@ def _compile_quickly(request):
     quickly = not any(map(request.node.nodeid.startswith, MACHINE_CODE))
     jax.config.update("jax_disable_most_optimizations", quickly)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quickly)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_programs():
+    """Every compiled kernel is mapped into memory, and Linux gives a process 65,530 mappings."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
