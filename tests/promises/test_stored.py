@@ -101,7 +101,9 @@ def test_a_run_resumes_and_a_comparison_is_found_finished(command):
         command("train", "pets.toml", "--out", "run", run__steps=12, run__insight="false")[0] == 0
     )
     scores, expected = (read(f"{name}/summary.json")["eval"] for name in ("run", "longer"))
-    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-3)
+    if "auc" not in expected:  # Which 0.1 did not give.
+        del scores["auc"]
+    assert scores == pytest.approx(expected, rel=1e-3)
     (stored,) = read("comparison/compare.json")["runs"]
     code, table, errors = command("compare", "pets.toml", "--out", "comparison")
     assert (code, errors, f"{100 * stored['eval']['accuracy']:.2f}" in table) == (0, "", True)
